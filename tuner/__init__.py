@@ -1,0 +1,54 @@
+"""Hyperparameter tuning on Ray. Names load on first use, so that `import tuner` costs nothing."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tuner.cli.run import run
+    from tuner.errors import InputError, SearchFailed
+    from tuner.search.simulation import simulate
+    from tuner.training.loading import load_best, load_ensemble
+    from tuner.training.media import Audio, Image
+    from tuner.training.metrics import Median, PrecisionRecall, RecallAt
+    from tuner.training.task import Task
+    from tuner.training.trial import Trial
+
+__all__ = [
+    "Audio",
+    "Image",
+    "InputError",
+    "Median",
+    "PrecisionRecall",
+    "RecallAt",
+    "SearchFailed",
+    "Task",
+    "Trial",
+    "load_best",
+    "load_ensemble",
+    "run",
+    "simulate",
+]
+
+_HOMES = {
+    "tuner.cli.run": ["run"],
+    "tuner.errors": ["InputError", "SearchFailed"],
+    "tuner.search.simulation": ["simulate"],
+    "tuner.training.loading": ["load_best", "load_ensemble"],
+    "tuner.training.media": ["Audio", "Image"],
+    "tuner.training.metrics": ["Median", "PrecisionRecall", "RecallAt"],
+    "tuner.training.task": ["Task"],
+    "tuner.training.trial": ["Trial"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

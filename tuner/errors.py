@@ -1,0 +1,77 @@
+"""The errors that users are meant to see, each with its exit code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value was written."""
+
+    file: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.file if self.line is None else f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing wrong with the input. The message says what is wrong, then how to mend it."""
+
+    place: Place
+    key: str
+    message: str
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (str(self.place), self.key, self.message) if part)
+
+
+class TunerError(Exception):
+    exit_code = 1
+
+
+class InputError(TunerError, ValueError):
+    """Bad input: nothing was started."""
+
+    exit_code = 2
+
+    def __init__(self, *faults: Fault | str) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n".join(dict.fromkeys(map(str, self.faults)))
+
+
+class SearchFailed(TunerError):
+    """The search started and could not finish. What it did so far is on record."""
+
+
+class StorageError(SearchFailed):
+    """The run's storage is full or out of reach."""
+
+
+class TaskError(TunerError):
+    """The task uses the training loop in a way that cannot work."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the search, which was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_code = 128 + signal_number
+
+
+def suggest(wrong: str, names: Iterable[str]) -> str:
+    """A sentence that offers the nearest name, or else lists a few."""
+    known = list(dict.fromkeys(names))
+    if near := difflib.get_close_matches(wrong, known, n=1, cutoff=0.5):
+        return f"Did you mean {near[0]!r}?"
+    if not known:
+        return "There is nothing to choose from."
+    return f"Choose from {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"

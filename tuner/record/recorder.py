@@ -1,0 +1,86 @@
+"""The driver's hold on a run: the lock, and the only writers of its ledgers."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from tuner.errors import InputError, SearchFailed
+from tuner.record.ledger import CURVES, Event, LedgerReader, LedgerWriter
+from tuner.record.lock import lock_for
+from tuner.record.run import Run, create_run, is_run
+from tuner.record.storage import Store
+
+SAVED_STATE = re.compile(r"trials/\d+/(checkpoint|weights|snapshot)-[^/]+\.pt")
+DELETE_AT_ONCE = 1 << 18  # bytes; smaller files wait for the ledger's next sync, since syncing takes time
+
+
+class Recorder:
+    def __init__(self, store: Store, name: str, say: Callable[[str], None]) -> None:
+        self.store = store
+        self._lock = lock_for(store)
+        try:
+            self._lock.acquire(say)
+        except OSError as error:
+            raise InputError(f"{store}: cannot write here: {error.strerror}. Choose another `storage`.") from None
+        with ExitStack() as cleanup:
+            cleanup.callback(self._lock.release)
+            if not is_run(store):
+                create_run(store, name)
+            self.run = Run(store)
+            curves = LedgerReader(store, CURVES)
+            for _ in curves.read():
+                pass
+            self._events, self._curves = LedgerWriter(self.run.reader), LedgerWriter(curves)
+            cleanup.callback(self._events.close)
+            cleanup.callback(self._curves.close)
+            self._cleanup = cleanup.pop_all()
+        self.state = self.run.state
+        self.state.unnamed.clear()  # `delete_strays` finds whichever of them are left
+        self._fresh: set[str] = set()
+        self._deleted_at = 0.0
+
+    def write(self, event: Event) -> None:
+        event = {**event, "time": round(time.time(), 3)}
+        if event["event"] == "log":
+            self._curves.append(event)
+            return
+        self._events.append(event)
+        self.state.apply(event)
+        if file := event.get("weights") or event.get("file"):
+            self._fresh.add(file["path"])
+
+    def tend(self, *, now: bool = False) -> None:
+        """Deletes what the record has let go of, once that and the files that replace it are safely stored."""
+        if self._lock.lost:
+            raise SearchFailed(f"{self.store}: another driver took over this run's lease, so this one stops.")
+        unnamed = self.state.unnamed
+        is_due = now or time.monotonic() - self._deleted_at > 1
+        if is_due or sum(file["bytes"] for file in unnamed) > DELETE_AT_ONCE:
+            doomed = {file["path"] for file in unnamed}
+            for path in self._fresh - doomed:
+                self.store.make_durable(path)
+            if doomed:
+                self._events.sync()
+            for path in doomed:
+                self.store.delete(path)
+            unnamed.clear()
+            self._fresh.clear()
+            self._deleted_at = time.monotonic()
+        self._events.sync_if_due()
+        self._curves.sync_if_due()
+
+    def delete_strays(self) -> None:
+        """Removes saved state that no event names: half-written, or written by a worker given up for lost."""
+        if self.run.damage:
+            return  # a damaged line may have named it
+        self._events.sync()
+        named = {file["path"] for trial in self.state.trials.values() for file in trial.files()}
+        for path in self.store.sizes("trials"):
+            if SAVED_STATE.fullmatch(path) and path not in named:
+                self.store.delete(path)
+
+    def close(self) -> None:
+        self._cleanup.close()

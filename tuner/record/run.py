@@ -1,0 +1,150 @@
+"""Opening a run folder to read it."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from typing import Any
+
+from tuner.errors import InputError, SearchFailed
+from tuner.record.ledger import LedgerReader
+from tuner.record.lock import LOCK, lock_for
+from tuner.record.state import RunState
+from tuner.record.storage import LocalStore, Store, open_store
+from tuner.record.trials import File, TrialRecord
+from tuner.record.values import as_json, decode
+
+FORMAT = 1
+MARKER = "run.json"
+
+
+def is_run(store: Store) -> bool:
+    return store.size(MARKER) is not None
+
+
+def create_run(store: Store, name: str) -> None:
+    """Called with the lock held."""
+    others = [path for path in store.sizes("") if not path.startswith((LOCK, MARKER, ".gitignore"))]
+    if others:
+        raise InputError(
+            f"{store}: this folder holds files ({others[0]}) but no {MARKER}, so it is not a run. "
+            "Choose another --name or --storage, or move the folder away."
+        )
+    store.write(MARKER, json.dumps({"format": FORMAT, "name": name, "id": uuid.uuid4().hex}).encode() + b"\n")
+    store.make_durable(MARKER)
+
+
+def _read_marker(store: Store) -> dict[str, Any]:
+    if not is_run(store):
+        inside = sorted(store.root.glob(f"*/{MARKER}")) if isinstance(store, LocalStore) else []
+        mend = f"Did you mean {inside[0].parent}?" if inside else "Give the run's folder, which is <storage>/<name>."
+        raise InputError(f"{store}: there is no run here (no {MARKER}). {mend}")
+    try:
+        marker = dict(json.loads(store.read(MARKER)))
+        if marker["format"] <= FORMAT:
+            return {"name": marker["name"], "id": marker["id"]}
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{store.address(MARKER)}: this file is damaged. "
+            f'Write it anew as {{"format": {FORMAT}, "name": "NAME", "id": "ANY TEXT"}}; the ledger holds the rest.'
+        ) from None
+    raise InputError(
+        f"{store}: this run has format version {marker['format']}, and this release of tuner reads up to "
+        f"version {FORMAT}. Upgrade tuner to open it."
+    )
+
+
+def trial_summary(state: RunState, trial: TrialRecord) -> dict[str, Any]:
+    summary = {
+        "number": trial.number,
+        "name": trial.name,
+        "state": trial.state,
+        "reason": trial.reason,
+        "params": as_json(trial.params),
+        "config": as_json(state.config(trial)),
+        "score": trial.score,
+        "scores": trial.scores,
+        "final": (trial.repeats[state.best_repeat(trial)].final or {}).get("metrics"),
+    }
+    if trial.traceback:
+        summary["traceback"] = trial.traceback
+    if trial.restarts:
+        summary["restarts"] = [{key: each.get(key) for key in ("reason", "seed", "scores")} for each in trial.restarts]
+    if len(trial.repeats) > 1:
+        summary["spread"] = trial.spread
+        summary["repeats"] = [{"seed": each.seed, "score": each.score, "scores": each.scores} for each in trial.repeats]
+    return summary
+
+
+class Run:
+    """A run's record as it is now. It is also a path, so it can be handed to `load_best`."""
+
+    def __init__(self, location: str | os.PathLike[str] | Store) -> None:
+        self.store = location if isinstance(location, Store) else open_store(location)
+        marker = _read_marker(self.store)
+        self.name: str = marker["name"]
+        self.id: str = marker["id"]
+        self.state = RunState()
+        self.reader = LedgerReader(self.store)
+        self.is_live = False
+        self.refresh()
+
+    def __fspath__(self) -> str:
+        return self.store.location
+
+    def refresh(self) -> None:
+        self.is_live = lock_for(self.store).is_held()
+        for event in self.reader.read():
+            self.state.apply(event)
+        if not self.is_live:
+            self.state.pause_running("interrupted")
+
+    @property
+    def damage(self) -> list[str]:
+        return self.reader.damage
+
+    @property
+    def phase(self) -> str:
+        if self.state.ending:
+            return str(self.state.ending["state"])
+        return "running" if self.is_live else "interrupted"
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "state": self.phase,
+            "reason": self.state.ending["reason"] if self.state.ending else None,
+            "objective": self.state.objective,
+            "damage": self.damage,
+            "trials": [trial_summary(self.state, trial) for trial in self.state.trials.values()],
+        }
+
+    def winner(self) -> TrialRecord:
+        if winner := self.state.winner():
+            return winner
+        raise SearchFailed(f"{self.store}: no trial has a score, so there is no winner. `tuner status` shows why.")
+
+    def trial(self, number: int) -> TrialRecord:
+        if number not in self.state.trials:
+            raise InputError(f"{self.store}: there is no trial {number}. `tuner status` lists the trials.")
+        return self.state.trials[number]
+
+    def weights(self, trial: TrialRecord, repeat: int | None = None) -> File:
+        index = self.state.best_repeat(trial) if repeat is None else repeat
+        if not 0 <= index < len(trial.repeats):
+            raise InputError(f"{self.store}: there is no repeat {index}. Choose from 0 to {len(trial.repeats) - 1}.")
+        if file := trial.repeats[index].weights:
+            return file
+        raise SearchFailed(
+            f"{self.store}: the weights of {trial.label} were not kept. Raise keep.best to keep more trials' weights, "
+            f"or train it again with `tuner train RUN --trial {trial.number}`."
+        )
+
+    def best(self) -> dict[str, Any]:
+        winner = self.winner()
+        return {
+            **trial_summary(self.state, winner),
+            "loop": as_json(decode(winner.origin["loop"])),
+            "checkpoint": self.store.address(self.weights(winner)["path"]),
+        }

@@ -1,0 +1,133 @@
+"""A run's own copy of the task's code."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import subprocess
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from tuner.errors import InputError
+from tuner.record.run import MARKER
+
+PROJECT, PACKAGES = "project", "packages"
+LARGEST_FILE = 10_000_000
+LARGEST_TOTAL = 100_000_000
+MOST_FILES = 10_000
+_NEVER = GitIgnoreSpec.from_lines(
+    [
+        ".*",  # version control, caches, and most files of secrets: .env, .netrc, .comet.config, .aws, .ssh
+        "__pycache__/",
+        "*.egg-info/",
+        "node_modules/",
+        *("*.env", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ed25519*", "id_ecdsa*", "kubeconfig"),
+        *("*credentials*", "secret.*", "secrets*", "*_secret*", "service[-_]account*.json", "token", "token.*"),
+        *("!*credentials*.py", "!*_secret*.py", "!token.py"),
+    ]
+)
+_NOT_A_PROJECT = (MARKER, "pyvenv.cfg", "conda-meta")
+
+
+@dataclass
+class Snapshot:
+    files: dict[str, Path]
+    left_out: list[str] = field(default_factory=list)
+
+    def source_digest(self) -> str:
+        """Changes with the Python files alone, since a task may write other files beside itself."""
+        digest = hashlib.sha256()
+        for name, file in sorted(self.files.items()):
+            if name.endswith(".py"):
+                digest.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
+        return digest.hexdigest()[:16]
+
+    def archive(self) -> tuple[str, bytes]:
+        """The path within a run, named after the content, and that content."""
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, file in sorted(self.files.items()):
+                archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED, 1)
+        return f"code/{hashlib.sha256(buffer.getvalue()).hexdigest()[:16]}.zip", buffer.getvalue()
+
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def _rules_in(folder: Path) -> Rules:
+    file = folder / ".gitignore"
+    return [(folder, GitIgnoreSpec.from_lines(file.read_text(errors="replace").splitlines()))] if file.is_file() else []
+
+
+def _is_ignored(path: Path, rules: Rules) -> bool:
+    for folder, spec in reversed(rules):  # the nearest file that speaks of it decides
+        verdict = spec.check_file(path.relative_to(folder).as_posix() + ("/" if path.is_dir() else "")).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _inherited_rules(root: Path) -> Rules:
+    repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    above = [folder for folder in reversed(root.parents) if folder.is_relative_to(repository)]
+    rules = [rule for folder in above for rule in _rules_in(folder)]
+    return [] if _is_ignored(root, rules) else rules  # a project in an ignored folder still needs its code
+
+
+def _files_under(folder: Path, rules: Rules, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited or not os.access(folder, os.R_OK | os.X_OK):
+        return
+    visited = visited | {folder.resolve()}
+    rules = rules + _rules_in(folder)
+    for path in sorted(folder.iterdir()):
+        if _NEVER.match_file(path.name + ("/" if path.is_dir() else "")) or _is_ignored(path, rules):
+            continue
+        if path.is_file() and os.access(path, os.R_OK):
+            yield path
+        elif path.is_dir() and not any((path / sign).exists() for sign in _NOT_A_PROJECT):
+            yield from _files_under(path, rules, visited)
+
+
+def take_snapshot(
+    root: Path, packages: Sequence[Path] = (), *, always: Sequence[Path] = (), never: Sequence[Path] = ()
+) -> Snapshot:
+    files = {}
+    for prefix, folder in [(PROJECT, root), *((f"{PACKAGES}/{package.name}", package) for package in packages)]:
+        if folder.is_file():
+            files[prefix] = folder
+            continue
+        for file in _files_under(folder, _inherited_rules(folder), set()):
+            if file not in never:
+                files[f"{prefix}/{file.relative_to(folder).as_posix()}"] = file
+    files |= {f"{PROJECT}/{file.relative_to(root).as_posix()}": file for file in always}
+
+    sizes = {name: file.stat().st_size for name, file in files.items()}
+    kept: dict[str, Path] = {}
+    total = 0
+    for name in sorted(files, key=lambda name: (not name.endswith(".py"), name.count("/"), sizes[name])):
+        fits = total + sizes[name] <= LARGEST_TOTAL and len(kept) < MOST_FILES
+        if name.endswith(".py") and not fits:
+            raise InputError(
+                f"{root}: the Python files here pass the limit of {MOST_FILES:,} files or {LARGEST_TOTAL // 10**6} MB "
+                "for a run's copy of the code. Give the task a folder of its own, or list the rest in .gitignore."
+            )
+        if fits and (name.endswith(".py") or sizes[name] <= LARGEST_FILE):
+            kept[name] = files[name]
+            total += sizes[name]
+    return Snapshot(kept, [name.partition("/")[2] for name in files if name not in kept])
+
+
+def git_state(folder: Path) -> dict[str, str | bool] | None:
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+
+    try:
+        return {"commit": git("rev-parse", "HEAD"), "dirty": bool(git("status", "--porcelain", "-uno", "."))}
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,242 @@
+"""Files by relative path, in a local folder or behind a URI."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import shutil
+import tempfile
+import time
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import unquote, urlsplit
+
+from tuner.errors import InputError, StorageError
+
+T = TypeVar("T")
+RETRY_PAUSES = (0.5, 1, 2, 4, 8, 15)
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_uri(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
+
+
+def joined(location: str, name: str) -> str:
+    if not is_uri(location):
+        return os.path.join(location, name)
+    path, mark, query = location.partition("?")
+    return f"{path.rstrip('/')}/{name}{mark}{query}"
+
+
+def without_secrets(location: str) -> str:
+    return re.sub(r"(?<=://)[^/@]*@", "", location)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in FULL_DISK:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def checksum(file: Path) -> int:
+    total = 0
+    with file.open("rb") as stream:
+        while chunk := stream.read(1 << 22):
+            total = zlib.crc32(chunk, total)
+    return total
+
+
+class Store(ABC):
+    """Only whole files are written, since an object store can neither append nor rename."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def __str__(self) -> str:
+        return without_secrets(self.location)
+
+    def address(self, path: str) -> str:
+        return joined(str(self), path)
+
+    @abstractmethod
+    def read(self, path: str, offset: int = 0) -> bytes: ...
+
+    @abstractmethod
+    def write(self, path: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def size(self, path: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Every file under a folder, at any depth."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None: ...
+
+    @abstractmethod
+    def writing(self, path: str) -> AbstractContextManager[Path]:
+        """A local file to fill, which is at `path` once the block ends."""
+
+    @abstractmethod
+    def reading(self, path: str) -> AbstractContextManager[Path]:
+        """A local file with the content of `path`."""
+
+    def make_durable(self, path: str) -> None:  # noqa: B027
+        """Returns once the file would survive a power cut."""
+
+
+class LocalStore(Store):
+    def __init__(self, location: str) -> None:
+        super().__init__(os.path.abspath(os.path.expanduser(location)))
+        self.root = Path(self.location)
+
+    def read(self, path: str, offset: int = 0) -> bytes:
+        with (self.root / path).open("rb") as stream:
+            stream.seek(offset)
+            return stream.read()
+
+    def write(self, path: str, data: bytes) -> None:
+        with self.writing(f"{path}.{os.getpid()}.part") as part:
+            part.write_bytes(data)
+        part.replace(self.root / path)
+
+    def size(self, path: str) -> int | None:
+        try:
+            return (self.root / path).stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        for parent, _, names in os.walk(self.root / folder):
+            for name in names:
+                path = os.path.relpath(os.path.join(parent, name), self.root)
+                if (size := self.size(path)) is not None:
+                    found[path] = size
+        return found
+
+    def delete(self, path: str) -> None:
+        (self.root / path).unlink(missing_ok=True)
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[Path]:
+        file = self.root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield file
+        except BaseException:
+            file.unlink(missing_ok=True)
+            raise
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[Path]:
+        yield self.root / path
+
+    def make_durable(self, path: str) -> None:
+        file = self.root / path
+        for target in (file, file.parent):
+            with suppress(FileNotFoundError):
+                descriptor = os.open(target, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+
+class ObjectStore(Store):
+    def __init__(self, location: str) -> None:
+        from pyarrow import fs
+
+        super().__init__(location)
+        self._arrow = fs
+        try:
+            self._files, self._root = fs.FileSystem.from_uri(location)
+        except (OSError, ValueError) as error:
+            reason = str(error).replace(location, str(self))
+            raise InputError(f"{self}: cannot be opened: {reason}. Give a folder, or an s3:// or gs:// URI.") from None
+        self._root = self._root.rstrip("/")
+        self._has_answered = False
+
+    def _retried(self, action: Callable[[str], T], path: str) -> T:
+        # A store that never answered is more likely misnamed than busy, so it is not waited for.
+        pauses = list(RETRY_PAUSES if self._has_answered else RETRY_PAUSES[:1])
+        while True:
+            try:
+                result = action(f"{self._root}/{path}".rstrip("/"))
+            except FileNotFoundError:
+                raise
+            except OSError as error:
+                if not pauses:
+                    raise StorageError(f"The storage failed at {self.address(path)}: {error}") from error
+                time.sleep(pauses.pop(0))
+            else:
+                self._has_answered = True
+                return result
+
+    def read(self, path: str, offset: int = 0) -> bytes:
+        def fetch(target: str) -> bytes:
+            with self._files.open_input_stream(target, compression=None) as stream:
+                return bytes(stream.read()[offset:])
+
+        return self._retried(fetch, path)
+
+    def write(self, path: str, data: bytes) -> None:
+        def put(target: str) -> None:
+            with self._files.open_output_stream(target, compression=None) as stream:
+                stream.write(data)
+
+        self._retried(put, path)
+
+    def size(self, path: str) -> int | None:
+        info = self._retried(self._files.get_file_info, path)
+        return info.size if info.is_file else None
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        def listing(target: str) -> dict[str, int]:
+            found = self._files.get_file_info(self._arrow.FileSelector(target, allow_not_found=True, recursive=True))
+            return {info.path[len(self._root) + 1 :]: info.size for info in found if info.is_file}
+
+        return self._retried(listing, folder)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._retried(self._files.delete_file, path)
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[Path]:
+        def upload(target: str) -> None:
+            with file.open("rb") as source, self._files.open_output_stream(target, compression=None) as stream:
+                shutil.copyfileobj(source, stream, 1 << 23)
+
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, Path(path).name)
+            yield file
+            self._retried(upload, path)
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[Path]:
+        def download(target: str) -> None:
+            with self._files.open_input_stream(target, compression=None) as stream, file.open("wb") as copy:
+                shutil.copyfileobj(stream, copy, 1 << 23)
+
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, Path(path).name)
+            self._retried(download, path)
+            yield file
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    text = os.fspath(location)
+    if text.startswith("file://"):
+        return LocalStore(unquote(urlsplit(text).path))
+    return ObjectStore(text) if is_uri(text) else LocalStore(text)

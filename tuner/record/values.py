@@ -1,0 +1,121 @@
+"""Configs as JSON and as differences, without losing tuples, keys that are not text, or non-finite numbers."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+KeyPath = tuple[Any, ...]
+Change = tuple[KeyPath, Any]
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, dict):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: encode(item) for key, item in value.items()}
+        return {"$map": [[encode(key), encode(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"$tuple": [encode(item) for item in value]}
+    if isinstance(value, list):
+        return [encode(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(value)}
+    return value
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$map" in value:
+        return {decode(key): decode(item) for key, item in value["$map"]}
+    if "$tuple" in value:
+        return tuple(decode(item) for item in value["$tuple"])
+    if "$float" in value:
+        return float(value["$float"])
+    return {key: decode(item) for key, item in value.items()}
+
+
+def as_json(value: Any) -> Any:
+    """For other programs to read: strict JSON, with null for a non-finite number."""
+    if isinstance(value, dict):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def fingerprint(value: Any) -> str:
+    """Equal for equal values, whatever the order of their keys, and for 1 and 1.0."""
+
+    def canonical(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {repr(key): canonical(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [canonical(inner) for inner in item]
+        return int(item) if isinstance(item, float) and item.is_integer() else item
+
+    return json.dumps(canonical(value), sort_keys=True)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy in which no two places share an object, unlike `copy.deepcopy`'s."""
+    if isinstance(value, dict):
+        return {key: copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(copied(item) for item in value)
+    return value
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple) else ()
+
+
+def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value inside `value`, parents first."""
+    for key, item in children(value):
+        yield (*path, key), item
+        yield from walk(item, (*path, key))
+
+
+def dotted(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def flattened(value: Any) -> dict[str, Any]:
+    return {dotted(path): item for path, item in walk(value) if not (isinstance(item, dict | list | tuple) and item)}
+
+
+def replaced(tree: Any, path: Sequence[Any], value: Any) -> Any:
+    """`tree` with one value set. What lies off the path is shared with the original."""
+    if not path:
+        return value
+    key = path[0]
+    if isinstance(tree, dict):
+        return {**tree, key: replaced(tree.get(key, {}), path[1:], value)}
+    return type(tree)([*tree[:key], replaced(tree[key], path[1:], value), *tree[key + 1 :]])
+
+
+def with_changes(tree: Any, changes: Iterable[Sequence[Any]]) -> Any:
+    for path, value in changes:
+        tree = replaced(tree, path, value)
+    return tree
+
+
+def changes_between(old: Any, new: Any, path: KeyPath = ()) -> Iterator[Change]:
+    """The changes that `with_changes` needs to turn `old` into `new`."""
+    if old is new:
+        return
+    if type(old) is type(new) and isinstance(new, dict | list | tuple):
+        if [key for key, _ in children(old)] == [key for key, _ in children(new)]:
+            for key, item in children(new):
+                yield from changes_between(old[key], item, (*path, key))
+            return
+    elif repr(old) == repr(new):
+        return
+    yield path, new

@@ -1,0 +1,1 @@
+"""The search file: reading, validation, the space, injection and constraints."""

@@ -1,0 +1,66 @@
+"""Conditions that every trial's config meets."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import simpleeval
+
+from tuner.errors import suggest
+
+FUNCTIONS: dict[str, Any] = {"abs": abs, "min": min, "max": max, "len": len, "sum": sum, "round": round}
+FUNCTIONS |= {"int": int, "log": math.log, "sqrt": math.sqrt}
+LONGEST = 2000
+_WORDS = {word: word for word in ("and", "or", "not", "in", "is", "if", "else", "True", "False", "None")}
+_WORDS |= {"true": "True", "false": "False", "null": "None"}
+_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|\d[\w.]*|(?P<name>[^\W\d]\w*(?:\.\w+)*)(?P<call>\s*\()?""")
+_SYNTAX = (
+    *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Subscript),
+    *(ast.Name, ast.Constant, ast.List, ast.Tuple, ast.Load, ast.boolop, ast.operator, ast.unaryop, ast.cmpop),
+)
+
+
+class Constraint:
+    """Raises ValueError for text that is no condition."""
+
+    def __init__(self, text: Any) -> None:
+        if not isinstance(text, str) or len(text) > LONGEST:
+            raise ValueError(f"expected a condition of up to {LONGEST} characters, like `low < high`; got {text!r:.60}.")
+        self.text = text
+        self.names: list[str] = []
+        try:
+            # Paths such as layers.0.width or loss.lambda are not Python, so each becomes a numbered name first.
+            tree = ast.parse(_TOKEN.sub(self._rename, " ".join(text.splitlines())).strip(), mode="eval")
+        except (SyntaxError, RecursionError, MemoryError):
+            raise ValueError(f"{text!r:.80} cannot be read. Write a condition like `width % heads == 0`.") from None
+        if not all(isinstance(node, _SYNTAX) for node in ast.walk(tree)):
+            raise ValueError(f"{text!r:.80} holds more than arithmetic and comparisons. Simplify it.")
+        self._tree = tree.body
+
+    def _rename(self, match: re.Match[str]) -> str:
+        name, call = match["name"], match["call"] or ""
+        if name is None:
+            return match[0]
+        if name in _WORDS:
+            return _WORDS[name] + call
+        if call:
+            if name not in FUNCTIONS:
+                raise ValueError(f"a constraint cannot call {name!r}. {suggest(name, FUNCTIONS)}")
+            return match[0]
+        self.names.append(name)
+        return f"_{len(self.names) - 1}"
+
+    def holds(self, value_of: Callable[[str], Any]) -> bool:
+        """Raises ValueError where it cannot be worked out, such as in a division by zero."""
+        names = {f"_{index}": value_of(name) for index, name in enumerate(self.names)}
+        try:
+            result = simpleeval.EvalWithCompoundTypes(functions=dict(FUNCTIONS), names=names).eval("", self._tree)
+        except (ArithmeticError, TypeError, LookupError, RecursionError, simpleeval.InvalidExpression) as error:
+            raise ValueError(str(error)) from None
+        if not isinstance(result, bool):
+            raise ValueError(f"it gives {result!r:.40}, not true or false")
+        return result

@@ -1,0 +1,173 @@
+"""Reading a whole search file, with all of its faults reported together."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import Fault, InputError, Place, suggest
+from tuner.record.storage import is_uri, joined
+from tuner.spec.bases import beside, missing_file_mend, read_base
+from tuner.spec.configs import Candidate, Configs
+from tuner.spec.constraints import Constraint
+from tuner.spec.injection import Targets
+from tuner.spec.overrides import apply_override
+from tuner.spec.reader import Document, read_file
+from tuner.spec.rehearsal import rehearse
+from tuner.spec.runs import parse_runs
+from tuner.spec.settings import Settings, validated
+from tuner.spec.space import Space, parse_space
+from tuner.spec.task_source import TaskSource, parse_task
+
+OWN_KEYS = ("name", "task", "base", "space", "constraints", "runs", "loop", "storage")
+LIMITS = ("trials", "budget", "timeout", "target")
+EXHAUSTIVE = ("grid", "queue")
+
+
+@dataclass(frozen=True)
+class SearchFile:
+    file: Path
+    document: Document
+    name: str
+    task: TaskSource
+    settings: Settings
+    configs: Configs
+    runs: list[Candidate]
+    storage: str
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.path.abspath(self.file.parent))
+
+    @property
+    def location(self) -> str:
+        return joined(self.storage, self.name)
+
+    @property
+    def packages(self) -> list[Path]:
+        return [beside(self.folder, package) for package in self.settings.environment.packages]
+
+    def refusal(self, message: str, *path: str) -> InputError:
+        return InputError(Fault(self.document.place(path), ".".join(path), message))
+
+
+def _open(file: Path) -> Document:
+    try:
+        document = read_file(file)
+    except OSError as error:
+        mend = "Name the search file inside it." if file.is_dir() else missing_file_mend(file)
+        raise InputError(Fault(Place(str(file)), "", f"cannot be read: {error.strerror}. {mend}")) from None
+    if not isinstance(document.data, dict):
+        document.fault((), "a search file is a mapping with task, objective, loop and search. `tuner init` writes one.")
+        raise InputError(*document.faults)
+    return document
+
+
+def _name(document: Document, file: Path) -> str:
+    default = Path(os.path.abspath(file)).parent.name if file.stem == "search" else file.stem
+    name = document.data.get("name")
+    name = default if name is None else str(name) if type(name) in (int, float) else name
+    if not isinstance(name, str) or name.strip() in ("", ".", "..") or re.search(r"[/\\\x00-\x1f]", name):
+        document.fault(("name",), f"{name!r} cannot name a folder. Use text without slashes, like `name: first-try`.")
+    elif len(os.fsencode(name)) > 200:
+        document.fault(("name",), "this is too long to name a folder. Keep it within 200 bytes.")
+    return str(name)
+
+
+def _storage(document: Document, folder: Path, name: str) -> str:
+    written = document.data.get("storage") or "runs"
+    if not isinstance(written, str) or "\0" in written:
+        document.fault(("storage",), f"expected a folder or a URI, got {written!r}.")
+        return ""
+    if is_uri(written) and re.search(r"[?#%]", name):
+        document.fault(("name",), "a name cannot hold ?, # or % when the storage is a URI. Remove them.")
+    return written if is_uri(written) else os.path.abspath(beside(folder, written))
+
+
+def _settings(document: Document, folder: Path) -> Settings | None:
+    data = {key: value for key, value in document.data.items() if key in Settings.model_fields and value is not None}
+    search = data.setdefault("search", {})
+    if isinstance(search, dict):
+        method = search.get("method")
+        stops_early = method not in EXHAUSTIVE
+        data["search"] = {"halving": stops_early, "retries": 2 if method == "queue" else 0, **search}
+        data.setdefault("plateau", stops_early)
+        if stops_early and all(search.get(limit) is None for limit in LIMITS):
+            document.fault(("search",), f"a limit is required: {', '.join(LIMITS)}. Add `search: {{trials: 40}}`.")
+        if method == "queue" and not document.data.get("runs"):
+            document.fault(("search", "method"), "a queue runs the entries of `runs`, and there are none. Add some.")
+    settings, faults = validated(Settings, data)
+    for path, message in faults:
+        document.fault(path, message)
+    if settings is None:
+        return None
+    if settings.repeats.folds and settings.repeats.seeds:
+        document.fault(("repeats",), "this has both folds and seeds. Keep one; each fold has a seed of its own.")
+    for index, package in enumerate(settings.environment.packages):
+        if not beside(folder, package).exists():
+            document.fault(("environment", "packages", index), f"{beside(folder, package)} does not exist. Check the path.")
+    return settings
+
+
+def _constraints(document: Document) -> dict[int, Constraint]:
+    written = document.data.get("constraints") or []
+    constraints = {}
+    for index, text in enumerate(written if isinstance(written, list) else [written]):
+        try:
+            constraints[index] = Constraint(text)
+        except ValueError as error:
+            document.fault(("constraints", index), str(error))
+    return constraints
+
+
+def _check_grid(document: Document, space: Space) -> None:
+    for dimension in space.dimensions.values():
+        if dimension.distribution.size == float("inf"):
+            document.fault(dimension.path, "a grid cannot list a continuous range. Give a list of values, or a step.")
+
+
+def load_search(
+    file: str | os.PathLike[str], overrides: Iterable[tuple[str, Any]] = (), *, open_task: bool = True
+) -> SearchFile:
+    file, overrides = Path(file), list(overrides)
+    document, folder = _open(file), file.parent
+    for key, value in overrides:
+        if not key.startswith("base."):
+            apply_override(document, key, value)
+    document.data["base"] = read_base(document, folder)
+    for key, value in overrides:
+        if key.startswith("base.") and document.data["base"] is not None:
+            apply_override(document, key, value)
+
+    known = [*OWN_KEYS, *Settings.model_fields]
+    for key in document.data:
+        if key not in known and not str(key).startswith("x-"):
+            mend = "Move it under `space`." if "|" in str(key) else suggest(str(key), known)
+            document.fault((key,), f"unknown key. {mend}")
+    name = _name(document, file)
+    storage = _storage(document, folder, name)
+    task = parse_task(document, folder, open_it=open_task)
+    settings = _settings(document, folder)
+    base, loop = document.data["base"], document.data.get("loop") or {}
+    if not isinstance(loop, dict):
+        document.fault(("loop",), f"expected a mapping, like `loop: {{length: 20 epochs}}`; got {loop!r}.")
+    targets = None if base is None else Targets(base)
+    faults_before_space = len(document.faults)
+    space = parse_space(document, document.data.get("space"), targets)
+    is_space_whole = len(document.faults) == faults_before_space
+    if settings and settings.search.method == "grid":
+        _check_grid(document, space)
+    constraints = _constraints(document)
+    entries = parse_runs(document, targets)
+
+    if base is not None and isinstance(loop, dict):
+        configs = Configs(base, loop, space, list(constraints.values()))
+        is_sampled = not settings or settings.search.method != "queue"
+        runs = rehearse(document, configs, constraints, entries, is_space_whole=is_space_whole, is_sampled=is_sampled)
+        if task and settings and not document.faults:
+            return SearchFile(file, document, name, task, settings, configs, runs, storage)
+    raise InputError(*sorted(document.faults, key=lambda fault: (fault.place.file, fault.place.line or 0)))

@@ -1,0 +1,210 @@
+"""The blocks of a search file that have fixed keys. The descriptions reach editors through `tuner schema`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+)
+
+from tuner.errors import suggest
+from tuner.record.values import KeyPath
+from tuner.spec.amounts import Amount, parse_amount, parse_bytes, parse_time
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _switch(value: Any) -> Any:
+    """`true` asks for a block's defaults, and `false` for none of it."""
+    return {} if value is True else None if value is False else value
+
+
+def _gpus(value: Any) -> Any:
+    is_share = type(value) in (int, float) and value >= 0 and (value < 1 or value % 1 == 0)
+    if value != "auto" and not is_share:
+        raise ValueError(f"expected auto, a whole number or a fraction below 1, got {value!r}.")
+    return value
+
+
+def _variables(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return dict.fromkeys(value)
+    if isinstance(value, dict):
+        return {name: str(text) if type(text) in (int, float) else text for name, text in value.items()}
+    return value
+
+
+_AS_TEXT = WithJsonSchema({"type": "string"})
+Span = Annotated[Amount, PlainValidator(parse_amount), PlainSerializer(str), _AS_TEXT]
+Delay = Annotated[Amount, PlainValidator(lambda text: parse_amount(text, allow_zero=True)), PlainSerializer(str), _AS_TEXT]
+Time = Annotated[Amount, PlainValidator(parse_time), PlainSerializer(str), _AS_TEXT]
+Bytes = Annotated[int, PlainValidator(parse_bytes), PlainSerializer(lambda size: f"{size} B"), _AS_TEXT]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+
+def _about(description: str, default: Any = None) -> Any:
+    return Field(default, description=description)
+
+
+class Objective(Block):
+    metric: str = Field(min_length=1, description="A number that the evaluation returns")
+    mode: Literal["max", "min"]
+    use: Literal["best", "last"] = _about("Which evaluation gives a trial its score", "best")
+
+
+class Halving(Block):
+    first: Span | None = _about("The first rung; by default the first evaluation")
+    factor: Annotated[float, Field(ge=1.5)] = _about("One trial in this many passes each rung", 3.0)
+
+
+class Search(Block):
+    method: Literal["auto", "tpe", "gp", "random", "grid", "queue"] = "auto"
+    trials: Count | None = _about("The most trials, over the run's whole life")
+    budget: Span | None = _about("Training summed over trials")
+    timeout: Time | None = _about("Time spent searching, summed over resumes")
+    target: float | None = _about("Stop once a trial's score reaches this")
+    halving: Annotated[Halving | None, BeforeValidator(_switch)] = _about("Stop trials that trail the others")
+    concurrency: Count | None = _about("The most trials at once; by default as many as fit")
+    seed: Whole = 0
+    trial_timeout: Time | None = _about("A trial fails once it has held a worker for this long")
+    retries: Whole = _about("New seeds for a trial that diverges; 2 for a queue", 0)
+    on_diverged: Literal["continue", "stop"] = _about("What the search does once the retries are spent", "continue")
+
+
+class Loop(Block):
+    length: Span
+    evaluate_every: Span = _about("Default: 1 epoch", Amount(1, "epochs"))
+    evaluate_first: bool = _about("Also evaluate before training", False)
+    log_every: Span | None = _about("Default: at each evaluation, and every 10 s")
+    histograms: bool = _about("Log histograms of weights and gradients", False)
+    checkpoint_every: Span | None = _about("Default: every minute, or less often if saving is slow")
+    accumulate: Count = _about("Batches in one update", 1)
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    compile: Literal[False, True, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
+    kernels: Literal["default", "benchmark", "deterministic"] = "default"
+    sync_batchnorm: bool = _about("Share batch statistics between a trial's ranks", False)
+    diverge_after: Count = _about("Skipped updates in a row that mean divergence", 10)
+    final: Literal["all", "best", "none"] = _about("Which trials get a final evaluation", "all")
+    seed: Whole | None = _about("Default: from the search's seed and the trial's number")
+
+
+# The loop settings that a score depends on. The others may change when a run goes on.
+SCORING_KEYS = ("length", "evaluate_every", "accumulate", "precision", "clip_norm", "clip_value", "sync_batchnorm", "seed")
+
+
+class Plateau(Block):
+    beta: Annotated[float, Field(ge=0, lt=1)] = _about("The weight of the past in the moving average", 0.75)
+    ewma_delta: Positive | None = _about("Absolute; by default a share of the scores' own scale")
+    step_delta: Positive | None = _about("Absolute; by default a share of the scores' own scale")
+    after: Delay | None = _about("No evaluation is flat before this")
+    patience: Count = _about("Flat evaluations in a row that end the trial", 3)
+
+
+class Resources(Block):
+    workers: Count = _about("Ranks in a trial", 1)
+    cpu: Annotated[float, Field(ge=0.001)] = _about("For each rank", 1.0)
+    gpu: Annotated[Any, PlainValidator(_gpus), WithJsonSchema({"anyOf": [{"type": "number"}, {"const": "auto"}]})] = "auto"
+
+
+class Repeats(Block):
+    folds: Annotated[int, Field(ge=2, le=1000)] | None = None
+    seeds: Annotated[int, Field(ge=1, le=1000)] | None = None
+
+    @property
+    def count(self) -> int:
+        return self.folds or self.seeds or 1
+
+
+class Keep(Block):
+    best: Count = _about("Trials whose weights are kept", 3)
+    disk: Bytes = _about("For weights and checkpoints; default: 20 GB", 20 * 10**9)
+    checkpoints: Whole = _about("The last checkpoints to keep of each trial whose weights are kept", 0)
+
+
+class Comet(Block):
+    project: str | None = _about("Default: Comet's own setting, or the search's name")
+    workspace: str | None = None
+    offline: bool = False
+    notify: Literal["none", "search", "trial"] = _about("Notify when the search ends, or each trial too", "search")
+    upload_weights: bool = _about("Upload the winner's weights", False)
+
+
+class Tracking(Block):
+    comet: Annotated[Comet | None, BeforeValidator(_switch)] = None
+    tensorboard: bool = False
+    dashboard: bool = _about("Start the Ray dashboard with embedded Ray", True)
+
+
+class Environment(Block):
+    packages: list[str] = _about("Local packages or modules outside the task's folder", [])
+    pip: list[str] = _about("Requirements for Ray to install on each node", [])
+    variables: Annotated[
+        dict[str, str | None], BeforeValidator(_variables), WithJsonSchema({"type": ["array", "object"]})
+    ] = _about("Names to pass on to workers, or a mapping with their values; values are never recorded", {})
+
+
+class Settings(Block):
+    objective: Objective
+    search: Search = Search()
+    plateau: Annotated[Plateau | None, BeforeValidator(_switch)] = None
+    resources: Resources = Resources()
+    repeats: Repeats = Repeats()
+    keep: Keep = Keep()
+    tracking: Tracking = Tracking()
+    environment: Environment = Environment()
+
+
+B = TypeVar("B", bound=BaseModel)
+_EXAMPLES = {
+    "objective": "objective: {metric: accuracy, mode: max}",
+    "metric": "metric: accuracy",
+    "mode": "mode: max",
+    "length": "length: 20 epochs",
+}
+
+
+def _keys_of(model: Any, path: KeyPath) -> list[str]:
+    for key in path:
+        annotation = model.model_fields[key].annotation
+        model = next(each for each in (annotation, *get_args(annotation)) if hasattr(each, "model_fields"))
+    return list(model.model_fields)
+
+
+def validated(model: type[B], data: Any) -> tuple[B | None, list[tuple[KeyPath, str]]]:
+    """The block, or else each fault's path and message."""
+    try:
+        return model.model_validate(data), []
+    except ValidationError as failure:
+        faults = []
+        for error in failure.errors():
+            path, kind = error["loc"], error["type"]
+            if kind == "extra_forbidden":
+                message = f"unknown key. {suggest(str(path[-1]), _keys_of(model, path[:-1]))}"
+            elif kind == "missing":
+                message = f"this key is required. Add it, like `{_EXAMPLES.get(str(path[-1]), path[-1])}`."
+            elif kind == "value_error":
+                message = str(error["ctx"]["error"])
+            elif kind == "model_type":
+                message = f"expected a mapping of {', '.join(_keys_of(model, path))}; got {error['input']!r:.80}."
+            else:
+                message = f"{error['msg'].replace('Input should be', 'expected')}, got {error['input']!r:.80}."
+            faults.append((path, message))
+        return None, faults
