@@ -22,7 +22,7 @@ class RunState:
         self.base: dict[str, Any] = {}
         self.objective: dict[str, str] = {"metric": "score", "mode": "max", "use": "best"}
         self.unnamed: list[File] = []  # files that the record has let go of, for retention to delete
-        self._latest_time = 0.0
+        self._clock_read_at: float | None = None  # the clock runs from a driver's first leg
 
     @property
     def sign(self) -> int:
@@ -50,15 +50,18 @@ class RunState:
         ended = {i: score for i, score in scores.items() if trial.repeats[i].ended}
         return max(ended or scores, key=lambda i: self.sign * scores[i], default=0)
 
+    def seconds_at(self, time: float) -> float:
+        return self.seconds + (0 if self._clock_read_at is None else max(0.0, time - self._clock_read_at))
+
     def apply(self, event: Event) -> None:
         kind = event["event"]
         if kind == "driver":
             self._start(event)
-        elif self.ending is None:
-            self.seconds += max(0.0, event["time"] - self._latest_time)
-        self._latest_time = event["time"]
+        self.seconds = self.seconds_at(event["time"])
+        if kind == "leg" or self._clock_read_at is not None:
+            self._clock_read_at = event["time"]
         if kind == "end":
-            self.ending = event
+            self.ending, self._clock_read_at = event, None
             self.pause_running("the search stopped")
         elif kind == "trial":
             repeats = [Repeat(seed) for seed in event["seeds"]]
@@ -85,7 +88,7 @@ class RunState:
 
     def _start(self, event: Event) -> None:
         self.drivers.append(event)
-        self.ending = None
+        self.ending = self._clock_read_at = None
         self.base, self.objective = decode(event["base"]), event["objective"]
         self.pause_running("interrupted")
 

@@ -1,0 +1,64 @@
+"""Which weights and checkpoints a run lets go of. The recorder deletes them once that is on record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from tuner.record.ledger import Event
+from tuner.record.state import RunState
+from tuner.record.trials import CRASHED, ENDED, File, TrialRecord
+
+
+def _bytes(files: Iterable[File]) -> int:
+    return sum(file["bytes"] for file in files)
+
+
+class Retention:
+    def __init__(self, state: RunState, write: Callable[[Event], None], best: int, disk: int, checkpoints: int) -> None:
+        self.state, self._write = state, write
+        self.best, self.disk, self.checkpoints = best, disk, checkpoints
+        self.slots = 1
+        self._kept: dict[int, TrialRecord] = {}  # trials that are over and still have files
+        self._largest_weights = self._largest_checkpoint = 0
+
+    def _release(self, trial: TrialRecord, files: Iterable[File]) -> None:
+        if paths := [file["path"] for file in files]:
+            self._write({"event": "released", "trial": trial.number, "paths": paths})
+
+    def trim(self, trial: TrialRecord) -> None:
+        """Drops the checkpoints that the trial will not go on from."""
+        weights = _bytes(filter(None, (repeat.weights for repeat in trial.repeats)))
+        self._largest_weights = max(self._largest_weights, weights)
+        self._largest_checkpoint = max(self._largest_checkpoint, _bytes(trial.checkpoints[-1:]))
+        can_go_on = trial.state not in ENDED and any(file["repeat"] == trial.repeat for file in trial.checkpoints)
+        count = max(self.checkpoints, int(can_go_on))
+        self._release(trial, trial.checkpoints[: max(0, len(trial.checkpoints) - count)])
+
+    @property
+    def _trial_size(self) -> int:
+        # Until one is seen: Adam's checkpoint is three times its weights.
+        checkpoint = self._largest_checkpoint or 3 * self._largest_weights
+        return self._largest_weights + checkpoint * max(1, self.checkpoints)
+
+    def room_for_pauses(self) -> float:
+        """How many paused trials fit beside the kept weights and the running trials."""
+        if not self._trial_size:
+            return float("inf")
+        # A running trial holds each file and, for a moment, its successor.
+        return (self.disk - self.best * self._largest_weights) // self._trial_size - 2 * self.slots
+
+    def settle(self, trial: TrialRecord) -> None:
+        """For a trial that is over, final evaluation and all.
+
+        Only such trials are ranked here: one that leads while it runs may yet diverge, and then the best of
+        these is the winner.
+        """
+        if trial.state in CRASHED:
+            self._release(trial, trial.files())
+        elif any(trial.files()):
+            self._kept[trial.number] = trial
+            ranked = self.state.ranked(self._kept.values())
+            room = self.disk - self.slots * 2 * (self._largest_weights + self._largest_checkpoint)
+            while len(ranked) > self.best or (len(ranked) > 1 and sum(_bytes(t.files()) for t in ranked) > room):
+                loser = self._kept.pop(ranked.pop().number)
+                self._release(loser, loser.files())

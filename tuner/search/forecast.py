@@ -1,0 +1,138 @@
+"""What `auto` expects each config to score in the end, from every curve so far."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+from scipy.stats import rankdata
+from threadpoolctl import ThreadpoolController
+
+from tuner.record.state import RunState
+from tuner.record.trials import CRASHED, ENDED, TrialRecord
+from tuner.search.encoding import Encoding
+from tuner.search.gaussian_process import GaussianProcess, Rows
+from tuner.search.rungs import EARLIEST
+
+MOST_ROWS = 180
+REFIT_GROWTH = 1.2
+Curve = list[tuple[float, float]]  # (time, signed score) at a few points of a trial
+
+
+WARP = lambda s, t: ndtri((rankdata(s) - 0.5) / len(s))
+XI = 0
+SDF=1
+
+
+def expected_gain(mean: np.ndarray, sd: np.ndarray, best: float) -> np.ndarray:
+    z = (mean - best) / sd
+    return np.asarray(sd * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi)))
+
+
+class Forecast:
+    def __init__(self, encoding: Encoding, state: RunState) -> None:
+        self.encoding, self.state = encoding, state
+        self.process = GaussianProcess(encoding.groups)
+        self._threads = ThreadpoolController()
+        self._curves: dict[int, Curve] = {}
+        self._features: dict[int, np.ndarray] = {}
+        self._open: set[int] = set()
+        self._crashed: list[int] = []
+        self._changes = self._fitted_at = 0
+        self._is_stale = True
+        self._outlook: dict[int, tuple[float, float]] = {}
+        self.best = 0.0
+        self.horizon = 1.0
+
+    def _curve(self, trial: TrialRecord) -> Curve:
+        if trial.state in CRASHED:
+            return [(0.0, -math.inf), (1.0, -math.inf)]
+        repeat, curve, held = trial.repeats[0], [], None
+        due = start = max(repeat.evaluations[0]["at"]["progress"], EARLIEST) if repeat.evaluations else 1
+        for evaluation in repeat.evaluations:
+            score, progress = evaluation["score"], evaluation["at"]["progress"]
+            held = score if score is not None and self.state.replaces(score, held) else held
+            if held is not None and due * 0.999 <= progress < 0.7:
+                curve.append((1 - math.log(progress) / math.log(start), self.state.sign * held))
+                due = progress * 3
+        if repeat.ended and trial.score is not None:
+            curve.append((1.0, self.state.sign * trial.score))
+        return curve
+
+    def observe(self, trial: TrialRecord) -> None:
+        if trial.origin["point"] is None:
+            return
+        number, curve = trial.number, self._curve(trial)
+        if number not in self._features:
+            self._features[number] = self.encoding.features(self.encoding.row(trial.origin["point"])[None])[0]
+        (self._open.discard if trial.state in ENDED else self._open.add)(number)
+        if curve != self._curves.get(number):
+            self._curves[number], self._is_stale = curve, True
+            self._changes += 1
+            if trial.state in CRASHED:
+                self._crashed.append(number)
+
+    @property
+    def reported(self) -> int:
+        return len(self._curves) - sum(not self._curves[number] for number in self._open)
+
+    def _chosen(self) -> list[int]:
+        """The cost grows with the cube of the rows, so the model sees the best trials, the open and the latest."""
+        seen = [number for number, curve in self._curves.items() if curve]
+        best = heapq.nlargest(MOST_ROWS // 10, seen, key=lambda number: self._curves[number][-1][1])
+        # Trials from all over the search keep the model aware of the regions that it has left.
+        spread = seen[:: max(1, len(seen) * 6 // MOST_ROWS)]
+        chosen, rows = {}, 0
+        for number in (*best, *sorted(self._open, reverse=True), *spread, *reversed(seen[-MOST_ROWS:])):
+            if number not in chosen and self._curves[number] and (rows < MOST_ROWS or number in self._open):
+                chosen[number] = True
+                rows += len(self._curves[number])
+        return list(chosen)[: 2 * MOST_ROWS]
+
+    def _rows(self, numbers: Sequence[int], times: Sequence[float]) -> Rows:
+        features = np.array([self._features[number] for number in numbers]).reshape(len(numbers), len(self.encoding.groups))
+        return Rows(features, np.array(times, dtype=float), np.array(numbers, dtype=int))
+
+    def _refresh(self) -> None:
+        if not self._is_stale:
+            return
+        self._is_stale, self._outlook = False, {}
+        chosen = self._chosen()
+        if not chosen:
+            return
+        numbers, times, scores = zip(*((n, *mark) for n in chosen for mark in self._curves[n]), strict=True)
+        # Ranks make the model indifferent to the metric's scale, and to losses that explode.
+        values = WARP(np.array(scores), np.array(times))
+        rows = self._rows(numbers, times)
+        unreported = [number for number in self._open if not self._curves[number]][-MOST_ROWS // 3 :]
+        self.horizon = 1.0
+        with self._threads.limit(limits=1):
+            if self._changes >= min(self._fitted_at * REFIT_GROWTH, self._fitted_at + 100) and len(rows) >= 8:
+                self.process.fit(rows, values)
+                self._fitted_at = self._changes
+            self.process.condition(rows, values, self._rows(unreported, [self.horizon] * len(unreported)))
+            means, sds = self.process.predict(self._rows(chosen, [self.horizon] * len(chosen)))
+        self._outlook = dict(zip(chosen, zip(means, sds, strict=True), strict=True))
+        self.best = float(means.max())
+
+    def outlook(self) -> dict[int, tuple[float, float]]:
+        """The mean and deviation of the final score of each trial in the model, on the model's own scale."""
+        self._refresh()
+        return self._outlook
+
+    def promise(self, points: np.ndarray) -> np.ndarray:
+        """The expected improvement of each point. It is zero where the nearest trial crashed."""
+        known = list(self.outlook())
+        features = self.encoding.features(points)
+        with self._threads.limit(limits=1):
+            mean, sd = self.process.predict(Rows(features, np.full(len(points), self.horizon), np.full(len(points), -1)))
+            gain = expected_gain(mean, sd*SDF, self.best+XI)
+            if crashed := self._crashed[-MOST_ROWS:]:
+                known += crashed
+                others = self.process.scaled(np.array([self._features[number] for number in known]))
+                nearest = ((others * others).sum(1) - 2 * self.process.scaled(features) @ others.T).argmin(1)
+                gain *= ~np.isin(np.array(known)[nearest], crashed)
+        return gain

@@ -1,0 +1,56 @@
+"""What passes between the planner and a worker. A leg is one stay of a trial on a worker."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuner.record.trials import File
+from tuner.search.rungs import rungs_passed
+from tuner.spec.settings import Loop, Settings
+
+
+def derived_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1
+
+
+@dataclass(frozen=True)
+class Leg:
+    number: int
+    config: dict[str, Any]
+    loop: Loop
+    seed: int
+    id: str = "0"  # unique in the run, and part of the name of every file that the leg writes
+    kind: str = "train"  # or "final": the final evaluation alone
+    repeat: int = 0
+    recorded: tuple[float | None, ...] = ()  # scores on record, which stand if their evaluations are replayed
+    has_before: bool = False
+    checkpoint: File | None = None
+    weights: File | None = None
+    snapshots: list[File] = field(default_factory=list)
+    seconds_left: float | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The planner's order to end a leg."""
+
+    state: str  # paused or pruned
+    reason: str
+    cause: str
+
+
+class Asker:
+    """Says after which evaluations a worker waits for a verdict. After the others it trains straight on."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.search, self.sign = settings.search, 1 if settings.objective.mode == "max" else -1
+        self.rung = 0
+
+    def should_ask(self, evaluations: int, score: float, at: dict[str, float]) -> bool:
+        search = self.search
+        rung = rungs_passed(search.halving, evaluations, at) if search.halving else 0
+        is_new_rung, self.rung = rung > self.rung, max(rung, self.rung)
+        is_on_target = search.target is not None and self.sign * score >= self.sign * search.target
+        return is_new_rung or is_on_target or search.budget is not None

@@ -1,0 +1,114 @@
+"""The four limits of a search, and what is left of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable
+
+from tuner.record.state import RunState
+from tuner.record.trials import TrialRecord
+from tuner.spec.amounts import ROUNDING, Amount, parse_amount
+from tuner.spec.settings import Search
+
+ENDGAME_TRAININGS = 2.0
+ENDGAME_SHARE = 0.2
+
+
+class Limits:
+    def __init__(self, search: Search, state: RunState, clock: Callable[[], float]) -> None:
+        self.search, self.state, self._clock = search, state, clock
+        self.is_on_target = False
+        self._latest: TrialRecord | None = None  # what it cost stands in for trials that have not reported
+
+    def observe(self, trial: TrialRecord) -> None:
+        if trial.repeats[0].evaluations:
+            self._latest = trial
+        target, score = self.search.target, trial.score
+        if target is not None and score is not None and trial.has_every_repeat:
+            self.is_on_target |= self.state.sign * score >= self.state.sign * target
+
+    @property
+    def seconds_left(self) -> float:
+        timeout = self.search.timeout
+        return timeout.value - self.state.seconds_at(self._clock()) if timeout else math.inf
+
+    @property
+    def budget_left(self) -> float:
+        budget = self.search.budget
+        return budget.value - self.state.spent[budget.unit] if budget else math.inf
+
+    @property
+    def trials_left(self) -> float:
+        return self.search.trials - len(self.state.trials) if self.search.trials else math.inf
+
+    def reason_to_stop_now(self) -> str | None:
+        if self.is_on_target:
+            return f"reached the target of {self.search.target:g}"
+        return f"reached the timeout of {self.search.timeout}" if self.seconds_left <= 0 else None
+
+    def _setting(self, trial: TrialRecord, key: str) -> Amount:
+        return parse_amount(trial.origin["loop"][key])
+
+    def _interval(self, trial: TrialRecord, unit: str) -> float:
+        """What the trial will spend before it next asks."""
+        if (every := self._setting(trial, "evaluate_every")).unit == unit:
+            return min(every.value, self.still_needs(trial, unit) or every.value)
+        known = trial if trial.repeats[0].evaluations else self._latest
+        return known.spent(unit) / len(known.scores) if known and known.scores else 0
+
+    def has_budget_beside(self, training: Iterable[TrialRecord]) -> bool:
+        if not (budget := self.search.budget):
+            return True
+        return self.budget_left - sum(self._interval(trial, budget.unit) for trial in training) > ROUNDING
+
+    def _whole_cost(self, trial: TrialRecord, unit: str) -> float:
+        if (length := self._setting(trial, "length")).unit == unit:
+            return length.value * len(trial.repeats)
+        known = trial if trial.progress else self._latest
+        return known.spent(unit) / known.progress if known and known.progress else 0
+
+    def still_needs(self, trial: TrialRecord, unit: str) -> float:
+        unfinished = sum(1 - repeat.at["progress"] for repeat in trial.repeats if not repeat.ended)
+        return self._whole_cost(trial, unit) * unfinished / len(trial.repeats)
+
+    def seconds_to_finish(self, trial: TrialRecord) -> float:
+        """By the clock, so with evaluations and saving, and with a margin."""
+        held = sum(leg["until"] - leg["since"] for leg in trial.legs)
+        return 1.2 * held * (1 - trial.progress) / trial.progress if trial.progress else 0
+
+    def is_endgame(self, leader: TrialRecord | None, slots: int) -> bool:
+        """Whether what is left should go to finishing the leaders instead of starting others."""
+        if leader is None:
+            return False
+        if budget := self.search.budget:
+            whole = self._whole_cost(leader, budget.unit)
+            least = whole + slots * self._interval(leader, budget.unit)
+            if self.budget_left <= max(least, min(ENDGAME_TRAININGS * whole, ENDGAME_SHARE * budget.value)):
+                return True
+        if not self.search.timeout or not leader.progress:
+            return False
+        whole_seconds = 1.2 * sum(leg["until"] - leg["since"] for leg in leader.legs) / leader.progress
+        return self.seconds_left <= min(whole_seconds, 0.9 * self.search.timeout.value)
+
+    def affordable(self, ranked: Collection[TrialRecord], leader: TrialRecord | None) -> set[int]:
+        """Those of `ranked` that can all be trained to their end, taken in order. The leader goes on in any case."""
+        chosen, left = set(), self.budget_left
+        for trial in ranked:
+            need = self.still_needs(trial, self.search.budget.unit) if self.search.budget else 0
+            fits = need <= left + ROUNDING and self.seconds_to_finish(trial) <= self.seconds_left
+            if fits or trial is leader:
+                chosen.add(trial.number)
+                left -= need
+        return chosen
+
+    def share_used(self) -> float | None:
+        """How far the search is, by whichever limit is nearest. None with only a target."""
+        search, shares = self.search, []
+        if search.trials:
+            unfinished = self.state.counts["running"]
+            shares.append((len(self.state.trials) - unfinished / 2) / search.trials)
+        if search.budget:
+            shares.append(1 - self.budget_left / search.budget.value)
+        if search.timeout:
+            shares.append(1 - self.seconds_left / search.timeout.value)
+        return min(1.0, max(shares)) if shares else None

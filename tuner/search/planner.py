@@ -1,0 +1,270 @@
+"""Decides what each free worker does next, from the record alone, and writes down what workers report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from tuner.record.ledger import Event
+from tuner.record.retention import Retention
+from tuner.record.state import RunState
+from tuner.record.trials import CRASHED, ENDED, Counters, TrialRecord
+from tuner.search import faults
+from tuner.search.legs import Leg, Verdict
+from tuner.search.limits import Limits
+from tuner.search.methods import build_method
+from tuner.search.proposer import Proposer
+from tuner.search.rungs import trails_after_repeat
+from tuner.search.stopping import RUNG
+from tuner.spec.search_file import SearchFile
+from tuner.spec.settings import SCORING_KEYS, Loop
+
+LIMIT, INTERRUPTED = "limit", "interrupted"
+
+
+class Planner:
+    def __init__(
+        self,
+        spec: SearchFile,
+        state: RunState,
+        write: Callable[[Event], None],
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        """A `clock` means simulated time."""
+        self.spec, self.state, self._write = spec, state, write
+        self.search, keep = spec.settings.search, spec.settings.keep
+        self.limits = Limits(self.search, state, clock or time.time)
+        self.retention = Retention(state, write, keep.best, keep.disk, keep.checkpoints)
+        self.method = build_method(spec, state, self.limits, self.retention, is_live=clock is None)
+        self.proposer = Proposer(spec, state, self.method.sampler)
+        self.active: dict[int, Leg] = {}
+        self.live: dict[int, Counters] = {}  # where running trials are, which is ahead of the record
+        self.halted: Event | None = None  # the search's ending, where it stops before its limits
+        self._waiting: dict[int, TrialRecord] = {}  # paused, and goes on as soon as it may
+        self._resting: dict[int, TrialRecord] = {}  # paused at a rung, and goes on if promoted
+        self._owed_final: dict[int, TrialRecord] = {}
+        self._first_started: list[TrialRecord] = []
+        self._legs = 0
+        for trial in list(state.trials.values()):
+            self._observe(trial)
+            self._file_away(trial)
+
+    def halt(self, state: str, reason: str) -> None:
+        self.halted = self.halted or {"event": "end", "state": state, "reason": reason}
+
+    def next_leg(self, slot: int) -> Leg | None:
+        choice = self._choose()
+        if choice is None:
+            return None
+        trial, kind = choice
+        if trial is None:
+            event = self.proposer.take()
+            self._write(event)
+            trial = self.state.trials[event["trial"]]
+        return self._start(trial, kind, slot)
+
+    def has_work(self) -> bool:
+        return bool(self.active) or self._choose() is not None
+
+    def most_useful_slots(self) -> float:
+        if self.halted:
+            return len(self.active)
+        new = 0 if self.limits.reason_to_stop_now() else min(self.limits.trials_left, self.proposer.most_left)
+        return max(1, max(0, new) + sum(map(len, (self.active, self._waiting, self._resting, self._owed_final))))
+
+    def ending(self) -> Event:
+        """For when there is no more work."""
+        if self.halted:
+            return self.halted
+        if self.state.winner() is None and self.state.counts["failed"] + self.state.counts["diverged"]:
+            return {"event": "end", "state": "failed", "reason": "no trial gave a score"}
+        if reason := self.limits.reason_to_stop_now():
+            pass
+        elif self.proposer.is_exhausted:
+            reason = "every run is done" if self.search.method == "queue" else "the space is exhausted: every config was tried"
+        elif self.limits.trials_left <= 0:
+            reason = f"reached the limit of {self.search.trials} trials"
+        else:
+            limit = "budget" if self.search.budget and self.limits.budget_left < self.search.budget.value else "timeout"
+            reason = f"reached the {limit} of {getattr(self.search, limit)}"
+        if self.state.winner() is None:
+            return {"event": "end", "state": "failed", "reason": f"{reason} before any trial gave a score"}
+        return {"event": "end", "state": "completed", "reason": reason}
+
+    def hear(self, number: int, event: Event) -> None:
+        """A worker's report. One of the kind `state` ends its leg."""
+        trial, kind = self.state.trials[number], event["event"]
+        if kind == "progress":
+            self.live[number] = event["at"]
+        elif kind == "set up":
+            self.method.stopping.note_overhead(event["seconds"])
+        elif kind == "state":
+            self._end_leg(trial, event)
+        else:
+            self._write({**event, "trial": number})
+            if kind == "evaluation":
+                self._observe(trial)
+            if kind in ("evaluation", "checkpoint"):
+                self.retention.trim(trial)
+
+    def verdict(self, number: int, *, is_asking: bool) -> Verdict | None:
+        """`is_asking`: the worker waits for the answer, just after an evaluation."""
+        trial = self.state.trials[number]
+        if self.halted:
+            return Verdict("paused", self.halted["reason"], INTERRUPTED)
+        if self.active[number].kind == "final":
+            return None
+        if reason := self.limits.reason_to_stop_now():
+            return Verdict("paused", f"the search {reason}", LIMIT)
+        if budget := self.search.budget:
+            if is_asking:
+                is_spent = not self.limits.has_budget_beside(each for each in self._training() if each is not trial)
+            else:
+                ahead = (at[budget.unit] - self.state.trials[n].current.at[budget.unit] for n, at in self.live.items())
+                is_spent = sum(max(0, each) for each in ahead) > self.limits.budget_left and bool(self.state.winner())
+            if is_spent:
+                return Verdict("paused", f"the search reached the budget of {budget}", LIMIT)
+        return self.method.stopping.judge(trial) if is_asking else None
+
+    def lose(self, number: int, cause: str, detail: str) -> None:
+        """The leg's worker is gone."""
+        trial = self.state.trials[number]
+        self._end_leg(trial, {"event": "state", **faults.after_lost_worker(trial, cause, detail)})
+
+    def _training(self) -> list[TrialRecord]:
+        return [self.state.trials[number] for number, leg in self.active.items() if leg.kind == "train"]
+
+    def _choose(self) -> tuple[TrialRecord | None, str] | None:
+        """The trial (None for a new one) and the kind of its leg."""
+        if self.halted:
+            return None
+        if self._owed_final:
+            return next(iter(self._owed_final.values())), "final"
+        stopping, must_stop = self.method.stopping, self.limits.reason_to_stop_now()
+        if not must_stop and self.limits.has_budget_beside(self._training()):
+            if trial := next((trial for _, trial in sorted(self._waiting.items()) if stopping.may_go_on(trial)), None):
+                return trial, "train"
+            may_start = self.limits.trials_left > 0 and stopping.may_start_new()
+            is_closing = not may_start or self.proposer.is_exhausted
+            if not (may_start and self.proposer.has_runs_left) and (
+                trial := stopping.promotion(self._resting.values(), is_closing=is_closing)
+            ):
+                return trial, "train"
+            if may_start and self.proposer.has_next():
+                return None, "train"
+            if not is_closing:
+                return self._choose()  # the space has just turned out to be exhausted
+        if self.active:
+            return None
+        if self._resting and not must_stop:
+            for trial in list(self._resting.values()):
+                self._prune(trial)
+            return self._choose()
+        winner = self.state.winner()
+        if winner and self._loop(winner).final != "none" and self._lacks_final(winner, self.state.best_repeat(winner)):
+            return winner, "final"
+        return None
+
+    def _loop(self, trial: TrialRecord) -> Loop:
+        """Settings that no score depends on follow the file as it is now, unless they are tuned."""
+        recorded, written = trial.origin["loop"], self.spec.document.data["loop"]
+        is_own = {key: key in SCORING_KEYS or f"loop.{key}" in trial.params or "${" in str(written.get(key)) for key in recorded}
+        current = {key: value for key, value in written.items() if not is_own.get(key)}
+        return Loop.model_validate(current | {key: value for key, value in recorded.items() if is_own[key]})
+
+    def _lacks_final(self, trial: TrialRecord, index: int) -> bool:
+        return trial.repeats[index].weights is not None and trial.repeats[index].final is None
+
+    def _start(self, trial: TrialRecord, kind: str, slot: int) -> Leg:
+        index = trial.repeat
+        if kind == "final" and trial.number not in self._owed_final:
+            index = self.state.best_repeat(trial)
+        for pool in (self._waiting, self._resting, self._owed_final):
+            pool.pop(trial.number, None)
+        if len(self._first_started) < faults.FIRST_FEW and all(each is not trial for each in self._first_started):
+            self._first_started.append(trial)
+        self._legs += 1
+        self._write({"event": "leg", "trial": trial.number, "repeat": index, "kind": kind, "slot": slot})
+        self._observe(trial)
+        repeat, limit = trial.repeats[index], self.search.trial_timeout
+        since = trial.restarts[-1]["time"] if trial.restarts else 0
+        held = sum(leg["until"] - leg["since"] for leg in trial.legs if leg["time"] >= since and kind == "train")
+        self.active[trial.number] = Leg(
+            number=trial.number,
+            config=self.state.config(trial),
+            loop=self._loop(trial),
+            seed=repeat.seed,
+            id=f"{self.state.drivers[-1]['n']}.{self._legs}",
+            kind=kind,
+            repeat=index,
+            recorded=tuple(repeat.scores),
+            has_before=repeat.before is not None,
+            checkpoint=next((file for file in reversed(trial.checkpoints) if file["repeat"] == index), None),
+            weights=repeat.weights,
+            snapshots=list(repeat.snapshots),
+            seconds_left=limit.value - held if limit else None,
+        )
+        return self.active[trial.number]
+
+    def _end_leg(self, trial: TrialRecord, event: Event) -> None:
+        leg = self.active.pop(trial.number)
+        self.live.pop(trial.number, None)
+        if event.get("cause") == faults.STORAGE:
+            self.halt("failed", event["reason"])
+        if leg.kind == "final":
+            was_cut = event["state"] == "paused" and event["cause"] != faults.LOST_WORKER
+            has_lives = event["state"] == "paused" and sum(each["kind"] == "final" for each in trial.legs) < 3
+            if self._lacks_final(trial, leg.repeat) and not was_cut and not has_lives:
+                failure = {"metrics": None, "error": event["reason"], "repeat": leg.repeat}
+                self._write({"event": "final", "trial": trial.number, **failure})
+        else:
+            self._write({**self._outcome(trial, event), "trial": trial.number, "repeat": leg.repeat})
+            if event.get("cause") == faults.DAMAGED_CHECKPOINT and leg.checkpoint:
+                self._write({"event": "released", "trial": trial.number, "paths": [leg.checkpoint["path"]]})
+        self._observe(trial)
+        self._file_away(trial)
+        for surplus in self.method.stopping.surplus(self._resting.values()):
+            self._prune(surplus)
+        if trial.state == "diverged" and self.search.on_diverged == "stop":
+            self.halt("failed", f"{trial.label} diverged, and search.on_diverged is stop")
+        if trial.state == "failed" and faults.all_fail_alike(self._first_started) and not self.state.winner():
+            self.halt("failed", f"the first {faults.FIRST_FEW} trials all failed in the same way")
+
+    def _outcome(self, trial: TrialRecord, event: Event) -> Event:
+        """A worker knows of one repeat. The trial ends with its last."""
+        if event["state"] not in ("completed", "plateaued"):
+            return event
+        event = {**event, "repeat_ended": event["state"]}
+        done = trial.repeat + 1
+        if done == len(trial.repeats) or all(repeat.ended for repeat in trial.repeats[done:]):
+            return event
+        if self.search.halving and trails_after_repeat(self.state, trial):
+            return {**event, "state": "pruned", "reason": f"behind after {done} of {len(trial.repeats)} repeats"}
+        return {**event, "state": "paused", "reason": "waiting for its next repeat", "cause": "repeat"}
+
+    def _prune(self, trial: TrialRecord) -> None:
+        del self._resting[trial.number]
+        self._write({"event": "state", "trial": trial.number, "state": "pruned", "reason": trial.reason, "cause": RUNG})
+        self._observe(trial)
+        self._file_away(trial)
+
+    def _observe(self, trial: TrialRecord) -> None:
+        self.limits.observe(trial)
+        self.method.stopping.observe(trial)
+        self.method.learn(trial)
+
+    def _file_away(self, trial: TrialRecord) -> None:
+        """Puts a trial that no worker holds where its state says."""
+        if retry := faults.new_seed_if_due(trial, self.search.retries):
+            self._write(retry)
+            self._observe(trial)
+        for event in () if trial.state in ENDED else faults.restarts_for_lost_weights(trial):
+            self._write(event)
+            self._observe(trial)
+        self.retention.trim(trial)
+        if trial.state not in ENDED:
+            (self._resting if trial.cause == RUNG else self._waiting)[trial.number] = trial
+        elif trial.state not in CRASHED and self._lacks_final(trial, trial.repeat) and self._loop(trial).final == "all":
+            self._owed_final[trial.number] = trial
+        else:
+            self.retention.settle(trial)
