@@ -13,7 +13,7 @@ from tuner.record.lock import lock_for
 from tuner.record.run import Run, create_run, is_run
 from tuner.record.storage import Store
 
-SAVED_STATE = re.compile(r"trials/\d+/(checkpoint|weights|snapshot)-[^/]+\.pt")
+SAVED_STATE = re.compile(r"trials/\d+/(checkpoint-[^/]+/state|(weights|snapshot)-[^/]+)\.pt")
 DELETE_AT_ONCE = 1 << 18  # bytes; smaller files wait for the ledger's next sync, since syncing takes time
 
 
@@ -48,7 +48,7 @@ class Recorder:
             self._curves.append(event)
             return
         self._events.append(event)
-        self.state.apply(event)
+        self.state.apply({**event, "n": self._events.count - 1})
         if file := event.get("weights") or event.get("file"):
             self._fresh.add(file["path"])
 
@@ -69,8 +69,8 @@ class Recorder:
             unnamed.clear()
             self._fresh.clear()
             self._deleted_at = time.monotonic()
-        self._events.sync_if_due()
-        self._curves.sync_if_due()
+        for ledger in (self._events, self._curves):
+            ledger.sync() if now else ledger.sync_if_due()
 
     def delete_strays(self) -> None:
         """Removes saved state that no event names: half-written, or written by a worker given up for lost."""

@@ -101,6 +101,11 @@ class Run:
             self.state.pause_running("interrupted")
 
     @property
+    def short_location(self) -> str:
+        """From the working directory, if the run is under it."""
+        return str(self.store).removeprefix(os.path.join(os.getcwd(), ""))
+
+    @property
     def damage(self) -> list[str]:
         return self.reader.damage
 

@@ -116,7 +116,11 @@ class RunState:
         if score is not None and self.replaces(score, repeat.score):
             repeat.scored = event
             self.unnamed += filter(None, [repeat.weights])
-            repeat.weights = event.get("weights")
+            repeat.weights = self._with_driver(event["weights"]) if "weights" in event else None
+
+    def _with_driver(self, file: File) -> File:
+        """Weights are loaded with the code that wrote them."""
+        return {**file, "driver": len(self.drivers) - 1}
 
     def replaces(self, score: float, held: float | None) -> bool:
         return held is None or self.objective["use"] == "last" or self.sign * score > self.sign * held
@@ -126,7 +130,7 @@ class RunState:
         trial.lost_workers = 0
 
     def _on_snapshot(self, trial: TrialRecord, event: Event) -> None:
-        trial.repeats[event["repeat"]].snapshots.append(event["file"])
+        trial.repeats[event["repeat"]].snapshots.append(self._with_driver(event["file"]))
 
     def _on_final(self, trial: TrialRecord, event: Event) -> None:
         trial.repeats[event["repeat"]].final = event

@@ -126,7 +126,11 @@ class LocalStore(Store):
         return found
 
     def delete(self, path: str) -> None:
-        (self.root / path).unlink(missing_ok=True)
+        file = self.root / path
+        file.unlink(missing_ok=True)
+        if file.parent.name.startswith("checkpoint-"):
+            with suppress(OSError):
+                file.parent.rmdir()
 
     @contextmanager
     def writing(self, path: str) -> Iterator[Path]:

@@ -39,7 +39,9 @@ class AutoSampler:
             rows = encoding.near(centres, 6, generator)
             promise = self.forecast.promise(rows)
         else:
-            rows = np.vstack([encoding.anywhere(FAR_CANDIDATES, generator), encoding.near(centres, NEAR_CANDIDATES, generator)])
+            rows = np.vstack(
+                [encoding.anywhere(FAR_CANDIDATES, generator), encoding.near(centres, NEAR_CANDIDATES, generator)]
+            )
             promise = self.forecast.promise(rows)
             # A second round climbs from the most promising of the first.
             closer = encoding.near(rows[np.argsort(-promise)[:4]], FAR_CANDIDATES, generator)

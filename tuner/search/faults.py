@@ -11,7 +11,7 @@ from tuner.record.trials import CRASHED, TrialRecord
 from tuner.search.legs import derived_seed
 
 LOST_WORKER, OUT_OF_MEMORY, TIME_LIMIT = "lost worker", "out of memory", "time limit"
-DAMAGED_CHECKPOINT, STORAGE = "damaged checkpoint", "storage"
+DAMAGED_FILE, STORAGE, STOPPED = "damaged file", "storage", "stopped by the task"
 MOST_LOST_WORKERS = 3
 FIRST_FEW = 5
 

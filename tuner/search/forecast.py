@@ -24,7 +24,7 @@ Curve = list[tuple[float, float]]  # (time, signed score) at a few points of a t
 
 WARP = lambda s, t: ndtri((rankdata(s) - 0.5) / len(s))
 XI = 0
-SDF=1
+SDF = 1
 
 
 def expected_gain(mean: np.ndarray, sd: np.ndarray, best: float) -> np.ndarray:
@@ -93,7 +93,9 @@ class Forecast:
         return list(chosen)[: 2 * MOST_ROWS]
 
     def _rows(self, numbers: Sequence[int], times: Sequence[float]) -> Rows:
-        features = np.array([self._features[number] for number in numbers]).reshape(len(numbers), len(self.encoding.groups))
+        features = np.array([self._features[number] for number in numbers]).reshape(
+            len(numbers), len(self.encoding.groups)
+        )
         return Rows(features, np.array(times, dtype=float), np.array(numbers, dtype=int))
 
     def _refresh(self) -> None:
@@ -128,8 +130,10 @@ class Forecast:
         known = list(self.outlook())
         features = self.encoding.features(points)
         with self._threads.limit(limits=1):
-            mean, sd = self.process.predict(Rows(features, np.full(len(points), self.horizon), np.full(len(points), -1)))
-            gain = expected_gain(mean, sd*SDF, self.best+XI)
+            mean, sd = self.process.predict(
+                Rows(features, np.full(len(points), self.horizon), np.full(len(points), -1))
+            )
+            gain = expected_gain(mean, sd * SDF, self.best + XI)
             if crashed := self._crashed[-MOST_ROWS:]:
                 known += crashed
                 others = self.process.scaled(np.array([self._features[number] for number in known]))

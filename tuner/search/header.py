@@ -18,7 +18,9 @@ MOST_DIFFERENCES = 20
 
 def _described(dimension: Dimension) -> dict[str, Any]:
     distribution = dimension.distribution
-    described: dict[str, Any] = {"label": dimension.label, "is_branch": bool(dimension.branches)}
+    described: dict[str, Any] = {"label": dimension.label, "under": dimension.under}
+    if dimension.branches:
+        return {**described, "branches": len(dimension.branches)}
     if isinstance(distribution, Choice):
         return {**described, "options": list(distribution.options)}
     prior = [distribution.prior.mean, distribution.prior.stdev] if distribution.prior else None

@@ -25,6 +25,7 @@ class Leg:
     kind: str = "train"  # or "final": the final evaluation alone
     repeat: int = 0
     recorded: tuple[float | None, ...] = ()  # scores on record, which stand if their evaluations are replayed
+    score: float | None = None
     has_before: bool = False
     checkpoint: File | None = None
     weights: File | None = None

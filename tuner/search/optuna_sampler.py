@@ -81,7 +81,9 @@ class OptunaSampler:
         leaders = sorted((each for each in history if each.value is not None), key=lambda each: -(each.value or 0))[:3]
         if not leaders:
             return None
-        rows = encoding.near([encoding.row(each.point) for each in leaders], 30, np.random.default_rng(rng.getrandbits(32)))
+        rows = encoding.near(
+            [encoding.row(each.point) for each in leaders], 30, np.random.default_rng(rng.getrandbits(32))
+        )
         return next(filter(is_usable, map(encoding.point, rows)), None)
 
     def _ask_ahead(self, answer: Future[Point | None], *arguments: Any) -> None:

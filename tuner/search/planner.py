@@ -64,7 +64,10 @@ class Planner:
         return self._start(trial, kind, slot)
 
     def has_work(self) -> bool:
-        return bool(self.active) or self._choose() is not None
+        return bool(self.active) or self.can_start()
+
+    def can_start(self) -> bool:
+        return self._choose() is not None
 
     def most_useful_slots(self) -> float:
         if self.halted:
@@ -81,7 +84,11 @@ class Planner:
         if reason := self.limits.reason_to_stop_now():
             pass
         elif self.proposer.is_exhausted:
-            reason = "every run is done" if self.search.method == "queue" else "the space is exhausted: every config was tried"
+            reason = (
+                "every run is done"
+                if self.search.method == "queue"
+                else "the space is exhausted: every config was tried"
+            )
         elif self.limits.trials_left <= 0:
             reason = f"reached the limit of {self.search.trials} trials"
         else:
@@ -101,7 +108,8 @@ class Planner:
         elif kind == "state":
             self._end_leg(trial, event)
         else:
-            self._write({**event, "trial": number})
+            attempt = sum(each["repeat"] == event["repeat"] for each in trial.restarts)
+            self._write({**event, "trial": number, **({"attempt": attempt} if attempt else {})})
             if kind == "evaluation":
                 self._observe(trial)
             if kind in ("evaluation", "checkpoint"):
@@ -168,17 +176,24 @@ class Planner:
     def _loop(self, trial: TrialRecord) -> Loop:
         """Settings that no score depends on follow the file as it is now, unless they are tuned."""
         recorded, written = trial.origin["loop"], self.spec.document.data["loop"]
-        is_own = {key: key in SCORING_KEYS or f"loop.{key}" in trial.params or "${" in str(written.get(key)) for key in recorded}
+        is_own = {
+            key: key in SCORING_KEYS or f"loop.{key}" in trial.params or "${" in str(written.get(key))
+            for key in recorded
+        }
         current = {key: value for key, value in written.items() if not is_own.get(key)}
         return Loop.model_validate(current | {key: value for key, value in recorded.items() if is_own[key]})
 
     def _lacks_final(self, trial: TrialRecord, index: int) -> bool:
         return trial.repeats[index].weights is not None and trial.repeats[index].final is None
 
+    def _finals_owed(self, trial: TrialRecord) -> list[int]:
+        lacking = [index for index in range(len(trial.repeats)) if self._lacks_final(trial, index)]
+        return lacking if lacking and self._loop(trial).final == "all" else []
+
     def _start(self, trial: TrialRecord, kind: str, slot: int) -> Leg:
         index = trial.repeat
-        if kind == "final" and trial.number not in self._owed_final:
-            index = self.state.best_repeat(trial)
+        if kind == "final":
+            index = self._finals_owed(trial)[0] if trial.number in self._owed_final else self.state.best_repeat(trial)
         for pool in (self._waiting, self._resting, self._owed_final):
             pool.pop(trial.number, None)
         if len(self._first_started) < faults.FIRST_FEW and all(each is not trial for each in self._first_started):
@@ -198,6 +213,7 @@ class Planner:
             kind=kind,
             repeat=index,
             recorded=tuple(repeat.scores),
+            score=repeat.score,
             has_before=repeat.before is not None,
             checkpoint=next((file for file in reversed(trial.checkpoints) if file["repeat"] == index), None),
             weights=repeat.weights,
@@ -212,15 +228,17 @@ class Planner:
         if event.get("cause") == faults.STORAGE:
             self.halt("failed", event["reason"])
         if leg.kind == "final":
-            was_cut = event["state"] == "paused" and event["cause"] != faults.LOST_WORKER
-            has_lives = event["state"] == "paused" and sum(each["kind"] == "final" for each in trial.legs) < 3
+            was_cut = event["state"] == "paused" and event["cause"] not in (faults.LOST_WORKER, faults.DAMAGED_FILE)
+            has_lives = event["state"] == "paused" and sum(each["kind"] == "final" for each in trial.legs) < 3 * len(
+                trial.repeats
+            )
             if self._lacks_final(trial, leg.repeat) and not was_cut and not has_lives:
                 failure = {"metrics": None, "error": event["reason"], "repeat": leg.repeat}
                 self._write({"event": "final", "trial": trial.number, **failure})
         else:
             self._write({**self._outcome(trial, event), "trial": trial.number, "repeat": leg.repeat})
-            if event.get("cause") == faults.DAMAGED_CHECKPOINT and leg.checkpoint:
-                self._write({"event": "released", "trial": trial.number, "paths": [leg.checkpoint["path"]]})
+            if event.get("cause") == faults.DAMAGED_FILE:
+                self._write({"event": "released", "trial": trial.number, "paths": [event["path"]]})
         self._observe(trial)
         self._file_away(trial)
         for surplus in self.method.stopping.surplus(self._resting.values()):
@@ -236,7 +254,7 @@ class Planner:
             return event
         event = {**event, "repeat_ended": event["state"]}
         done = trial.repeat + 1
-        if done == len(trial.repeats) or all(repeat.ended for repeat in trial.repeats[done:]):
+        if event.get("cause") == faults.STOPPED or all(repeat.ended for repeat in trial.repeats[done:]):
             return event
         if self.search.halving and trails_after_repeat(self.state, trial):
             return {**event, "state": "pruned", "reason": f"behind after {done} of {len(trial.repeats)} repeats"}
@@ -264,7 +282,7 @@ class Planner:
         self.retention.trim(trial)
         if trial.state not in ENDED:
             (self._resting if trial.cause == RUNG else self._waiting)[trial.number] = trial
-        elif trial.state not in CRASHED and self._lacks_final(trial, trial.repeat) and self._loop(trial).final == "all":
+        elif trial.state not in CRASHED and self._finals_owed(trial):
             self._owed_final[trial.number] = trial
         else:
             self.retention.settle(trial)

@@ -86,7 +86,9 @@ class Proposer:
             "source": source,
             "params": encode(candidate.params),
             "point": candidate.point,
-            "changes": encode([[list(path), value] for path, value in changes_between(self.state.base, candidate.config)]),
+            "changes": encode(
+                [[list(path), value] for path, value in changes_between(self.state.base, candidate.config)]
+            ),
             "loop": candidate.loop,
             "seeds": [seed + repeat for repeat in range(settings.repeats.count)],
         }

@@ -29,7 +29,9 @@ class Constraint:
 
     def __init__(self, text: Any) -> None:
         if not isinstance(text, str) or len(text) > LONGEST:
-            raise ValueError(f"expected a condition of up to {LONGEST} characters, like `low < high`; got {text!r:.60}.")
+            raise ValueError(
+                f"expected a condition of up to {LONGEST} characters, like `low < high`; got {text!r:.60}."
+            )
         self.text = text
         self.names: list[str] = []
         try:

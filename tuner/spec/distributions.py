@@ -131,7 +131,9 @@ def _range(low: float, high: float, log: bool, step: float | None, prior: Normal
     first = math.ceil(Decimal(repr(low)) / Decimal(repr(step)))
     last = math.floor(Decimal(repr(high)) / Decimal(repr(step)))
     if first > last:
-        raise ValueError(f"no multiple of {step} lies between {low:g} and {high:g}. Widen the bounds or shrink the step.")
+        raise ValueError(
+            f"no multiple of {step} lies between {low:g} and {high:g}. Widen the bounds or shrink the step."
+        )
     return Range(_multiple(first, step), _multiple(last, step), log, step, prior)
 
 
@@ -143,7 +145,9 @@ def _prior(kind: str, mean: float, sd: float, options: dict[str, Any]) -> Range:
         if not is_number(value):
             raise ValueError(f"{name} must be a number, got {value!r}.")
     if log and abs(mean) + TAIL * sd > 600:
-        raise ValueError(f"lognormal takes the mean and sd of the natural log, and e^{mean} is out of range. Lower them.")
+        raise ValueError(
+            f"lognormal takes the mean and sd of the natural log, and e^{mean} is out of range. Lower them."
+        )
     if log and (options.get("low", 0) < 0 or options.get("high", 1) <= 0):
         raise ValueError("low and high are values, not logarithms, so they must be above 0.")
     low, high = (math.exp(end) if log else end for end in (mean - TAIL * sd, mean + TAIL * sd))
@@ -156,7 +160,9 @@ def _prior(kind: str, mean: float, sd: float, options: dict[str, Any]) -> Range:
 def _numeric(kind: str, arguments: Any, options: dict[str, Any]) -> Range:
     names = ARGUMENTS[kind]
     if not isinstance(arguments, list | tuple) or len(arguments) != len(names) or not all(map(is_number, arguments)):
-        raise ValueError(f"{kind} takes {len(names)} numbers, got {arguments!r}. Write {{{kind}: [{', '.join(names)}]}}.")
+        raise ValueError(
+            f"{kind} takes {len(names)} numbers, got {arguments!r}. Write {{{kind}: [{', '.join(names)}]}}."
+        )
     if kind.endswith("normal"):
         return _prior(kind, arguments[0], arguments[1], options)
     low, high, *step = arguments

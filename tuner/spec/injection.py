@@ -58,7 +58,9 @@ class Targets:
             key,
             tuple((BASE, *path) for path in found),
             reaches_list=any(isinstance(value, list | tuple) for value in found.values()),
-            reaches_scalar=all(isinstance(value, str | int | float) and "${" not in str(value) for value in found.values()),
+            reaches_scalar=all(
+                isinstance(value, str | int | float) and "${" not in str(value) for value in found.values()
+            ),
         )
 
     def _nearest(self, key: str) -> str:

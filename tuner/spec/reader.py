@@ -105,7 +105,9 @@ class _Builder:
     def grow(self, event: Any, path: KeyPath, size: int, depth: int) -> None:
         self.size += size
         if self.size > MOST_VALUES:
-            message = f"with its aliases expanded, the file passes the limit of {MOST_VALUES:,} values. Make it smaller."
+            message = (
+                f"with its aliases expanded, the file passes the limit of {MOST_VALUES:,} values. Make it smaller."
+            )
             raise InputError(self.fault(event, path, message))
         if len(path) + depth > DEEPEST:
             raise InputError(self.fault(event, path, f"nested past the limit of {DEEPEST} levels. Flatten it."))
@@ -124,7 +126,9 @@ class _Builder:
         value = plain_value(event.value)
         value = float(value) if types[event.tag] is float and type(value) is int else value
         if type(value) is not types[event.tag]:
-            self.document.faults.append(self.fault(event, path, f"{event.value!r} does not fit its tag. Remove the tag."))
+            self.document.faults.append(
+                self.fault(event, path, f"{event.value!r} does not fit its tag. Remove the tag.")
+            )
         return value
 
     def sequence(self, start: Any, path: KeyPath) -> tuple[Any, int]:
@@ -158,7 +162,9 @@ class _Builder:
                 continue
             for source in item.value if isinstance(item.value, list) else [item.value]:
                 if not isinstance(source, dict):
-                    raise InputError(self.fault(event, path, "<< merges mappings only. Point it at a mapping's anchor."))
+                    raise InputError(
+                        self.fault(event, path, "<< merges mappings only. Point it at a mapping's anchor.")
+                    )
                 merged |= {name: value for name, value in source.items() if name not in merged}
         return merged | own, depth + 1
 

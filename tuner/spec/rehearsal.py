@@ -42,14 +42,18 @@ def _check_loop(document: Document, configs: Configs, candidate: Candidate, run:
     for inner, message in validated(Loop, candidate.written_loop)[1]:
         path: KeyPath = (LOOP, *inner)
         if (key := dotted(path)) in candidate.params:
-            tuned = (each.path for name in candidate.point or () if (each := configs.space.dimensions[name]).label == key)
+            tuned = (
+                each.path for name in candidate.point or () if (each := configs.space.dimensions[name]).label == key
+            )
             path = (*run, f"allocate|{key}") if run else next(tuned)
         if path not in blamed:
             blamed.add(path)
             document.fault(path, message)
 
 
-def _check_names(document: Document, configs: Configs, constraints: dict[int, Constraint], seen: list[Candidate]) -> bool:
+def _check_names(
+    document: Document, configs: Configs, constraints: dict[int, Constraint], seen: list[Candidate]
+) -> bool:
     faults_before = len(document.faults)
     for index, constraint in constraints.items():
         for name in constraint.names:
@@ -104,5 +108,7 @@ def rehearse(
             _check_satisfiable(document, configs, constraints)
         for entry, candidate in zip(entries, runs, strict=True):
             if objection := configs.objection(candidate):
-                document.fault(entry.path, f"this run breaks the constraint `{objection[0].text}`. Change one of the two.")
+                document.fault(
+                    entry.path, f"this run breaks the constraint `{objection[0].text}`. Change one of the two."
+                )
     return [replace(run, point=configs.space.locate(run.value_at)) for run in runs]

@@ -14,7 +14,7 @@ from tuner.record.storage import is_uri, joined
 from tuner.spec.bases import beside, missing_file_mend, read_base
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.constraints import Constraint
-from tuner.spec.injection import Targets
+from tuner.spec.injection import Landing, Targets
 from tuner.spec.overrides import apply_override
 from tuner.spec.reader import Document, read_file
 from tuner.spec.rehearsal import rehearse
@@ -38,6 +38,7 @@ class SearchFile:
     configs: Configs
     runs: list[Candidate]
     storage: str
+    landings: list[Landing]  # of the keys in `space` and in `runs`
 
     @property
     def folder(self) -> Path:
@@ -109,7 +110,9 @@ def _settings(document: Document, folder: Path) -> Settings | None:
         document.fault(("repeats",), "this has both folds and seeds. Keep one; each fold has a seed of its own.")
     for index, package in enumerate(settings.environment.packages):
         if not beside(folder, package).exists():
-            document.fault(("environment", "packages", index), f"{beside(folder, package)} does not exist. Check the path.")
+            document.fault(
+                ("environment", "packages", index), f"{beside(folder, package)} does not exist. Check the path."
+            )
     return settings
 
 
@@ -169,5 +172,8 @@ def load_search(
         is_sampled = not settings or settings.search.method != "queue"
         runs = rehearse(document, configs, constraints, entries, is_space_whole=is_space_whole, is_sampled=is_sampled)
         if task and settings and not document.faults:
-            return SearchFile(file, document, name, task, settings, configs, runs, storage)
+            landings = configs.landings | {
+                each.landing.key: each.landing for run in entries for each in run.assignments
+            }
+            return SearchFile(file, document, name, task, settings, configs, runs, storage, list(landings.values()))
     raise InputError(*sorted(document.faults, key=lambda fault: (fault.place.file, fault.place.line or 0)))

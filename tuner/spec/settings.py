@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -36,6 +37,12 @@ def _gpus(value: Any) -> Any:
     return value
 
 
+def _cpus(value: float) -> float:
+    if value > 1 and value % 1:
+        raise ValueError(f"expected a whole number or a fraction below 1, got {value!r}. Round it.")
+    return value
+
+
 def _variables(value: Any) -> Any:
     if isinstance(value, list) and all(isinstance(name, str) for name in value):
         return dict.fromkeys(value)
@@ -46,7 +53,9 @@ def _variables(value: Any) -> Any:
 
 _AS_TEXT = WithJsonSchema({"type": "string"})
 Span = Annotated[Amount, PlainValidator(parse_amount), PlainSerializer(str), _AS_TEXT]
-Delay = Annotated[Amount, PlainValidator(lambda text: parse_amount(text, allow_zero=True)), PlainSerializer(str), _AS_TEXT]
+Delay = Annotated[
+    Amount, PlainValidator(lambda text: parse_amount(text, allow_zero=True)), PlainSerializer(str), _AS_TEXT
+]
 Time = Annotated[Amount, PlainValidator(parse_time), PlainSerializer(str), _AS_TEXT]
 Bytes = Annotated[int, PlainValidator(parse_bytes), PlainSerializer(lambda size: f"{size} B"), _AS_TEXT]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
@@ -107,7 +116,16 @@ class Loop(Block):
 
 
 # The loop settings that a score depends on. The others may change when a run goes on.
-SCORING_KEYS = ("length", "evaluate_every", "accumulate", "precision", "clip_norm", "clip_value", "sync_batchnorm", "seed")
+SCORING_KEYS = (
+    "length",
+    "evaluate_every",
+    "accumulate",
+    "precision",
+    "clip_norm",
+    "clip_value",
+    "sync_batchnorm",
+    "seed",
+)
 
 
 class Plateau(Block):
@@ -120,8 +138,10 @@ class Plateau(Block):
 
 class Resources(Block):
     workers: Count = _about("Ranks in a trial", 1)
-    cpu: Annotated[float, Field(ge=0.001)] = _about("For each rank", 1.0)
-    gpu: Annotated[Any, PlainValidator(_gpus), WithJsonSchema({"anyOf": [{"type": "number"}, {"const": "auto"}]})] = "auto"
+    cpu: Annotated[float, Field(ge=0.001), AfterValidator(_cpus)] = _about("For each rank", 1.0)
+    gpu: Annotated[Any, PlainValidator(_gpus), WithJsonSchema({"anyOf": [{"type": "number"}, {"const": "auto"}]})] = (
+        "auto"
+    )
 
 
 class Repeats(Block):

@@ -113,7 +113,9 @@ class _Parser:
 
     def entries(self, written: Any, path: KeyPath, prefix: str, depth: int, under: dict[str, int]) -> list[Dimension]:
         if not isinstance(written, dict | None):
-            self.document.fault(path, f"expected a mapping of allocate|KEY and nested|LABEL entries, got {written!r:.60}.")
+            self.document.fault(
+                path, f"expected a mapping of allocate|KEY and nested|LABEL entries, got {written!r:.60}."
+            )
             return []
         dimensions = []
         for key, value in (written or {}).items():
@@ -145,7 +147,11 @@ class _Parser:
                 "the base has a list here, so a bare list is ambiguous. "
                 "Write {choice: [...]} to pick one of its items, or {value: [...]} to set the whole list.",
             )
-        return [Dimension(prefix + key, key, distribution, path, depth, under, landing)] if distribution and landing else []
+        return (
+            [Dimension(prefix + key, key, distribution, path, depth, under, landing)]
+            if distribution and landing
+            else []
+        )
 
     def nesting(
         self, written: Any, path: KeyPath, prefix: str, label: str, depth: int, under: dict[str, int]

@@ -45,7 +45,9 @@ def _check_file(document: Document, file: Path, class_name: str) -> None:
         document.fault(("task",), f"cannot read {file}: {error.strerror}. {missing_file_mend(file)}")
     except (SyntaxError, ValueError, RecursionError) as error:
         place = Place(str(file), getattr(error, "lineno", None))
-        document.faults.append(Fault(place, "task", f"not valid Python: {getattr(error, 'msg', error)}. Mend that line."))
+        document.faults.append(
+            Fault(place, "task", f"not valid Python: {getattr(error, 'msg', error)}. Mend that line.")
+        )
     else:
         if not {class_name, "*"} & set(_defined_names(tree)):
             classes = [node.name for node in tree.body if isinstance(node, ast.ClassDef)]

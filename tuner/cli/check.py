@@ -1,0 +1,84 @@
+"""`tuner check`: where each key lands, and what configs a search would try."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+from tuner.record.values import as_json
+from tuner.record.wording import counted, one_line, params_text
+from tuner.search.legs import derived_seed
+from tuner.spec.configs import Candidate
+from tuner.spec.search_file import LIMITS, SearchFile
+
+MOST_TARGETS = 12
+
+
+def landing_lines(spec: SearchFile) -> list[str]:
+    if not spec.landings:
+        return []
+    width = max(len(one_line(landing.key)) for landing in spec.landings)
+    lines = []
+    for landing in spec.landings:
+        more = f" and {len(landing.names) - MOST_TARGETS} more" if len(landing.names) > MOST_TARGETS else ""
+        lines.append(
+            f"  allocate|{one_line(landing.key):<{width}} -> {one_line(', '.join(landing.names[:MOST_TARGETS]), 2000)}{more}"
+        )
+    return lines
+
+
+def headline(spec: SearchFile) -> str:
+    search, objective = spec.settings.search, spec.settings.objective
+    limits = [f"{key} {value}" for key in LIMITS if (value := getattr(search, key)) is not None]
+    goal = f"{'maximise' if objective.mode == 'max' else 'minimise'} {objective.metric}"
+    return one_line(f"{spec.name}: {goal} with {', '.join([f'method {search.method}', *limits])}", 400)
+
+
+def samples(spec: SearchFile, count: int) -> list[Candidate]:
+    """The grid's first points, the queue's first runs, or else random draws. None comes twice while others are left."""
+    configs, search = spec.configs, spec.settings.search
+    if search.method == "queue":
+        return spec.runs[:count]
+    found: dict[bytes, Candidate] = {}
+    grid = configs.space.every_point()
+    for number in range(count):
+        points = (
+            grid
+            if search.method == "grid"
+            else configs.random_points(random.Random(derived_seed(search.seed, "point", number)))
+        )
+        allowed = filter(None, map(configs.allowed_at, points))
+        if (candidate := next((each for each in allowed if each.identity not in found), None)) is None:
+            break
+        found[candidate.identity] = candidate
+    return list(found.values())
+
+
+def check_json(spec: SearchFile, count: int) -> dict[str, Any]:
+    def described(candidate: Candidate) -> dict[str, Any]:
+        return {"params": as_json(candidate.params), "config": as_json(candidate.config), "loop": candidate.loop}
+
+    return {
+        "name": spec.name,
+        "landings": {landing.key: landing.names for landing in spec.landings},
+        "runs": [{"name": run.name, **described(run)} for run in spec.runs],
+        "samples": [described(candidate) for candidate in samples(spec, count)],
+    }
+
+
+def check_lines(spec: SearchFile, count: int) -> list[str]:
+    lines = [f"{spec.file} is valid.", headline(spec)]
+    if spec.landings:
+        lines += ["", "Where each key lands:", *landing_lines(spec)]
+    if spec.runs:
+        lines += ["", "Tried first:"]
+        lines += [f"  {one_line(run.name or 'unnamed')}: {params_text(run.params) or 'the base'}" for run in spec.runs]
+    if spec.settings.search.method != "queue" and (drawn := samples(spec, count)):
+        size = spec.configs.space.size
+        of = f" of at most {counted(size, 'config')}" if size < 1e9 else ""
+        lines += [
+            "",
+            f"{counted(len(drawn), 'sample')}{of}:",
+            *(f"  {params_text(each.params) or 'the base'}" for each in drawn),
+        ]
+    return lines

@@ -1,0 +1,199 @@
+"""The `tuner` command."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tuner.cli.run import Overrides, load
+from tuner.cli.terminal import command_line, exit_codes, print_json, say, warn
+from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.record.run import Run
+
+app = command_line(
+    "Check a search file, debug its task, and read its runs. `tune-run FILE` runs it.", no_args_is_help=True
+)
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON")]
+STARTER = Path(__file__).parent / "starter"
+
+
+def _open(location: str) -> Run:
+    from tuner.record.run import Run
+
+    run = Run(location)
+    for damage in run.damage:
+        warn(damage)
+    return run
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a starter project."""
+    with exit_codes():
+        names = ("search.yaml", "base.yaml", "task.py")
+        if taken := [name for name in names if (folder / name).exists()]:
+            raise InputError(f"{folder / taken[0]}: this file exists, and would be overwritten. Choose another folder.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in names:
+                (folder / name).write_bytes((STARTER / name).read_bytes())
+        except OSError as error:
+            raise InputError(f"{folder}: cannot write here: {error.strerror}. Choose another folder.") from None
+        say(f"Wrote {', '.join(names)} in {folder}. Next:\n  tune-run {shlex.quote(str(folder / 'search.yaml'))}")
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    overrides: Overrides = None,
+    sample: Annotated[int, typer.Option(min=0, help="How many configs to show")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Validate a search file, and show where its keys land."""
+    with exit_codes():
+        from tuner.cli.check import check_json, check_lines
+
+        spec = load(file, overrides)
+        print_json(check_json(spec, sample)) if as_json else say("\n".join(check_lines(spec, sample)))
+
+
+@app.command()
+def train(
+    source: Annotated[str, typer.Argument(metavar="FILE", help="A search file, or a run")],
+    overrides: Overrides = None,
+    trial: Annotated[int | None, typer.Option(min=0, help="Train this trial of the run again")] = None,
+    repeat: Annotated[int, typer.Option(min=0, help="Which fold or seed")] = 0,
+    overfit: Annotated[bool, typer.Option("--overfit", help="Train and evaluate on the first batch alone")] = False,
+    anomalies: Annotated[bool, typer.Option("--detect-anomalies", help="Stop where a NaN first appears")] = False,
+    unused: Annotated[bool, typer.Option("--unused", help="List the parameters that get no gradient")] = False,
+    profile: Annotated[Path | None, typer.Option(help="Write a trace of 20 updates to this file")] = None,
+    output: Annotated[Path | None, typer.Option(help="Keep the weights and files in this folder")] = None,
+) -> None:
+    """Train the base config once, in this process."""
+    with exit_codes():
+        from tuner.cli import train as training
+
+        aids = {"overfit": overfit, "anomalies": anomalies, "unused": unused, "profile": profile}
+        training.train(source, overrides or [], trial, repeat, output, **aids)
+
+
+def _watch(run: Run, top: int) -> None:
+    from rich.console import Console
+    from rich.live import Live
+
+    from tuner.cli.leaderboard import status_lines
+    from tuner.cli.progress import as_screen
+
+    shown: list[str] = []
+    with Live(console=Console(), auto_refresh=False, transient=True) as live:
+        while run.phase == "running":
+            lines = status_lines(run, top)
+            if sys.stdout.isatty():
+                live.update(as_screen(lines), refresh=True)
+            elif lines[2:] != shown[2:]:
+                say("\n".join([*lines, ""]))
+            shown = lines
+            time.sleep(1)
+            run.refresh()
+
+
+@app.command()
+def status(
+    location: RunArgument,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print every trial as CSV")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the search stops")] = False,
+    top: Annotated[int, typer.Option(min=1, help="How many trials the table shows")] = 20,
+) -> None:
+    """Show a run's leaderboard."""
+    with exit_codes():
+        from tuner.cli.leaderboard import status_lines, write_csv
+
+        if as_json + as_csv + watch > 1:
+            raise InputError("--json, --csv and --watch exclude each other. Choose one.")
+        run = _open(location)
+        if watch:
+            _watch(run, top)
+        if as_csv:
+            write_csv(run.state, sys.stdout)
+        else:
+            print_json(run.status()) if as_json else say("\n".join(status_lines(run, top)))
+
+
+@app.command()
+def best(
+    location: RunArgument,
+    as_json: AsJson = False,
+    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Write its weights and config here")] = None,
+) -> None:
+    """Show a run's winner, or export it."""
+    with exit_codes():
+        from tuner.cli.leaderboard import winner_lines
+
+        run = _open(location)
+        result, written = run.best(), []
+        if export:
+            from tuner.training.loading import export_best
+
+            written = [f"Wrote {file}" for file in export_best(run, export)]
+        print_json(result) if as_json else say(
+            "\n".join([f"Weights: {result['checkpoint']}", *winner_lines(run), *written])
+        )
+
+
+@app.command()
+def report(
+    location: RunArgument,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run")] = None,
+) -> None:
+    """Write a run's report as one HTML file."""
+    with exit_codes():
+        from tuner.tracking.report import REPORT, render_report
+
+        run = _open(location)
+        page, target = render_report(run).encode(errors="replace"), output or run.store.address(REPORT)
+        try:
+            if output:
+                output.parent.mkdir(parents=True, exist_ok=True)
+            output.write_bytes(page) if output else run.store.write(REPORT, page)
+        except OSError as error:
+            raise InputError(
+                f"{target}: cannot be written: {error.strerror}. Name another file with --output."
+            ) from None
+        say(f"Wrote {target}")
+
+
+@app.command()
+def sync(location: RunArgument) -> None:
+    """Send Comet whatever it lacks of a run."""
+    with exit_codes():
+        from tuner.tracking.comet_sync import sync_run
+
+        say(sync_run(_open(location)))
+
+
+@app.command()
+def schema() -> None:
+    """Print the search file's JSON Schema."""
+    with exit_codes():
+        import json
+
+        from tuner.spec.schema import search_file_schema
+
+        say(json.dumps(search_file_schema(), indent=2))
+
+
+def main() -> None:
+    app(prog_name="tuner")
+
+
+if __name__ == "__main__":
+    main()

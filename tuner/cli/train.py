@@ -1,0 +1,106 @@
+"""`tuner train`: the base config, or a trial of a run, in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tuner.cli.run import load
+from tuner.cli.terminal import say
+from tuner.errors import InputError, SearchFailed, TaskError
+from tuner.record.ledger import Event
+from tuner.record.run import Run
+from tuner.record.storage import is_uri
+from tuner.record.values import copied, dotted
+from tuner.record.wording import duration_text, params_text, score_text
+from tuner.search.legs import Leg, derived_seed
+from tuner.spec.settings import Loop, Settings, validated
+from tuner.training.code import TaskCode
+
+
+def _from_file(source: str, overrides: list[str], number: int | None, repeat: int) -> tuple[TaskCode, Settings, Leg]:
+    spec = load(source, overrides)
+    folders = tuple(package.parent for package in spec.packages)
+    code = TaskCode(str(spec.task), spec.task.root, spec.folder, folders)
+    os.environ.update({name: value for name, value in spec.settings.environment.variables.items() if value is not None})
+    if number is not None:  # the recorded config and seed, with the code as it is now
+        return code, *_from_run(spec.location, [], number, repeat)[1:]
+    base = spec.configs.assign([])
+    loop, faults = validated(Loop, base.written_loop)
+    if loop is None:
+        raise spec.refusal(
+            f"{faults[0][1]} Only the search sets it, so give it here: loop.{dotted(faults[0][0])}=...", "loop"
+        )
+    _check_repeat(repeat, spec.settings.repeats.count)
+    seed = derived_seed(spec.settings.search.seed, 0) if loop.seed is None else loop.seed
+    return code, spec.settings, Leg(0, copied(base.config), loop, seed + repeat, repeat=repeat)
+
+
+def _check_repeat(repeat: int, count: int) -> None:
+    if repeat >= count:
+        raise InputError(f"--repeat: there is no repeat {repeat}. Choose from 0 to {count - 1}.")
+
+
+def _from_run(source: str, overrides: list[str], number: int | None, repeat: int) -> tuple[TaskCode, Settings, Leg]:
+    from dataclasses import replace
+
+    if overrides:
+        raise InputError(
+            f"{overrides[0]}: a recorded trial trains as it was. To change it, export it and use it as a base."
+        )
+    run = Run(source)
+    trial = run.winner() if number is None else run.trial(number)
+    _check_repeat(repeat, len(trial.repeats))
+    from tuner.training.loading import code_and_settings, recorded_leg
+
+    code, settings = code_and_settings(run, trial)
+    return code, settings, replace(recorded_leg(run, trial, repeat), snapshots=[])
+
+
+def _show(event: Event) -> None:
+    if event["event"] == "model":
+        say(f"{event['parameters']:,} trainable parameters")
+    elif event["event"] in ("before", "evaluation", "final", "log"):
+        at = event.get("at")
+        moment = (
+            f"epoch {at['epochs']:.4g}, step {at['steps']}, {duration_text(at['seconds'])}" if at else "best weights"
+        )
+        numbers = {name: value for name, value in event["metrics"].items() if (name, value) != ("skipped_updates", 0)}
+        say(f"{'train' if event['event'] == 'log' else event['event']:<10}  {moment}: {params_text(numbers)}")
+
+
+def train(source: str, overrides: list[str], number: int | None, repeat: int, output: Path | None, **aids: Any) -> None:
+    is_run = is_uri(source) or os.path.isdir(source)
+    code, settings, leg = (_from_run if is_run else _from_file)(source, overrides, number, repeat)
+    from tuner.training.debugging import Aids, train_here
+    from tuner.training.failures import users_traceback
+
+    try:
+        with contextlib.chdir(code.working_folder):
+            task_class = code.load()
+    except Exception as error:
+        raise InputError(
+            f"{source}: task: {code.task} cannot be imported. Mend it:\n{users_traceback(error)}"
+        ) from error
+    folder = (output or Path(tempfile.mkdtemp(prefix="tuner-train-"))).absolute()
+    try:
+        ending = train_here(code, task_class, settings, leg, folder, Aids(**aids), _show)
+    except TaskError as error:
+        raise SearchFailed(users_traceback(error).replace("tuner.errors.TaskError: ", "").rstrip()) from error
+    finally:
+        files = sorted(folder.glob("trials/*/files/*"))
+        if output is None and not files:
+            shutil.rmtree(folder, ignore_errors=True)
+    if aids["unused"]:
+        say(f"Parameters that got no gradient: {', '.join(ending['unused']) or 'none'}")
+    if aids["profile"]:
+        say(f"Trace: {aids['profile']} (open it in Perfetto or chrome://tracing)")
+    if files or output:
+        say(f"Weights and files: {next(folder.glob('trials/*'), folder)}")
+    if ending["state"] == "diverged":
+        raise SearchFailed(f"Training diverged: {ending['reason']}. --detect-anomalies shows where.")
+    say(f"{ending['state'].capitalize()}: {settings.objective.metric} {score_text(ending['score'])}")

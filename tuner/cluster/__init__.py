@@ -1,0 +1,1 @@
+"""Running a search on Ray. No other package imports it."""

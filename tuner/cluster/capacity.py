@@ -1,0 +1,75 @@
+"""How many trials the cluster can hold, and whether it can hold one at all."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ray
+from ray import tune
+
+from tuner.spec.search_file import SearchFile
+
+
+def _nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _can_grow() -> bool:
+    """Only an autoscaler with a provider has node types that it may add. Ray has no public way to ask."""
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    try:
+        state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+    except (AttributeError, ray.exceptions.RayError):
+        return False
+    return any(node.instance_id and node.ray_node_type_name for node in state.node_states)
+
+
+def _described(cpu: float, gpu: float) -> str:
+    return f"{cpu:g} CPU and {gpu:g} GPU"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    ranks: int
+    cpu: float
+    gpu: float
+    can_grow: bool
+
+    @classmethod
+    def for_search(cls, spec: SearchFile, *, is_embedded: bool) -> Capacity:
+        asked = spec.settings.resources
+        gpu = int(any(node.get("GPU") for node in _nodes())) if asked.gpu == "auto" else asked.gpu
+        capacity = cls(asked.workers, asked.cpu, gpu, not is_embedded and _can_grow())
+        if not capacity.slots() and not capacity.can_grow:
+            raise spec.refusal(f"{capacity.shortfall()} Ask for less, or use a larger cluster.", "resources")
+        return capacity
+
+    def slots(self) -> int:
+        def ranks_on(node: dict[str, float]) -> int:
+            by_cpu, cards = node.get("CPU", 0) / self.cpu, node.get("GPU", 0)
+            # A fraction has to fit on one card.
+            by_gpu = (
+                math.inf if not self.gpu else cards / self.gpu if self.gpu >= 1 else cards * int(1 / self.gpu + 1e-9)
+            )
+            return int(min(by_cpu, by_gpu) + 1e-9)
+
+        return sum(map(ranks_on, _nodes())) // self.ranks
+
+    @property
+    def request(self) -> str:
+        each = _described(self.cpu, self.gpu)
+        return each if self.ranks == 1 else f"{self.ranks} workers with {each} each"
+
+    def shortfall(self) -> str:
+        sizes = [_described(node.get("CPU", 0), node.get("GPU", 0)) for node in _nodes()]
+        there = "; ".join(
+            f"{sizes.count(size)} node{'s' * (sizes.count(size) > 1)} with {size}" for size in dict.fromkeys(sizes)
+        )
+        return f"a trial asks for {self.request}, and the cluster has {there}."
+
+    def placement(self) -> tune.PlacementGroupFactory:
+        bundle = {"CPU": self.cpu, **({"GPU": self.gpu} if self.gpu else {})}
+        # With several ranks the Trainable only relays, and takes no resources.
+        return tune.PlacementGroupFactory([bundle] if self.ranks == 1 else [{}, *[bundle] * self.ranks])

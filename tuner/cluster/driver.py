@@ -1,0 +1,183 @@
+"""One `tune-run`, from opening the run to its last event."""
+
+from __future__ import annotations
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING, Protocol
+
+from tuner.cluster.briefing import Briefing
+from tuner.cluster.connection import Connection, connected, import_ray
+from tuner.cluster.interruption import Interruption
+from tuner.cluster.provenance import declared_variables, import_checked, origin_of, package_versions, snapshot_of
+from tuner.errors import Interrupted, SearchFailed, StorageError
+from tuner.record.ledger import Event
+from tuner.record.recorder import Recorder
+from tuner.record.run import Run, is_run
+from tuner.record.snapshot import Snapshot
+from tuner.record.storage import is_disk_full, open_store
+from tuner.search.header import check_comparable, driver_event
+from tuner.search.planner import INTERRUPTED, Planner
+from tuner.search.recovery import forget_missing_files, reopen_failed
+from tuner.spec.search_file import SearchFile
+from tuner.tracking.following import following
+
+if TYPE_CHECKING:
+    from tuner.cluster.capacity import Capacity
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    def begin(self, planner: Planner, connection: Connection) -> None: ...
+
+    def show(self, event: Event) -> None: ...
+
+    def refresh(self) -> None: ...
+
+
+class Driver:
+    def __init__(self, spec: SearchFile, display: Display, *, address: str | None, retry_failed: bool) -> None:
+        self.spec, self.display, self.address = spec, display, address
+        self.retry_failed = retry_failed
+        self.store = open_store(spec.location)
+        self.interruption = Interruption()
+        self.recorder: Recorder
+        self._has_begun = False
+
+    def run(self) -> Run:
+        """Returns the run however it ended, unless it was interrupted."""
+        try:
+            with self.interruption, ExitStack() as stack:
+                planner = self._open(stack) if is_run(self.store) else None
+                if planner is None or planner.has_work():
+                    self._search(stack, planner)
+                elif self._has_begun or (self.recorder.state.ending or {}).get("state") != planner.ending()["state"]:
+                    self._write_report(self._finish(planner))
+                else:
+                    self.display.say("This search has already finished. Raise a limit, or add to `runs`, to go on.")
+        except SystemExit as error:  # Ray's own handler heard SIGTERM while it was starting
+            raise (Interrupted(signal.SIGTERM) if error.code == signal.SIGTERM else error) from None
+        except OSError as error:
+            raise (StorageError(f"The disk is full: {error}.") if is_disk_full(error) else error) from None
+        self.recorder.run.is_live = False
+        if self.recorder.run.phase == INTERRUPTED:
+            self.interruption.check()
+        return self.recorder.run
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return snapshot_of(self.spec)
+
+    def _open(self, stack: ExitStack) -> Planner:
+        self.recorder = Recorder(self.store, self.spec.name, self.display.say)
+        stack.callback(self.recorder.close)
+        state = self.recorder.state
+        for damage in self.recorder.run.damage:
+            self.display.warn(damage)
+        state.pause_running("interrupted")
+        if state.drivers:
+            check_comparable(self.spec, state.drivers[-1], str(self.store))
+        else:
+            self._begin()
+        forget_missing_files(state, self.store, self._write, self.display.warn)
+        if self.retry_failed:
+            reopen_failed(state, self._write)
+        return Planner(self.spec, state, self._write)
+
+    def _begin(self) -> None:
+        """A driver that finds nothing to do leaves the run as it was, so this waits for its first event."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        snapshot, earlier = self._snapshot, self.recorder.state.drivers
+        path, archive = snapshot.archive()
+        if self.store.size(path) != len(archive):
+            self.store.write(path, archive)
+            self.store.make_durable(path)
+        source = snapshot.source_digest()
+        is_edited = bool(earlier) and earlier[-1]["source"] != source
+        code = {"code": path, "source": source, "code_changed": is_edited, "packages": package_versions()}
+        self.recorder.write(driver_event(self.spec) | origin_of(self.spec) | code)
+        if is_edited:
+            self.display.warn(
+                "The task's code has changed since this run last ran. From here on, trials use the new code."
+            )
+        if left_out := snapshot.left_out:
+            names = ", ".join(left_out[:3]) + (f" and {len(left_out) - 3} more" if len(left_out) > 3 else "")
+            self.display.warn(f"Too large for the run's copy of the code, so read from where they are: {names}.")
+
+    def _write(self, event: Event) -> None:
+        self._begin()
+        self.recorder.write(event)
+        self.display.show(event)
+
+    def _search(self, stack: ExitStack, planner: Planner | None) -> None:
+        with import_checked(self.spec):
+            _ = self._snapshot
+            import_ray(self.address)
+            if self.spec.settings.search.method == "auto":
+                import_module("tuner.search.auto")
+        self.interruption.check()
+        from tuner.cluster.capacity import Capacity
+
+        with ExitStack() as ray_stack:
+            connection = ray_stack.enter_context(connected(self.spec, self.address))
+            self.interruption.listen()
+            self.interruption.check()
+            capacity = Capacity.for_search(self.spec, is_embedded=connection.is_embedded)
+            planner = planner or self._open(stack)  # a new run's folder is made only now that nothing is wrong
+            self._begin()
+            self.recorder.delete_strays()
+            self.recorder.tend(now=True)
+            self.display.begin(planner, connection)
+            stack.enter_context(following(self.recorder.run, self.spec.settings.tracking, self.display.warn))
+            try:
+                self._tune(planner, connection, capacity)
+            except SearchFailed as error:
+                with suppress(StorageError):
+                    self._write({"event": "end", "state": "failed", "reason": str(error)})
+                raise
+            stack.enter_context(ThreadPoolExecutor()).submit(
+                self._write_report, self._finish(planner)
+            )  # while Ray stops
+
+    def _tune(self, planner: Planner, connection: Connection, capacity: Capacity) -> None:
+        from tuner.cluster.dashboard import DashboardView
+        from tuner.cluster.dispatcher import Dispatcher
+        from tuner.cluster.tuning import run_under_tune
+
+        def tend() -> None:
+            if self.interruption.signal and not planner.halted:
+                self.display.say("Stopping: running trials are saving. Press Ctrl-C again to leave at once.")
+                planner.halt(INTERRUPTED, "interrupted")
+            self.recorder.tend()
+            self.display.refresh()
+
+        run, spec = self.recorder.run, self.spec
+        variables = connection.variables | declared_variables(spec)
+        briefing = Briefing(
+            spec.name, run.id, self.store.location, run.state.drivers[-1], spec.settings, capacity.gpu, variables
+        )
+        run_under_tune(
+            Dispatcher(planner, capacity, DashboardView(spec.name, planner), tend, self.display.warn), briefing
+        )
+
+    def _finish(self, planner: Planner) -> Run:
+        self._write(planner.ending())
+        self.recorder.tend(now=True)
+        self.recorder.delete_strays()
+        return self.recorder.run
+
+    def _write_report(self, run: Run) -> None:
+        try:
+            from tuner.tracking.report import REPORT, render_report
+
+            run.store.write(REPORT, render_report(run).encode(errors="replace"))
+        except Exception as error:  # the search's results stand without it
+            self.display.warn(f"The report could not be written ({error}). `tuner report` tries again.")

@@ -1,0 +1,94 @@
+"""Where a search's code came from, and the check that it imports."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.record.snapshot import Snapshot, git_state, take_snapshot
+from tuner.record.storage import is_uri
+from tuner.spec.search_file import SearchFile
+from tuner.training.probe import MARK
+
+JOB_ORIGIN = "TUNER_JOB_ORIGIN"  # set in a submitted job, whose own folder is only a copy
+PROBE_SECONDS = 600
+
+
+def origin_of(spec: SearchFile) -> dict[str, Any]:
+    if JOB_ORIGIN in os.environ:
+        return dict(json.loads(os.environ[JOB_ORIGIN]))
+    return {
+        "folder": str(spec.folder),
+        "search_file": spec.file.name,
+        "folder_from_run": None if is_uri(spec.storage) else os.path.relpath(spec.folder, spec.location),
+        "root_from_folder": os.path.relpath(spec.task.root, spec.folder),
+        "git": git_state(spec.task.root),
+    }
+
+
+def snapshot_of(spec: SearchFile) -> Snapshot:
+    """The search file stays out, since `environment.variables` may hold secrets. The ledger has the rest of it."""
+    always = [spec.task.file] if spec.task.file else []
+    return take_snapshot(spec.task.root, spec.packages, always=always, never=[spec.folder / spec.file.name])
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for folder in filter(os.path.isdir, sys.path):  # from the folders' names: reading each one's metadata is slow
+        for entry in Path(folder).glob("*.dist-info"):
+            name, _, version = entry.stem.partition("-")
+            versions.setdefault(name, version)
+    with suppress(metadata.PackageNotFoundError):
+        versions["tuner"] = metadata.version("tuner")
+    return versions
+
+
+def declared_variables(spec: SearchFile) -> dict[str, str]:
+    values = {}
+    for name, value in spec.settings.environment.variables.items():
+        if value is None and name not in os.environ:
+            raise spec.refusal(
+                f"{name} is not set here. Export it, or take it off the list.", "environment", "variables"
+            )
+        values[name] = os.environ[name] if value is None else value
+    return values
+
+
+@contextmanager
+def import_checked(spec: SearchFile) -> Iterator[None]:
+    """Imports the task in a child process while the block runs. A task that needs `environment.pip` is left to the
+    workers, since only they have those packages."""
+    environment = os.environ | declared_variables(spec)
+    if spec.settings.environment.pip:
+        yield
+        return
+    folder = origin_of(spec)["folder"] if JOB_ORIGIN in os.environ else spec.folder
+    arguments = [
+        spec.task,
+        spec.task.root,
+        folder if os.path.isdir(folder) else spec.folder,
+        *(each.parent for each in spec.packages),
+    ]
+    command = [sys.executable, "-B", "-P", "-m", "tuner.training.probe", *map(str, arguments)]
+    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=environment, start_new_session=True, **options) as child:
+        try:
+            yield
+            output = child.communicate(timeout=PROBE_SECONDS)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            output = f"It was still running after {PROBE_SECONDS} s. Move the work that it does on import into setup."
+        finally:
+            child.kill()
+    if child.returncode:
+        details = output.rpartition(MARK)[2].rstrip()[-4000:] or f"Its process ended with code {child.returncode}."
+        fault = spec.refusal(f"{spec.task} cannot be imported. Mend it, or install what it needs:\n{details}", "task")
+        raise InputError(*fault.faults)

@@ -1,0 +1,86 @@
+"""One trial on several ranks: an actor for each, in the placement group that Tune made for the slot."""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tuner.cluster.briefing import Briefing, Report
+from tuner.search.legs import Leg, Verdict
+
+PATIENCE = timedelta(hours=2)  # of one rank for another; a rank that dies is noticed at once, through Ray
+
+
+class Rank:
+    def __init__(self, briefing: Briefing, rank: int) -> None:
+        os.environ.update(briefing.variables)
+        from tuner.cluster.worker import Worker
+
+        self._briefing, self._rank = briefing, rank
+        self.worker = Worker(briefing, rank)
+
+    def __repr__(self) -> str:
+        return f"rank {self._rank} of {self._briefing.name}"
+
+    def open_meeting(self) -> tuple[str, int]:
+        import torch.distributed as dist
+
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0))  # torch's own would listen on every interface
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+    def join(self, host: str, port: int) -> None:
+        import torch
+        import torch.distributed as dist
+
+        if host.startswith("127."):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+        store = self._store if self._rank == 0 else dist.TCPStore(host, port)
+        # Counters and verdicts travel on the CPU, whatever the gradients use.
+        backend = "cpu:gloo,cuda:nccl" if self._briefing.gpus and torch.cuda.is_available() else "gloo"
+        size = self._briefing.settings.resources.workers
+        dist.init_process_group(backend, store=store, rank=self._rank, world_size=size, timeout=PATIENCE)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.worker, method)(*arguments)
+
+
+class RankGroup:
+    """Stands in for a Worker. An error here ends the Tune trial, and with it every rank, so none can hang."""
+
+    def __init__(self, briefing: Briefing) -> None:
+        resources, group = briefing.settings.resources, ray.util.get_current_placement_group()
+        actor: Any = ray.remote(num_cpus=resources.cpu, num_gpus=briefing.gpus)(Rank)
+        self._ranks = [
+            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank)).remote(briefing, rank)
+            for rank in range(resources.workers)
+        ]
+        host, port = ray.get(self._ranks[0].open_meeting.remote())
+        ray.get([rank.join.remote(host, port) for rank in self._ranks])
+
+    def start(self, leg: Leg) -> None:
+        ray.get([rank.call.remote("start", leg) for rank in self._ranks])
+
+    def tell(self, verdict: Verdict) -> None:
+        self._ranks[0].call.remote("tell", verdict)
+
+    def collect(self, seconds: float) -> Report:
+        report: Report = ray.get(self._ranks[0].call.remote("collect", seconds))
+        # Asked second: when rank 0 fails only because another rank died, that death is what gets reported.
+        others: list[Report] = ray.get([rank.call.remote("collect", 0) for rank in self._ranks[1:]])
+        report.unfit = next(filter(None, (each.unfit for each in (report, *others))), None)
+        endings = [event for each in (report, *others) for event in each.events if event["event"] == "state"]
+        if broken := [event for event in endings if event.get("raised")]:
+            # The other ranks are stuck waiting for the one that raised.
+            report.events = [event for event in report.events if event["event"] != "state"] + broken[:1]
+            report.is_spoilt = True
+        return report

@@ -1,0 +1,127 @@
+"""Runs the dispatcher under `tune.Tuner`, through Tune's searcher, scheduler, callback and stopper."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from tuner.cluster.briefing import Briefing
+from tuner.cluster.connection import changed_environment
+from tuner.cluster.dispatcher import Dispatcher
+from tuner.cluster.trainable import TrialTrainable
+
+T = TypeVar("T")
+TUNE_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer output prints a banner at any verbosity
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the ledger is the record
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",  # so that actors start side by side; the dispatcher sets their number
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000000",
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S_AUTOSCALER": "1000000000",
+}
+
+
+class _Bridge:
+    """An error of ours stops Tune in good order, and is raised afterwards as it was."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.error: Exception | None = None
+
+    def guarded(self, action: Callable[[Dispatcher], T]) -> T | None:
+        try:
+            return None if self.error else action(self.dispatcher)
+        except Exception as error:
+            self.error = error
+            return None
+
+    def is_over(self) -> bool:
+        return not self.guarded(lambda dispatcher: dispatcher.planner.has_work())
+
+
+_bridges: dict[int, _Bridge] = {}
+
+
+class _Part:
+    """Tune pickles and copies these, so they hold a key to the bridge instead of the bridge."""
+
+    key: int
+
+    @property
+    def bridge(self) -> _Bridge:
+        return _bridges[self.key]
+
+
+class SlotSearcher(_Part, Searcher):
+    def suggest(self, trial_id: str) -> Any:
+        if self.bridge.is_over():
+            return Searcher.FINISHED
+        return {} if self.bridge.guarded(lambda dispatcher: dispatcher.open_slot(trial_id)) else None
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def save(self, checkpoint_path: str) -> None:
+        """There is nothing to save: the ledger is what a search goes on from."""
+
+
+class SlotScheduler(_Part, FIFOScheduler):
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        stays = self.bridge.guarded(lambda dispatcher: dispatcher.hear(trial.trial_id, result))
+        return self.CONTINUE if stays else self.STOP
+
+
+class Watch(_Part, tune.Callback):
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self.bridge.guarded(Dispatcher.tick)
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.bridge.guarded(lambda dispatcher: dispatcher.lose(trial.trial_id, str(trial.get_error())))
+
+
+class WhenOver(_Part, tune.Stopper):
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.bridge.is_over()
+
+
+def run_under_tune(dispatcher: Dispatcher, briefing: Briefing) -> None:
+    bridge = _bridges[id(dispatcher)] = _Bridge(dispatcher)
+    searcher, scheduler, watch, stopper = parts = SlotSearcher(), SlotScheduler(), Watch(), WhenOver()
+    for part in parts:
+        part.key = id(dispatcher)
+    # The briefing may hold secrets, so it travels through the object store and not in Tune's saved configs.
+    trainable = tune.with_parameters(TrialTrainable, briefing=briefing)
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="tuner-tune-") as scratch,
+            changed_environment(TUNE_SETTINGS),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            tune.Tuner(
+                tune.with_resources(trainable, dispatcher.capacity.placement()),
+                tune_config=tune.TuneConfig(search_alg=searcher, scheduler=scheduler, num_samples=-1),
+                run_config=tune.RunConfig(
+                    name="slots",
+                    storage_path=scratch,
+                    verbose=0,
+                    stop=stopper,
+                    callbacks=[watch],
+                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                ),
+            ).fit()
+    finally:
+        del _bridges[id(dispatcher)]
+    if bridge.error:
+        raise bridge.error

@@ -1,0 +1,162 @@
+"""Trains one leg after another in a thread of its own, so that its actor stays free to report and to take orders."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import json
+import os
+import queue
+import socket
+import threading
+from contextlib import suppress
+
+import torch
+
+from tuner.cluster.briefing import Briefing, Report
+from tuner.cluster.output import TrialOutput
+from tuner.errors import TunerError
+from tuner.record.ledger import Event
+from tuner.record.run import MARKER
+from tuner.record.storage import Store, open_store
+from tuner.record.trials import Counters
+from tuner.search.legs import Leg, Verdict
+from tuner.training.code import code_of_run
+from tuner.training.failures import ending_for, users_traceback
+from tuner.training.isolation import free_memory, isolated
+from tuner.training.loop import Checkpointer, LegLoop
+from tuner.training.ranks import Ranks
+from tuner.training.session import Workplace
+
+HANG_GRACE_SECONDS = 3
+_CAN_WAIT = ("log", "model", "set up", "final")
+
+
+class _Mailbox:
+    """One leg's link to the driver."""
+
+    raises = False
+
+    def __init__(self, is_heard: bool) -> None:
+        self.verdict: Verdict | None = None
+        self.at: Counters | None = None
+        self._is_heard = is_heard  # only rank 0 speaks for a trial
+        self._changed = threading.Condition()
+        self._report = Report()
+        self._is_urgent = self._awaits_answer = False
+
+    def send(self, event: Event, *, is_spoilt: bool = False) -> None:
+        if self._is_heard or event["event"] == "state":
+            with self._changed:
+                self._report.events.append(event)
+                self._report.is_spoilt |= is_spoilt
+                self._is_urgent |= event["event"] not in _CAN_WAIT
+                self._changed.notify_all()
+
+    def ask(self) -> None:
+        if self._is_heard:
+            with self._changed:
+                self._report.is_asking = self._is_urgent = self._awaits_answer = True
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: not self._awaits_answer)
+
+    def collect(self, seconds: float) -> Report:
+        with self._changed:
+            # The driver sends a verdict before it asks again, so this call is the answer to a delivered question.
+            if self._awaits_answer and not self._report.is_asking:
+                self._awaits_answer = False
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self._is_urgent, seconds)
+            report, self._report, self._is_urgent = self._report, Report(), False
+        report.at = self.at
+        return report
+
+
+def _check_storage(store: Store, briefing: Briefing) -> None:
+    try:
+        is_visible = json.loads(store.read(MARKER))["id"] == briefing.run_id
+    except (OSError, TunerError, ValueError):
+        is_visible = False
+    if not is_visible:
+        raise TunerError(
+            f"it cannot see the storage at {store}. Set `storage` to a folder that all nodes share, or to a URI "
+            "that they all have credentials for."
+        )
+
+
+class Worker:
+    def __init__(self, briefing: Briefing, rank: int = 0, checkpointer: Checkpointer | None = None) -> None:
+        self.loop: LegLoop | None = None
+        self._checkpointer, self._rank = checkpointer, rank
+        self._mailbox = _Mailbox(False)
+        self._legs: queue.SimpleQueue[tuple[Leg, _Mailbox]] = queue.SimpleQueue()
+        self._unfit: str | None = None
+        self._threads = max(1, int(briefing.settings.resources.cpu))
+        try:
+            self._prepare(briefing)
+        except BaseException as error:
+            why = (
+                str(error) if isinstance(error, TunerError) else f"it cannot import the task:\n{users_traceback(error)}"
+            )
+            self._unfit = f"The node {socket.gethostname()} gets no trials: {why}"
+        else:
+            threading.Thread(target=self._work, name="training", daemon=True).start()
+
+    def _prepare(self, briefing: Briefing) -> None:
+        store = open_store(briefing.location)
+        _check_storage(store, briefing)
+        self._output = TrialOutput(store, self._rank)
+        self._code = code_of_run(store, briefing.driver)
+        os.chdir(self._code.working_folder)
+        device = torch.device("cuda", 0) if briefing.gpus and torch.cuda.is_available() else torch.device("cpu")
+        ranks = Ranks(self._rank, briefing.settings.resources.workers)
+        self._place = Workplace(self._code.load(), briefing.settings, store, device, ranks)
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # the first optimizer imports for seconds
+        gc.freeze()  # collecting between trials then has little to look through
+
+    def start(self, leg: Leg) -> None:
+        self._mailbox = _Mailbox(self._rank == 0)
+        self._legs.put((leg, self._mailbox))
+
+    def tell(self, verdict: Verdict) -> None:
+        self._mailbox.verdict = verdict
+
+    def collect(self, seconds: float) -> Report:
+        report = self._mailbox.collect(seconds)
+        report.unfit = self._unfit
+        if not self._unfit:
+            self._output.pass_on()
+        return report
+
+    def _work(self) -> None:
+        torch.set_num_threads(self._threads)
+        while True:
+            leg, mailbox = self._legs.get()
+            try:
+                ending = self._train(leg, mailbox)
+            except BaseException as error:  # the trial's log could not be opened
+                ending = ending_for(error)
+            if "traceback" in ending:
+                ending["traceback"] = self._code.at_home(ending["traceback"])
+            # After a failed kernel, every later CUDA call in the process fails too.
+            is_spoilt = "CUDA error" in str(ending.get("reason"))
+            mailbox.send({"event": "state", **ending}, is_spoilt=is_spoilt)
+            self.loop = None
+            if not is_spoilt:
+                free_memory()
+
+    def _train(self, leg: Leg, mailbox: _Mailbox) -> Event:
+        with self._output.of(leg) as log:
+            if leg.seconds_left is not None:
+                # This fires even while C code holds the interpreter, and leaves the stuck stack in the log.
+                faulthandler.dump_traceback_later(max(0, leg.seconds_left) + HANG_GRACE_SECONDS, file=log, exit=True)
+            try:
+                with isolated(leg.loop):
+                    self.loop = LegLoop(self._place, leg, mailbox, self._checkpointer)
+                    return self.loop.run()
+            except BaseException as error:
+                with suppress(OSError):  # a full disk, which the ending reports
+                    log.write(self._code.at_home(users_traceback(error)).encode(errors="replace"))
+                return ending_for(error) | {"raised": True} | ({"at": mailbox.at} if mailbox.at else {})
+            finally:
+                faulthandler.cancel_dump_traceback_later()

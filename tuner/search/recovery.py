@@ -1,0 +1,31 @@
+"""Before a run goes on: squaring its record with the files that are really there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tuner.record.ledger import Event
+from tuner.record.state import RunState
+from tuner.record.storage import Store
+from tuner.record.trials import CRASHED
+from tuner.search.faults import restart, restarts_for_lost_weights
+
+
+def forget_missing_files(
+    state: RunState, store: Store, write: Callable[[Event], None], warn: Callable[[str], None]
+) -> None:
+    """The trial then goes on from an earlier checkpoint, or trains again from its start with the same seed."""
+    for trial in list(state.trials.values()):
+        if lost := [file["path"] for file in trial.files() if store.size(file["path"]) != file["bytes"]]:
+            for path in lost:
+                warn(f"{store.address(path)} is missing or damaged, so {trial.label} has to do without it.")
+            write({"event": "released", "trial": trial.number, "paths": lost})
+    winner = state.winner()
+    for event in restarts_for_lost_weights(winner) if winner else ():
+        write(event)
+
+
+def reopen_failed(state: RunState, write: Callable[[Event], None]) -> None:
+    for trial in list(state.trials.values()):
+        if trial.state in CRASHED:
+            write(restart(trial, trial.repeat, f"retried after it {trial.state}: {trial.reason}"))

@@ -1,0 +1,1 @@
+"""Views of a run for other tools. All of them read the record, so none can slow training or lose data."""

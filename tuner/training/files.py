@@ -1,0 +1,87 @@
+"""The files that one leg writes and reads in the run's storage."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import TunerError
+from tuner.record.storage import LocalStore, Store, checksum
+from tuner.record.trials import File, trial_folder
+from tuner.search.legs import Leg
+from tuner.training.tensor_files import load_state, save_state
+
+CHECKPOINT = "state.pt"
+
+
+class DamagedFile(TunerError):
+    def __init__(self, store: Store, file: File) -> None:
+        super().__init__(f"{store.address(file['path'])} is missing or damaged")
+        self.file = file
+
+
+class LegFiles:
+    def __init__(self, store: Store, leg: Leg) -> None:
+        self.store, self.leg = store, leg
+        self._prefix = trial_folder(leg.number)
+        self._published: dict[Path, tuple[int, int]] = {}
+
+    @cached_property
+    def folder(self) -> Path:
+        """`trial.folder`. On an object store it is a local copy, which `publish` sends back."""
+        if isinstance(self.store, LocalStore):
+            folder = self.store.root / self._prefix / "files"
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        folder = Path(tempfile.mkdtemp(prefix="tuner-trial-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        for path in self.store.sizes(f"{self._prefix}/files"):
+            file = folder / path.removeprefix(f"{self._prefix}/files/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(self.store.read(path))
+            self._published[file] = file.stat().st_size, file.stat().st_mtime_ns
+        return folder
+
+    def path_of(self, file: Path) -> str:
+        return f"{self._prefix}/files/{file.relative_to(self.folder).as_posix()}"
+
+    def publish(self) -> None:
+        if isinstance(self.store, LocalStore) or "folder" not in vars(self):
+            return
+        for file in self.folder.rglob("*"):
+            if file.is_file() and self._published.get(file) != (
+                stamp := (file.stat().st_size, file.stat().st_mtime_ns)
+            ):
+                self.store.write(self.path_of(file), file.read_bytes())
+                self._published[file] = stamp
+
+    def _write(self, name: str, fill: Callable[[Path], Any]) -> File:
+        path = f"{self._prefix}/{name}"
+        with self.store.writing(path) as file:
+            fill(file)
+            return {"path": path, "bytes": file.stat().st_size, "crc": checksum(file)}
+
+    def write_weights(self, kind: str, steps: int, state: dict[str, Any]) -> File:
+        return self._write(f"{kind}-{self.leg.id}-{steps}.pt", lambda file: save_state(state, file))
+
+    def write_checkpoint(self, steps: int, save_into: Callable[[str], Any]) -> File:
+        return self._write(f"checkpoint-{self.leg.id}-{steps}/{CHECKPOINT}", lambda file: save_into(str(file.parent)))
+
+    @contextmanager
+    def verified(self, file: File) -> Iterator[Path]:
+        if self.store.size(file["path"]) != file["bytes"]:
+            raise DamagedFile(self.store, file)
+        with self.store.reading(file["path"]) as local:
+            if checksum(local) != file["crc"]:
+                raise DamagedFile(self.store, file)
+            yield local
+
+    def read_weights(self, file: File) -> dict[str, Any]:
+        with self.verified(file) as local:
+            return load_state(local)

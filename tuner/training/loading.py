@@ -1,0 +1,107 @@
+"""Getting a trained task back out of a run. None of this needs Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuner.errors import InputError, SearchFailed
+from tuner.record.run import Run
+from tuner.record.trials import File, TrialRecord
+from tuner.search.legs import Leg
+from tuner.spec.settings import Loop, Settings
+from tuner.spec.writer import as_yaml
+from tuner.training.code import TaskCode, code_of_run
+from tuner.training.files import LegFiles
+from tuner.training.randomness import RandomStream
+from tuner.training.session import Session, Workplace
+from tuner.training.task import Task
+from tuner.training.warm_start import flat_tensors
+
+Location = str | os.PathLike[str]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def recorded_leg(run: Run, trial: TrialRecord, repeat: int) -> Leg:
+    loop, own = Loop.model_validate(trial.origin["loop"]), trial.repeats[repeat]
+    return Leg(trial.number, run.state.config(trial), loop, own.seed, repeat=repeat, snapshots=list(own.snapshots))
+
+
+def code_and_settings(run: Run, trial: TrialRecord, file: File | None = None) -> tuple[TaskCode, Settings]:
+    """Those of the driver that wrote the file, or else of the one that last trained the trial."""
+    trained = [leg["driver"] for leg in trial.legs if leg["kind"] == "train"]
+    driver = run.state.drivers[file["driver"] if file else trained[-1] if trained else -1]
+    return code_of_run(run.store, driver), Settings.model_validate(driver["settings"])
+
+
+def _open(location: Location) -> Run:
+    run = Run(location)
+    for damage in run.damage:
+        warnings.warn(damage, stacklevel=3)
+    return run
+
+
+def _loaded(run: Run, trial: TrialRecord, repeat: int, file: File, device: Any) -> Task:
+    code, settings = code_and_settings(run, trial, file)
+    leg = recorded_leg(run, trial, repeat)
+    saved = LegFiles(run.store, leg).read_weights(file)
+    with contextlib.chdir(code.working_folder), RandomStream(0).active():  # the caller's generators stay as they are
+        place = Workplace(
+            code.load(), settings, run.store, default_device() if device is None else torch.device(device)
+        )
+        session = Session(place, leg)
+        session.trial.is_loading, session.recorded_total_steps = True, saved["total_steps"]
+        session.set_up()
+    session.load_weights(saved)
+    if scored := trial.repeats[repeat].scored:
+        at = scored["at"]
+        session.steps, session.seconds = at["steps"], at["seconds"]
+        session.feed.examples, session.feed.epochs = at["examples"], int(at["epochs"])
+    return session.task
+
+
+def load_best(run: Location, *, repeat: int | None = None, device: Any = None) -> Any:
+    """The winner's task, set up and in eval mode, with the weights that gave its score.
+
+    With `repeats`, those are its best repeat's, unless `repeat` names another. This runs the run's copy of the code.
+    """
+    opened = _open(run)
+    winner = opened.winner()
+    index = opened.state.best_repeat(winner) if repeat is None else repeat
+    return _loaded(opened, winner, index, opened.weights(winner, index), device)
+
+
+def load_ensemble(run: Location, *, device: Any = None) -> list[Any]:
+    """A task for each of the winner's snapshots or, if it has none, for each of its repeats."""
+    opened = _open(run)
+    winner = opened.winner()
+    members = [(index, file) for index, repeat in enumerate(winner.repeats) for file in repeat.snapshots]
+    members = members or [(index, repeat.weights) for index, repeat in enumerate(winner.repeats) if repeat.weights]
+    if not members:
+        raise SearchFailed(f"{opened.store}: the winner's weights are missing. Restore them from a backup.")
+    return [_loaded(opened, winner, index, file, device) for index, file in members]
+
+
+def export_best(run: Run, folder: Path) -> list[Path]:
+    from safetensors.torch import save_file
+
+    winner = run.winner()
+    saved = LegFiles(run.store, recorded_leg(run, winner, 0)).read_weights(run.weights(winner))
+    tensors = flat_tensors(saved["held"]) | flat_tensors(saved["state"], "state.")
+    weights, config = folder / "weights.safetensors", folder / "config.yaml"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        config.write_text(as_yaml(run.state.config(winner)), "utf-8")
+    except OSError as error:
+        raise InputError(f"{folder}: cannot export here: {error.strerror}. Choose another folder.") from None
+    # safetensors refuses tensors that share memory, as tied weights do.
+    save_file({name: tensor.to_dense().contiguous().clone() for name, tensor in tensors.items()}, weights)
+    return [weights, config]

@@ -1,0 +1,133 @@
+"""Sorts what an evaluation returns into numbers, and files that are kept in the trial's folder."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import shutil
+import sys
+import wave
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tuner.errors import TaskError
+from tuner.training.metrics import Curve, is_torchmetric
+
+_KIND_OF_SUFFIX = {".png": "image", ".jpg": "image", ".jpeg": "image", ".gif": "image", ".wav": "audio", ".txt": "text"}
+
+
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return np.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy())
+    return np.asarray(values)
+
+
+@dataclass(frozen=True)
+class Image:
+    """Pixels from 0 to 1, or bytes: (height, width), (channels, height, width), or a batch of those as a grid."""
+
+    pixels: Any
+
+    def save(self, file: Path) -> None:
+        import PIL.Image
+
+        pixels = _array(self.pixels)
+        if pixels.ndim not in (2, 3, 4) or (pixels.ndim > 2 and pixels.shape[-3] not in (1, 3, 4)):
+            raise TaskError(
+                f"An Image needs the shape ([batch,] [1, 3 or 4 channels,] height, width), got {pixels.shape}."
+            )
+        if pixels.dtype != np.uint8:
+            pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
+        if pixels.ndim == 4:
+            columns = math.ceil(math.sqrt(len(pixels)))
+            padded = np.pad(pixels, ((0, -len(pixels) % columns), (0, 0), (1, 1), (1, 1)), constant_values=64)
+            pixels = np.concatenate([np.concatenate(row, 2) for row in np.split(padded, len(padded) // columns)], 1)
+        if pixels.ndim == 3:
+            pixels = pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
+        PIL.Image.fromarray(pixels).save(file)
+
+
+@dataclass(frozen=True)
+class Audio:
+    """Samples from -1 to 1: (time,) or (channels, time)."""
+
+    samples: Any
+    rate: int
+
+    def save(self, file: Path) -> None:
+        samples = np.atleast_2d(np.nan_to_num(_array(self.samples)).clip(-1, 1))
+        with wave.open(str(file), "wb") as sound:
+            sound.setparams((len(samples), 2, self.rate, 0, "NONE", ""))
+            sound.writeframes((samples.T * 32767).round().astype("<i2").tobytes())
+
+
+def as_number(value: Any) -> float | None:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return float(value.item()) if math.prod(value.shape) == 1 else None
+    return float(value) if isinstance(value, int | float | np.number | np.bool_) else None
+
+
+def flattened_results(results: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in results.items():
+        if is_torchmetric(value):
+            metric, value = value, value.compute()
+            metric.reset()
+        if isinstance(value, Mapping):
+            yield from flattened_results(value, f"{prefix}{name}/")
+        elif value is not None:
+            yield f"{prefix}{name}", value
+
+
+def _file_stem(name: str) -> str:
+    safe = re.sub(r"[^\w-]+", "_", name)[:60]
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"
+
+
+def save_media(name: str, value: Any, folder: Path, moment: str) -> tuple[str, Path]:
+    """Returns the kind and the file."""
+    stem = f"{_file_stem(name)}-{moment}"
+
+    def file(suffix: str) -> Path:
+        return folder / f"{stem}{suffix}"
+
+    if isinstance(value, Path):
+        if not value.is_file():
+            raise TaskError(f"{name!r} names {value}, which is no file. Write the file first, under trial.folder.")
+        return _KIND_OF_SUFFIX.get(value.suffix.lower(), "file"), Path(shutil.copyfile(value, file(value.suffix)))
+    if isinstance(value, str):
+        file(".txt").write_text(value, "utf-8", "replace")
+        return "text", file(".txt")
+    if isinstance(value, Audio):
+        value.save(file(".wav"))
+        return "audio", file(".wav")
+    if isinstance(value, Curve):
+        file(".json").write_text(json.dumps(asdict(value)))
+        return "curve", file(".json")
+    if hasattr(value, "savefig"):
+        value.savefig(file(".png"), dpi=110, bbox_inches="tight")
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close(getattr(value, "figure", value))
+        return "image", file(".png")
+    if isinstance(value, Image) or hasattr(value, "getpixel"):
+        value.save(file(".png"))
+        return "image", file(".png")
+    if hasattr(value, "write_html"):
+        value.write_html(file(".html"))
+        return "file", file(".html")
+    try:
+        np.save(file(".npy"), _array(value), allow_pickle=False)
+    except (ValueError, TypeError):
+        file(".npy").unlink(missing_ok=True)
+        raise TaskError(
+            f"{name!r} is a {type(value).__name__}, which cannot be recorded. "
+            "Return a number, an array, text, a figure, a tuner.Image, a tuner.Audio or a Path."
+        ) from None
+    return "file", file(".npy")

@@ -1,0 +1,128 @@
+"""Optimizers from a block of the config."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tuner.errors import TaskError, suggest
+from tuner.record.values import dotted
+from tuner.spec.settings import Block, validated
+from tuner.training.ranks import sparse_parameters
+
+B = TypeVar("B", bound=Block)
+OWN_KEYS = ("name", "sparse", "groups", "freeze", "schedule", "warm_start")
+TAKES_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+Named = dict[str, nn.Parameter]
+
+
+def checked(model: type[B], written: Any, key: str) -> B:
+    block, faults = validated(model, written)
+    if block is None:
+        raise TaskError("\n".join(f"trial.optimizers: {dotted((key, *path))}: {message}" for path, message in faults))
+    return block
+
+
+def _optimizer_class(name: Any) -> type[Optimizer]:
+    own = {key: value for key, value in vars(torch.optim).items() if inspect.isclass(value) and key != "Optimizer"}
+    for key, value in own.items():
+        if key.lower() == str(name).lower():
+            return value
+    module, _, attribute = str(name).replace(":", ".").rpartition(".")
+    try:
+        found: type[Optimizer] = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        mend = f"It cannot be imported: {error}." if module else f"{suggest(str(name), own)} Or write package.Class."
+        raise TaskError(f"trial.optimizers: name: {name!r} is no optimizer. {mend}") from None
+    return found
+
+
+def _matching(patterns: Any, parameters: Named, key: str) -> set[str]:
+    """A pattern matches a parameter's whole name, or a module above it."""
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+        names = {name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        if not names:
+            raise TaskError(
+                f"trial.optimizers: {key}: the pattern {pattern!r} matches no parameter. {suggest(pattern, parameters)} "
+                "In a pattern, * stands for any text."
+            )
+        found |= names
+    return found
+
+
+def _group_options(groups: Any, parameters: Named) -> dict[str, dict[str, Any]]:
+    """Each parameter's own options. Factors multiply; for the rest, the later group wins."""
+    options: dict[str, dict[str, Any]] = {name: {} for name in parameters}
+    for index, group in enumerate(groups or ()):
+        if not isinstance(group, Mapping) or "match" not in group:
+            raise TaskError(
+                f"trial.optimizers: groups.{index}: expected a mapping like {{match: '*.bias', weight_decay: 0}}."
+            )
+        for name in _matching(group["match"], parameters, f"groups.{index}.match"):
+            factor = options[name].get("lr_factor", 1) * group.get("lr_factor", 1)
+            options[name] |= {key: value for key, value in group.items() if key != "match"} | {"lr_factor": factor}
+    return options
+
+
+def _build(
+    block: Mapping[str, Any], parameters: Named, own_options: dict[str, dict[str, Any]], *, is_sparse: bool
+) -> Optimizer:
+    kind = _optimizer_class(block.get("name", "AdamW"))
+    accepted = inspect.signature(kind).parameters
+    takes_anything = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+    options = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in block.items() if key not in OWN_KEYS
+    }
+    groups: dict[str, dict[str, Any]] = {}
+    for name, parameter in parameters.items():
+        # A sparse optimizer has no weight decay, say, for a group to switch off.
+        own = {
+            key: value for key, value in own_options[name].items() if not is_sparse or key in (*accepted, "lr_factor")
+        }
+        groups.setdefault(repr(own), {"params": [], **own})["params"].append(parameter)
+    for key in {*options, *(key for group in groups.values() for key in group)} - {"params", "lr_factor"}:
+        if key not in accepted and not takes_anything:
+            raise TaskError(
+                f"trial.optimizers: {kind.__name__} takes no {key!r}. {suggest(key, [*accepted, *OWN_KEYS])}"
+            )
+    optimizer = kind(list(groups.values()), **options)  # type: ignore[call-arg]
+    for group in optimizer.param_groups:
+        if (factor := group.pop("lr_factor", 1)) != 1:
+            group["lr"] *= factor
+    return optimizer
+
+
+def _sparse_block(block: Mapping[str, Any]) -> Mapping[str, Any]:
+    kind = _optimizer_class(block.get("name", "AdamW"))
+    shared = ("lr",) if kind in TAKES_SPARSE[:2] else ("lr", "betas", "eps") if "Adam" in kind.__name__ else ("lr",)
+    default = {key: block[key] for key in shared if key in block}
+    own = block.get("sparse") or {}
+    if "name" in own:
+        return {key: value for key, value in default.items() if key == "lr"} | dict(own)
+    return {**default, "name": kind.__name__ if kind in TAKES_SPARSE else "SparseAdam", **own}
+
+
+def build_optimizers(module: nn.Module, block: Mapping[str, Any]) -> list[Optimizer]:
+    """One for the dense parameters and one for the sparse, where the module has them."""
+    parameters = dict(module.named_parameters())
+    for name in _matching(block.get("freeze"), parameters, "freeze"):
+        parameters[name].requires_grad_(False)
+    own_options, sparse = _group_options(block.get("groups"), parameters), sparse_parameters([module])
+    optimizers = []
+    for is_sparse in (False, True):
+        part = {name: each for name, each in parameters.items() if each.requires_grad and (each in sparse) == is_sparse}
+        if part:
+            optimizers.append(
+                _build(_sparse_block(block) if is_sparse else block, part, own_options, is_sparse=is_sparse)
+            )
+    if not optimizers:
+        raise TaskError("trial.optimizers: the module has no parameter left to train. Freeze less of it.")
+    return optimizers

@@ -1,0 +1,30 @@
+"""Run as a child process, to learn whether a task imports without loading torch into the driver."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from tuner.errors import TaskError
+from tuner.training.code import TaskCode
+
+MARK = "\n--- the import failed ---\n"
+
+
+def main(task: str, root: str, folder: str, *package_folders: str) -> None:
+    os.chdir(folder)
+    try:
+        TaskCode(task, Path(root), Path(folder), tuple(map(Path, package_folders))).load()
+    except BaseException as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(root)]
+        frames = [frame for frame in frames if not frame.filename.startswith(str(Path(__file__).parent))]
+        lines = [f"{error}\n"] if isinstance(error, TaskError) else traceback.format_exception_only(error)
+        print(MARK + "".join(traceback.format_list(frames) + lines), flush=True)
+        os._exit(1)
+    os._exit(0)  # without waiting for threads that the import started, or for torch to unload
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,59 @@
+"""Python's, NumPy's and torch's global generators, as one."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+RandomState = dict[str, Any]
+
+
+def _uses_cuda() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if _uses_cuda():
+        torch.cuda.manual_seed(seed)
+
+
+def random_state() -> RandomState:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    return state | ({"cuda": torch.cuda.get_rng_state()} if _uses_cuda() else {})
+
+
+def restore_random_state(state: RandomState) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and _uses_cuda():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+class RandomStream:
+    """Code under `active()` draws from this stream, and the global generators go on as if it had not run."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._state: RandomState | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outside = random_state()
+        if self._state is None:
+            seed_everything(self._seed)
+        else:
+            restore_random_state(self._state)
+        try:
+            yield
+        finally:
+            self._state = random_state()
+            restore_random_state(outside)

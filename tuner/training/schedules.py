@@ -1,0 +1,109 @@
+"""Learning-rate schedules from a block of the config, with lengths in any unit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+from torch.optim import Optimizer
+
+from tuner.record.trials import Counters, no_progress
+from tuner.spec.amounts import ROUNDING
+from tuner.spec.settings import Block, Delay, Span
+
+_REQUIRED = {"multistep": ("milestones",), "exponential": ("gamma", "every"), "cosine_restarts": ("period",)}
+
+
+class ScheduleBlock(Block):
+    kind: Literal["constant", "linear", "multistep", "exponential", "cosine", "cosine_restarts"] = "constant"
+    warmup: Delay | None = None
+    floor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    milestones: list[Span] | None = None
+    gamma: Annotated[float, Field(gt=0)] | None = None
+    every: Span | None = None
+    start: Delay | None = None
+    period: Span | None = None
+    growth: Annotated[float, Field(ge=1)] = 1.0
+    snapshots: bool = False
+
+    @model_validator(mode="after")
+    def _has_what_its_kind_needs(self) -> ScheduleBlock:
+        # Keys of other kinds may stay, so that `kind` itself can be searched.
+        for key in _REQUIRED.get(self.kind, ()):
+            if getattr(self, key) is None:
+                raise ValueError(f"a {self.kind} schedule needs `{key}`. Add it.")
+        return self
+
+
+class Schedule:
+    """Multiplies each group's first learning rate by a factor that depends on how far training is."""
+
+    only_trains = True
+
+    def __init__(
+        self,
+        block: ScheduleBlock,
+        optimizers: Sequence[Optimizer],
+        position: Callable[[], Counters],
+        on_restart: Callable[[], None],
+    ) -> None:
+        self.block, self._optimizers, self._position, self._on_restart = block, optimizers, position, on_restart
+        self._first_rates = [[group["lr"] for group in each.param_groups] for each in optimizers]
+        self._warm_at: Counters | None = None
+        self._decay_from: Counters | None = None
+        self._cycle = 0
+        self._stride = no_progress()
+
+    def begin(self, first_step: Counters) -> None:
+        """`first_step` is where one step will lead: a warm-up gives each update the rate of its end, never zero."""
+        self._stride = first_step
+        self.step()
+
+    def step(self) -> None:
+        factor = self._factor(self._position())
+        for optimizer, rates in zip(self._optimizers, self._first_rates, strict=True):
+            for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate * factor
+
+    def _factor(self, at: Counters) -> float:
+        block = self.block
+        if block.warmup and not block.warmup.has_passed(at):
+            unit = block.warmup.unit
+            return min(1.0, (at[unit] + self._stride[unit]) / block.warmup.value)
+        self._warm_at = self._warm_at or (dict(at) if block.warmup else no_progress())
+        decayed = min(1.0, (at["progress"] - self._warm_at["progress"]) / max(1 - self._warm_at["progress"], ROUNDING))
+        if block.kind == "multistep":
+            return float((block.gamma or 0.1) ** sum(each.has_passed(at) for each in block.milestones or ()))
+        if block.kind == "exponential":
+            return max(block.floor, self._exponential(at, self._warm_at))
+        if block.kind == "cosine_restarts":
+            decayed = self._within_cycle(at, self._warm_at)
+        shape = {"constant": 1.0, "linear": 1 - decayed}.get(block.kind, (1 + math.cos(math.pi * decayed)) / 2)
+        return block.floor + (1 - block.floor) * shape
+
+    def _exponential(self, at: Counters, warm_at: Counters) -> float:
+        block = self.block
+        assert block.gamma and block.every
+        if block.start and not block.start.has_passed(at):
+            return 1.0
+        self._decay_from = self._decay_from or (dict(at) if block.start else warm_at)
+        return float(block.gamma ** ((at[block.every.unit] - self._decay_from[block.every.unit]) / block.every.value))
+
+    def _within_cycle(self, at: Counters, warm_at: Counters) -> float:
+        period = self.block.period
+        assert period
+        done, length, cycle = at[period.unit] - warm_at[period.unit], period.value, 0
+        while done >= length - ROUNDING:
+            done, length, cycle = done - length, length * self.block.growth, cycle + 1
+        if cycle > self._cycle and self.block.snapshots:
+            self._on_restart()
+        self._cycle = cycle
+        return max(0.0, done) / length
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_warm_at", "_decay_from", "_cycle")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

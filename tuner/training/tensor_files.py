@@ -1,0 +1,75 @@
+"""Saved state as files that load with `weights_only=True`, so that opening a run never runs a pickle's code."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tuner.errors import TaskError
+
+_AS_THEY_ARE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_TAG = "__tuner__"
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+def _packed(value: Any, where: str) -> Any:
+    kind = type(value)
+    if kind in _AS_THEY_ARE or isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and not value.dtype.fields:
+        raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        return {_TAG: "array", "of": [raw, value.dtype.str, list(value.shape), isinstance(value, np.generic)]}
+    if isinstance(value, dict):
+        items = {_packed(_plain_key(key), where): _packed(item, f"{where}[{key!r}]") for key, item in value.items()}
+        if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+            return {_TAG: "defaultdict", "of": [getattr(value.default_factory, "__name__", ""), items]}
+        packed = kind(items) if kind in (OrderedDict, Counter) else items
+        if kind is OrderedDict and hasattr(value, "_metadata"):
+            packed._metadata = value._metadata  # type: ignore[attr-defined]
+        return packed
+    if kind in (list, tuple, set, deque):
+        members = [item if type(item) in _AS_THEY_ARE else _packed(item, f"{where}[...]") for item in value]
+        return {_TAG: "deque", "of": [members, value.maxlen]} if kind is deque else kind(members)
+    raise TaskError(
+        f"{where} is a {kind.__name__}, which cannot be saved. Keep numbers, text, lists, dicts, arrays and tensors "
+        "there, and rebuild the rest in setup; or name the attribute in `transient`."
+    )
+
+
+def _plain_key(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
+
+
+def _unpacked(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([item if type(item) in _AS_THEY_ARE else _unpacked(item) for item in value])
+    if not isinstance(value, dict):
+        return value
+    if _TAG not in value:
+        for key, item in value.items():
+            value[key] = _unpacked(item)
+        return value
+    parts = _unpacked(value["of"])
+    if value[_TAG] == "array":
+        array = parts[0].numpy().view(parts[1]).reshape(parts[2])
+        return array[()] if parts[3] else array
+    return deque(*parts) if value[_TAG] == "deque" else defaultdict(_FACTORIES[parts[0]], parts[1])
+
+
+def save_state(state: dict[str, Any], file: Path) -> None:
+    packed = {
+        key: {name: _packed(item, f"self.{name}") for name, item in value.items()}
+        if key == "held"
+        else _packed(value, f"self.{key}")
+        for key, value in state.items()
+    }
+    with file.open("wb") as stream:  # through Python, so that a full disk is an OSError
+        torch.save(packed, stream)
+
+
+def load_state(file: Path) -> dict[str, Any]:
+    return dict(_unpacked(torch.load(file, map_location="cpu", weights_only=True)))
