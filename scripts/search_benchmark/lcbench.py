@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -63,7 +62,6 @@ class LCBench:
         predictions = self.model.run(None, {"x_cat": codes, "x_cont": features})[0]
         return iter((predictions[:, 1].astype(float) / 100).tolist())
 
-    def regret(self, task: str, scores: list[float]) -> np.ndarray:
+    def regret(self, task: str, best: np.ndarray) -> np.ndarray:
         scale = self.reference["tasks"][task]
-        best = np.fmax.accumulate([scale["worst"] if math.isnan(score) else score for score in scores])
-        return (scale["optimum"] - best) / (scale["optimum"] - scale["worst"])
+        return np.asarray((scale["optimum"] - best) / (scale["optimum"] - scale["worst"]))

@@ -46,7 +46,7 @@ class RayTune:
         from ray.tune.search.optuna import OptunaSearch
 
         self.epochs = problem.epochs
-        goal = {"metric": "score", "mode": problem.mode}
+        goal: dict[str, Any] = {"metric": "score", "mode": problem.mode}
         self.searcher = OptunaSearch(partial(define, problem), sampler=sampler(seed=seed), **goal)
         self.scheduler: Any = FIFOScheduler()
         if asha:
@@ -71,7 +71,7 @@ class OptunaHyperband:
         self.problem = problem
         self.study = optuna.create_study(
             study_name=f"search {seed}",  # the brackets depend on the name
-            direction=f"{problem.mode}imize",
+            direction="maximize" if problem.mode == "max" else "minimize",
             sampler=optuna.samplers.TPESampler(seed=seed),
             pruner=optuna.pruners.HyperbandPruner(1, problem.epochs, 3),
         )

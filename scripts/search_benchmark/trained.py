@@ -26,7 +26,8 @@ def standardised_split(x: np.ndarray, y: np.ndarray, train_size: int) -> Data:
 
 @cache
 def digits() -> Data:
-    return standardised_split(*datasets.load_digits(return_X_y=True), train_size=500)
+    x, y = datasets.load_digits(return_X_y=True)
+    return standardised_split(x, y, train_size=500)
 
 
 @cache

@@ -5,7 +5,7 @@ objective: {metric: accuracy, mode: max}
 space:
   allocate|embedding_lr: {lognormal: [-5.5, 1.2]}
   allocate|head_lr: {loguniform: [1e-4, 3e-2]}
-  allocate|hidden_size: {quniform: [16, 96, 8]}
+  allocate|hidden_size: {quniform: [16, 64, 8]}
   allocate|dropout: {normal: [0.3, 0.2], low: 0, high: 0.8}
   nested|tokens:
     choice:
@@ -16,10 +16,10 @@ space:
           choice:
             - allocate|ngram: 1
             - allocate|ngram: {int: [2, 5]}
-              allocate|vocab_size: {logint: [2000, 60000]}
+              allocate|vocab_size: {logint: [2000, 40000]}
 
 runs:
   - {name: baseline}
 
-search: {trials: 40}
-loop: {length: 12 epochs}
+search: {trials: 30}
+loop: {length: 10 epochs}

@@ -21,9 +21,8 @@ def landing_lines(spec: SearchFile) -> list[str]:
     lines = []
     for landing in spec.landings:
         more = f" and {len(landing.names) - MOST_TARGETS} more" if len(landing.names) > MOST_TARGETS else ""
-        lines.append(
-            f"  allocate|{one_line(landing.key):<{width}} -> {one_line(', '.join(landing.names[:MOST_TARGETS]), 2000)}{more}"
-        )
+        targets = one_line(", ".join(landing.names[:MOST_TARGETS]), 2000)
+        lines.append(f"  allocate|{one_line(landing.key):<{width}} -> {targets}{more}")
     return lines
 
 

@@ -20,8 +20,8 @@ def _can_grow() -> bool:
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
     try:
-        state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
-    except (AttributeError, ray.exceptions.RayError):
+        state = get_cluster_resource_state(vars(ray._private.worker.global_worker)["gcs_client"])
+    except (KeyError, ray.exceptions.RayError):
         return False
     return any(node.instance_id and node.ray_node_type_name for node in state.node_states)
 

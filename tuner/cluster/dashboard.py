@@ -68,7 +68,7 @@ class DashboardView:
         for leg, trial in legs.items():
             if leg not in self._shown and time.time() - trial.legs[-1]["time"] > VISIBLE_AFTER_SECONDS:
                 if self._board is None:
-                    board: Any = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=100_000)(RunningTrials)
-                    self._board = board.remote()
+                    board: Any = ray.remote(num_cpus=0, max_restarts=-1)(RunningTrials)
+                    self._board = board.options(max_concurrency=100_000).remote()
                 self._board.train.options(name=trial.label).remote(leg)
                 self._shown.add(leg)

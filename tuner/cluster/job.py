@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -80,7 +81,8 @@ def submit(spec: SearchFile, address: str, *, detach: bool, retry_failed: bool, 
         "RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS),
         "PYTHONUNBUFFERED": "1",
     }
-    job = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', spec.name)}-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03d}"
+    moment = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
+    job = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', spec.name)}-{moment}"
     with tempfile.TemporaryDirectory() as folder:
         _pack(spec, Path(folder))
         environment = {"working_dir": folder, "py_modules": [str(Path(tuner.__file__).parent)], "env_vars": variables}

@@ -59,6 +59,7 @@ class RankGroup:
 
     def __init__(self, briefing: Briefing) -> None:
         resources, group = briefing.settings.resources, ray.util.get_current_placement_group()
+        assert group
         actor: Any = ray.remote(num_cpus=resources.cpu, num_gpus=briefing.gpus)(Rank)
         self._ranks = [
             actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank)).remote(briefing, rank)

@@ -16,11 +16,11 @@ from tuner.search.samplers import IsUsable
 from tuner.spec.space import Point
 
 STARTUP = 8
-FAR_CANDIDATES, NEAR_CANDIDATES = 100, 150
-LOCAL = 0.0
+FAR_CANDIDATES, NEAR_CANDIDATES = 300, 150
+LOCAL_SHARE, LOCAL_CANDIDATES = 0.25, 6
 LEADERS = 4
-HOPELESS = 0.03
-RESCUED = 0.3
+# The chance of ending as the best that a trial needs to train on: in the top of its rung, and outside it.
+HOPELESS, RESCUED = 0.03, 0.3
 
 
 class AutoSampler:
@@ -35,8 +35,8 @@ class AutoSampler:
         outlook = self.forecast.outlook()
         leaders = sorted(outlook, key=outlook.__getitem__, reverse=True)[:LEADERS]
         centres = [encoding.row(self.state.trials[number].origin["point"]) for number in leaders]
-        if rng.random() < LOCAL:
-            rows = encoding.near(centres, 6, generator)
+        if rng.random() < LOCAL_SHARE:  # on noisy curves, staying near the leaders pays even where the model disagrees
+            rows = encoding.near(centres, LOCAL_CANDIDATES, generator)
             promise = self.forecast.promise(rows)
         else:
             rows = np.vstack(
@@ -44,7 +44,7 @@ class AutoSampler:
             )
             promise = self.forecast.promise(rows)
             # A second round climbs from the most promising of the first.
-            closer = encoding.near(rows[np.argsort(-promise)[:4]], FAR_CANDIDATES, generator)
+            closer = encoding.near(rows[np.argsort(-promise)[:4]], NEAR_CANDIDATES, generator)
             rows, promise = np.vstack([rows, closer]), np.concatenate([promise, self.forecast.promise(closer)])
         return next(filter(is_usable, map(encoding.point, rows[np.argsort(-promise)])), None)
 

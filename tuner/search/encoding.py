@@ -10,6 +10,7 @@ from tuner.spec.distributions import Choice
 from tuner.spec.space import Dimension, Point, Space
 
 STEP_WIDTHS = (0.05, 0.15, 0.3)
+OVERSHOOT = 0.3
 PRIOR_MARGIN = 0.02
 
 
@@ -41,13 +42,17 @@ class Encoding:
         return self.space.draw(lambda dimension: float(row[self._column[dimension.id]]))
 
     def anywhere(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(self._margins, 1 - self._margins, (count, len(self.dimensions)))
+        """Many of them lie on an edge of a range, which is where a trend that the model has seen leads."""
+        overshoot = np.where(self._is_unordered | (self._margins > 0), 0, OVERSHOOT)
+        rows = rng.uniform(-overshoot, 1 + overshoot, (count, len(self.dimensions)))
+        return np.asarray(np.clip(rows, self._margins, 1 - self._margins))
 
     def near(self, centres: Sequence[np.ndarray] | np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """Variations of the centres, each of which moves most dimensions by a small or a middling step."""
         rows = np.asarray(centres)[rng.integers(len(centres), size=count)]
         width = rng.choice(STEP_WIDTHS, (count, 1))
-        stays = self._is_unordered | (rng.random(rows.shape) < 0.3)
+        draws = rng.random(rows.shape)
+        stays = self._is_unordered | ((draws < 0.3) & (draws < draws.max(1, keepdims=True)))
         steps = rng.normal(0, np.maximum(width, 0.5 / self._sizes), rows.shape) * ~stays
         redrawn = np.isnan(rows) | (self._is_unordered & (rng.random(rows.shape) < width))
         return np.where(redrawn, self.anywhere(count, rng), np.clip(rows + steps, self._margins, 1 - self._margins))

@@ -19,12 +19,21 @@ from tuner.search.rungs import EARLIEST
 
 MOST_ROWS = 180
 REFIT_GROWTH = 1.2
+FLOOR, RANK_SHARE = 0.15, 0.5
+BOLDNESS = 2.0  # the model is too sure of itself far from its data, which would keep it near the first good region
 Curve = list[tuple[float, float]]  # (time, signed score) at a few points of a trial
 
 
-WARP = lambda s, t: ndtri((rankdata(s) - 0.5) / len(s))
-XI = 0
-SDF = 1
+def warped(scores: np.ndarray) -> np.ndarray:
+    """Ranks tell the best few apart whatever the metric's scale, and values say how large a gain may be left.
+
+    The worst scores are cut off, since one exploded loss would flatten all the rest.
+    """
+    finite = scores[np.isfinite(scores)]
+    clipped = np.maximum(scores, np.quantile(finite, FLOOR)) if len(finite) else np.zeros(len(scores))
+    clipped = clipped / (np.abs(clipped).max() or 1)
+    by_value = (clipped - clipped.mean()) / (clipped.std() or 1)
+    return np.asarray(RANK_SHARE * ndtri((rankdata(scores) - 0.5) / len(scores)) + (1 - RANK_SHARE) * by_value)
 
 
 def expected_gain(mean: np.ndarray, sd: np.ndarray, best: float) -> np.ndarray:
@@ -45,7 +54,6 @@ class Forecast:
         self._is_stale = True
         self._outlook: dict[int, tuple[float, float]] = {}
         self.best = 0.0
-        self.horizon = 1.0
 
     def _curve(self, trial: TrialRecord) -> Curve:
         if trial.state in CRASHED:
@@ -106,17 +114,15 @@ class Forecast:
         if not chosen:
             return
         numbers, times, scores = zip(*((n, *mark) for n in chosen for mark in self._curves[n]), strict=True)
-        # Ranks make the model indifferent to the metric's scale, and to losses that explode.
-        values = WARP(np.array(scores), np.array(times))
+        values = warped(np.array(scores))
         rows = self._rows(numbers, times)
         unreported = [number for number in self._open if not self._curves[number]][-MOST_ROWS // 3 :]
-        self.horizon = 1.0
         with self._threads.limit(limits=1):
             if self._changes >= min(self._fitted_at * REFIT_GROWTH, self._fitted_at + 100) and len(rows) >= 8:
                 self.process.fit(rows, values)
                 self._fitted_at = self._changes
-            self.process.condition(rows, values, self._rows(unreported, [self.horizon] * len(unreported)))
-            means, sds = self.process.predict(self._rows(chosen, [self.horizon] * len(chosen)))
+            self.process.condition(rows, values, self._rows(unreported, [1.0] * len(unreported)))
+            means, sds = self.process.predict(self._rows(chosen, [1.0] * len(chosen)))
         self._outlook = dict(zip(chosen, zip(means, sds, strict=True), strict=True))
         self.best = float(means.max())
 
@@ -131,9 +137,9 @@ class Forecast:
         features = self.encoding.features(points)
         with self._threads.limit(limits=1):
             mean, sd = self.process.predict(
-                Rows(features, np.full(len(points), self.horizon), np.full(len(points), -1))
+                Rows(features, np.ones(len(points)), np.full(len(points), -1))
             )
-            gain = expected_gain(mean, sd * SDF, self.best + XI)
+            gain = expected_gain(mean, BOLDNESS * sd, self.best)
             if crashed := self._crashed[-MOST_ROWS:]:
                 known += crashed
                 others = self.process.scaled(np.array([self._features[number] for number in known]))

@@ -73,7 +73,7 @@ class Planner:
         if self.halted:
             return len(self.active)
         new = 0 if self.limits.reason_to_stop_now() else min(self.limits.trials_left, self.proposer.most_left)
-        return max(1, max(0, new) + sum(map(len, (self.active, self._waiting, self._resting, self._owed_final))))
+        return max(1, max(0, new) + len(self.active) + len(self._waiting) + len(self._resting) + len(self._owed_final))
 
     def ending(self) -> Event:
         """For when there is no more work."""

@@ -172,8 +172,8 @@ class _Builder:
         if not isinstance(event, yaml.ScalarEvent | yaml.AliasEvent) or (built := self.build(event, path)).depth:
             raise InputError(self.fault(event, path, "a key must be a word or a number. Quote it if it is text."))
         # `on:` and `no:` are names where they stand as keys.
-        is_word = isinstance(event, yaml.ScalarEvent) and event.value.lower() in ("yes", "no", "on", "off")
-        return event.value if is_word else built.value
+        written = getattr(event, "value", "")
+        return written if written.lower() in ("yes", "no", "on", "off") else built.value
 
 
 def _syntax_fault(error: yaml.YAMLError, text: str, source: str) -> Fault:
@@ -184,7 +184,9 @@ def _syntax_fault(error: yaml.YAMLError, text: str, source: str) -> Fault:
     number = error.problem_mark.line
     written = "".join(text.splitlines()[number : number + 1])
     mend = "Check the indentation, brackets and quotes here."
-    if "\t" in written:
+    if "nesting depth" in str(error.problem):  # the parser reads ahead, and may meet its own limit first
+        mend = f"It is nested past the limit of {DEEPEST} levels. Flatten it."
+    elif "\t" in written:
         mend = "This line has a tab: indent with spaces."
     elif "${" in written:
         mend = "Inside { } or [ ], put quotes around a value that holds ${...}."

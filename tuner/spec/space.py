@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuner.errors import suggest
 from tuner.record.values import KeyPath
 from tuner.spec.distributions import Choice, Distribution, parse_distribution
 from tuner.spec.injection import Assignment, Landing, Targets
@@ -125,8 +124,8 @@ class _Parser:
             elif str(key).startswith(NESTED) and name:
                 dimensions += self.nesting(value, here, prefix, name, depth, under)
             else:
-                near = suggest(str(key), [prefix + (name or str(key)) for prefix in (ALLOCATE, NESTED)])
-                self.document.fault(here, f"a key here is allocate|KEY or nested|LABEL. {near}")
+                near = f"{NESTED if str(key).lower().startswith('nest') else ALLOCATE}{name or key}"
+                self.document.fault(here, f"a key here is allocate|KEY or nested|LABEL. Did you mean {near!r}?")
         return dimensions
 
     def allocation(

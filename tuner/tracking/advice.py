@@ -27,7 +27,8 @@ def _at_an_edge(state: RunState, parameter: Parameter) -> Iterator[str]:
     ends = (options[0], options[-1]) if options and parameter.is_ordered and len(options) > 2 else parameter.bounds
     width = 1 / len(options) if options else EDGE
     for side, end, distances in zip(("lower", "upper"), ends or (), (positions, 1 - positions), strict=False):
-        if distances.max() <= width and end not in (0, "0"):
+        is_on_it = all(parameter.values[index] == end for index in leaders)
+        if (is_on_it or distances.max() <= width) and end not in (0, "0"):
             yield (
                 f"The {LEADERS} best trials have {parameter.label} at the {side} edge of its range ({value_text(end)}). "
                 "Better values may lie beyond it: widen the range in a new search."

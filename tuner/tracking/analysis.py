@@ -52,7 +52,7 @@ def _distinct(names: list[str]) -> list[str]:
 
 def parameters_of(state: RunState) -> list[Parameter]:
     space = decode(state.drivers[-1]["space"]) if state.drivers else {}
-    labels = [each["label"] for each in space.values()]
+    labels = [each["label"] for each in space.values() if len(each.get("options", "..")) > 1]
     parameters = []
     for name, about in space.items():
         trials = [trial for trial in state.trials.values() if name in (trial.origin["point"] or ())]

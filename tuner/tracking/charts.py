@@ -191,45 +191,48 @@ def importance_bars(shares: dict[str, float]) -> Chart:
     return {"data": [trace | style], "layout": {**axes, "height": 40 + 28 * len(ranked)}}
 
 
-def score_against(state: RunState, parameter: Parameter) -> Chart:
-    """Crashed trials have no score, so they sit in a strip below."""
-    options = parameter.options
-    jitter = np.random.default_rng(0).uniform(-0.18, 0.18, len(parameter.trials))
-    xs = (
-        [options.index(value) + shift for value, shift in zip(parameter.values, jitter, strict=True)]
-        if options
-        else parameter.values
-    )
-    x_of = {trial.number: x for trial, x in zip(parameter.trials, xs, strict=True)}
-    data = [
-        _marks(
-            name,
-            group,
-            [x_of[trial.number] for trial in group],
-            [0 if name in CRASHED else trial.score for trial in group],
-            yaxis="y2" if name in CRASHED else "y",
-        )
-        for name, group in _by_state(parameter.trials)
-    ]
-    ticks = (
-        {
+def _ticks(parameter: Parameter) -> dict[str, Any]:
+    if options := parameter.options:
+        return {
             "tickvals": list(range(len(options))),
-            "ticktext": [_text(each) for each in options],
+            "ticktext": list(map(_text, options)),
             "range": [-0.5, len(options) - 0.5],
         }
-        if options
-        else {}
-    )
+    low, high = min(parameter.values), max(parameter.values)
+    if not parameter.is_log:
+        return {"dtick": 1} if isinstance(low, int) and high - low < 8 else {}
+    leads = (1,) if high > 300 * low else (1, 3) if high > 10 * low else (1, 2, 3, 5, 7)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    marks = [lead * 10.0**power for power in powers for lead in leads]
+    return {"type": "log", "tickvals": marks, "ticktext": [f"{mark:g}" for mark in marks]}
+
+
+def _shared_score_axis(state: RunState) -> dict[str, Any]:
+    """One range for all parameters' charts, so that they can be compared."""
+    scores = [score for trial in state.trials.values() if (score := trial.score) is not None] or [0.0]
+    axis = _score_axis(state, scores, "")
+    low, high = (math.log10(end) if axis["type"] == "log" else end for end in (min(scores), max(scores)))
+    margin = 0.07 * (high - low or 1)
+    return {**axis, "range": [low - margin, high + margin]}
+
+
+def score_against(state: RunState, parameter: Parameter) -> Chart:
+    """Crashed trials have no score, so they sit in a strip below."""
+    xs, options = parameter.values, parameter.options
+    if options:
+        jitter = np.random.default_rng(0).uniform(-0.18, 0.18, len(xs))
+        xs = [options.index(value) + shift for value, shift in zip(xs, jitter, strict=True)]
+    x_of = {trial.number: x for trial, x in zip(parameter.trials, xs, strict=True)}
+    data = []
+    for name, group in _by_state(parameter.trials):
+        ys = [0 if name in CRASHED else trial.score for trial in group]
+        data.append(
+            _marks(name, group, [x_of[each.number] for each in group], ys, yaxis="y2" if name in CRASHED else "y")
+        )
     has_crashes = any(trial.state in CRASHED for trial in parameter.trials)
-    scale = (
-        {"type": "log", "exponentformat": "e", **({"dtick": 1} if max(xs) > 30 * min(xs) else {"dtick": "D2"})}
-        if parameter.is_log
-        else {"type": "linear"}
-    )
     layout = {
-        "xaxis": _axis(parameter.label, anchor="y2" if has_crashes else "y", **scale, **ticks),
-        "yaxis": _score_axis(state, (trial.score for trial in state.trials.values()), "")
-        | {"domain": [0.12 * has_crashes, 1]},
+        "xaxis": _axis(parameter.label, anchor="y2" if has_crashes else "y", **_ticks(parameter)),
+        "yaxis": {**_shared_score_axis(state), "domain": [0.12 * has_crashes, 1]},
         "yaxis2": {"domain": [0, 0.08], "visible": False, "range": [-1, 1]},
         "height": 230,
     }

@@ -71,6 +71,13 @@ def parts_in(store: Store) -> list[Part]:
     return sorted(found.values())
 
 
+def _is_over(trial: TrialRecord) -> bool:
+    awaits_final = trial.origin["loop"]["final"] == "all" and any(
+        each.weights and not each.final for each in trial.repeats
+    )
+    return trial.state in ENDED and not awaits_final
+
+
 class CometArchives:
     def __init__(self, journal: Journal, name: str, run_id: str, settings: Comet) -> None:
         self.journal, self.store = journal, journal.store
@@ -84,11 +91,12 @@ class CometArchives:
                 self.store.delete(part.path)
 
     def missing(self, *, unfinished_too: bool) -> list[Part]:
-        parts = []
+        """The leader counts as unfinished, since the end of the search may be its to tell."""
+        parts, winner = [], self.journal.state.winner()
         for number, trial in self.journal.state.trials.items():
             start = self._covered[number]
             end = max(start[0], len(self.journal.events[number])), max(start[1], len(self.journal.logs[number]))
-            if end != start and (unfinished_too or trial.state in ENDED):
+            if end != start and (unfinished_too or (_is_over(trial) and trial is not winner)):
                 parts.append(Part(number, start, end))
         return parts
 
@@ -110,6 +118,7 @@ class CometArchives:
                     offline_directory=folder, display_summary_level=0, **dict.fromkeys(_NOTHING_AUTOMATIC, False)
                 ),
             )
+            experiment.streamer.queue_timeout = 0.02  # ending waits one of these out, and it is a second by default
             try:
                 for event in sorted(events, key=lambda event: event["time"]):
                     self._log(experiment, trial, event)

@@ -36,7 +36,8 @@ def _plotly_script() -> str:
 
 
 def _figures(run: Run, winner: TrialRecord) -> list[dict[str, str]]:
-    repeat, files = winner.repeats[run.state.best_repeat(winner)], {}
+    repeat = winner.repeats[run.state.best_repeat(winner)]
+    files: dict[str, Any] = {}
     for event in filter(None, [*repeat.evaluations, repeat.scored, repeat.final]):
         files |= event.get("files", {})
     figures = []
@@ -65,7 +66,8 @@ def _baseline(state: RunState, winner: TrialRecord) -> dict[str, Any] | None:
 def _charts(state: RunState) -> tuple[dict[str, charts.Chart], dict[str, Any]]:
     parameters, rates = parameters_of(state), win_rates(state)
     shares = importances(parameters, rates)
-    shown = sorted(parameters, key=lambda each: -shares.get(each.label, 0))[:MOST_PARAMETERS] if len(rates) > 1 else []
+    varied = [each for each in parameters if len(set(each.values)) > 1]
+    shown = sorted(varied, key=lambda each: -shares.get(each.label, 0))[:MOST_PARAMETERS] if len(rates) > 1 else []
     drawn = {f"parameter-{index}": charts.score_against(state, each) for index, each in enumerate(shown)}
     if state.winner():
         drawn |= {"best": charts.best_over_compute(state), "curves": charts.learning_curves(state)}

@@ -36,13 +36,11 @@ def on_device(batch: Any, device: torch.device) -> Any:
         for key, value in batch.items():
             moved[key] = on_device(value, device)
         return moved
-    if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+    if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, list | tuple):
         items = [on_device(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if hasattr(batch, "to"):
-        return batch.to(device)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         moved_fields = copy.copy(batch)
         for field in dataclasses.fields(batch):

@@ -141,7 +141,7 @@ def _extract(store: Store, archive: str) -> Path:
             Path(tempfile.mkdtemp(prefix="tuner-code-", dir=os.environ.get("TUNER_SCRATCH"))).resolve(),
             os.getpid(),
         )
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
         try:
             with zipfile.ZipFile(io.BytesIO(store.read(archive))) as zipped:
                 zipped.extractall(folder)

@@ -81,7 +81,7 @@ def evaluate_loss(session: Session) -> dict[str, Any]:
         raise TaskError(
             "The task has nothing to evaluate. Set `self.valid_data = trial.loader(...)`, or define evaluate."
         )
-    results = {}
+    results: dict[str, Any] = {}
     for name, loader in data.items() if isinstance(data, Mapping) else [(None, data)]:
         if overfitted:
             batches: Iterable[Drawn] = (Drawn(*pair, False) for pair in zip(overfitted, overfitted.sizes, strict=True))

@@ -44,7 +44,7 @@ def _state_of(held: Any) -> Any:
         return held.bit_generator.state
     if isinstance(held, random.Random):
         return held.getstate()
-    return held.get_state() if isinstance(held, _GENERATORS) else held.state_dict()
+    return held.get_state() if isinstance(held, np.random.RandomState | torch.Generator) else held.state_dict()
 
 
 def _restore(held: Any, state: Any) -> None:

@@ -63,11 +63,12 @@ class _Fetcher(torch_data.Dataset[Drawn]):
         return Drawn(self._batch(job.indices), job.size, job.is_last)
 
     def _batch(self, indices: Any) -> Any:
-        dataset = self.dataset
+        dataset: Any = self.dataset
         if not self.is_batched:
             return self.collate(dataset[indices])
-        while type(dataset) is torch_data.Subset and self.collate is torch_data.default_collate:
-            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        while type(dataset) is torch_data.Subset:
+            indices = [dataset.indices[index] for index in indices]
+            dataset = dataset.dataset
         if type(dataset) is torch_data.TensorDataset and self.collate is torch_data.default_collate:
             rows = torch.as_tensor(indices, device="cpu")
             return [tensor[rows] for tensor in dataset.tensors]

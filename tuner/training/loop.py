@@ -184,9 +184,9 @@ class LegLoop:
             raise TaskError(
                 f"The metric {metric!r} is a {type(results[metric]).__name__}. The objective needs one number."
             )
+        mend = suggest(metric, results) if results else "Return it from loss or evaluate."
         raise TaskError(
-            f"The objective's metric {metric!r} is missing from the evaluation, which gave {', '.join(results) or 'nothing'}. "
-            f"{suggest(metric, results) if results else ''}"
+            f"The metric {metric!r} is missing: the evaluation gave {', '.join(results) or 'nothing'}. {mend}"
         )
 
     def _evaluate(self, at: Counters) -> Event | None:

@@ -30,7 +30,7 @@ def checked(model: type[B], written: Any, key: str) -> B:
     return block
 
 
-def _optimizer_class(name: Any) -> type[Optimizer]:
+def _optimizer_class(name: Any) -> Any:
     own = {key: value for key, value in vars(torch.optim).items() if inspect.isclass(value) and key != "Optimizer"}
     for key, value in own.items():
         if key.lower() == str(name).lower():
@@ -51,8 +51,8 @@ def _matching(patterns: Any, parameters: Named, key: str) -> set[str]:
         names = {name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
         if not names:
             raise TaskError(
-                f"trial.optimizers: {key}: the pattern {pattern!r} matches no parameter. {suggest(pattern, parameters)} "
-                "In a pattern, * stands for any text."
+                f"trial.optimizers: {key}: the pattern {pattern!r} matches no parameter. "
+                f"{suggest(pattern, parameters)} In a pattern, * stands for any text."
             )
         found |= names
     return found
@@ -93,7 +93,7 @@ def _build(
             raise TaskError(
                 f"trial.optimizers: {kind.__name__} takes no {key!r}. {suggest(key, [*accepted, *OWN_KEYS])}"
             )
-    optimizer = kind(list(groups.values()), **options)  # type: ignore[call-arg]
+    optimizer: Optimizer = kind(list(groups.values()), **options)
     for group in optimizer.param_groups:
         if (factor := group.pop("lr_factor", 1)) != 1:
             group["lr"] *= factor
@@ -102,7 +102,7 @@ def _build(
 
 def _sparse_block(block: Mapping[str, Any]) -> Mapping[str, Any]:
     kind = _optimizer_class(block.get("name", "AdamW"))
-    shared = ("lr",) if kind in TAKES_SPARSE[:2] else ("lr", "betas", "eps") if "Adam" in kind.__name__ else ("lr",)
+    shared = ("lr", "betas", "eps") if "Adam" in kind.__name__ else ("lr",)
     default = {key: block[key] for key in shared if key in block}
     own = block.get("sparse") or {}
     if "name" in own:

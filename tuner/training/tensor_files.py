@@ -27,9 +27,9 @@ def _packed(value: Any, where: str) -> Any:
         items = {_packed(_plain_key(key), where): _packed(item, f"{where}[{key!r}]") for key, item in value.items()}
         if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
             return {_TAG: "defaultdict", "of": [getattr(value.default_factory, "__name__", ""), items]}
-        packed = kind(items) if kind in (OrderedDict, Counter) else items
+        packed: Any = kind(items) if kind in (OrderedDict, Counter) else items
         if kind is OrderedDict and hasattr(value, "_metadata"):
-            packed._metadata = value._metadata  # type: ignore[attr-defined]
+            packed._metadata = value._metadata
         return packed
     if kind in (list, tuple, set, deque):
         members = [item if type(item) in _AS_THEY_ARE else _packed(item, f"{where}[...]") for item in value]

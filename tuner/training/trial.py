@@ -131,7 +131,9 @@ class Trial:
     ) -> dict[str, torch.Tensor]:
         """One whole update of these optimizers alone, or of all. Returns the detached terms of `loss_fn`."""
         session = self._session
-        chosen = [each for given in optimizers for each in (given if isinstance(given, list | tuple) else [given])]
+        chosen: list[Any] = [
+            each for given in optimizers for each in (given if isinstance(given, list | tuple) else [given])
+        ]
         if not (chosen := chosen or session.holdings.optimizers):
             raise TaskError("The task holds no optimizer. In setup, set `self.optimizer = torch.optim.AdamW(...)`.")
         if batches is None:

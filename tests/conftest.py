@@ -1,0 +1,83 @@
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_configure(config):
+    """Keeps every process that the suite starts on loopback, and away from the user's own keys and clusters."""
+    home = Path(tempfile.mkdtemp(prefix="tuner-tests-"))
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    # Without this file, a Ray head asks cloud metadata services where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    for name in list(os.environ):
+        if name.startswith(("RAY_", "COMET_", "AWS_")) or name.lower() in ("http_proxy", "https_proxy"):
+            del os.environ[name]
+    os.environ.update(
+        HOME=str(home),
+        PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        MPLCONFIGDIR=str(home),
+        OMP_NUM_THREADS="1",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        COMET_URL_OVERRIDE="http://127.0.0.1:9/clientlib/",
+        COMET_AUTO_LOG_ENV_DETAILS="0",
+        COMET_ERROR_TRACKING_ENABLE="0",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ACCESS_KEY_ID="testing",
+        AWS_SECRET_ACCESS_KEY="testing",
+        AWS_DEFAULT_REGION="us-east-1",
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def project(tmp_path):
+    from tests.support import Project
+
+    made = Project(tmp_path / "project")
+    yield made
+    made.end_processes()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray head for all tests that only need somewhere to run."""
+    from tests.support import ray_cluster
+
+    with ray_cluster(num_cpus=4, include_dashboard=True, dashboard_port=0) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.fail("needs Chromium") if os.environ.get("CI") else pytest.skip("needs Chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+    quiet.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=program, args=quiet)
+        yield launched
+        launched.close()

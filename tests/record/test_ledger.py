@@ -1,0 +1,86 @@
+import json
+import random
+import shutil
+import warnings
+
+import pytest
+
+import tuner
+from tests.support import NOISY, ROOT, outcomes
+from tuner.errors import InputError
+from tuner.record.run import FORMAT, Run
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+@pytest.fixture
+def finished(project):
+    project.write(NOISY, search={"trials": 3}, loop={"length": "2 epochs", "checkpoint_every": "4 steps"}).inline()
+    return project
+
+
+def test_the_run_opens_wherever_its_ledger_is_cut(finished):
+    ledger, whole = finished.run / "ledger" / "000001.jsonl", finished.status()["trials"]
+    content = ledger.read_bytes()
+    for cut in [0, 1, len(content) - 1, *random.Random(0).sample(range(len(content)), 400)]:
+        ledger.write_bytes(content[:cut])
+        status = finished.status()
+        assert status["damage"] == []
+        for trial, later in zip(status["trials"], whole, strict=False):
+            assert trial["scores"] == later["scores"][: len(trial["scores"])]
+
+
+def test_the_search_ends_the_same_wherever_its_ledger_is_cut(finished, tmp_path):
+    expected, original = outcomes(finished.status()), shutil.copytree(finished.run, tmp_path / "original")
+    content = (original / "ledger" / "000001.jsonl").read_bytes()
+    for cut in [10, *random.Random(1).sample(range(len(content)), 15)]:
+        shutil.rmtree(finished.run)
+        shutil.copytree(original, finished.run)
+        (finished.run / "ledger" / "000001.jsonl").write_bytes(content[:cut])
+        run = finished.inline()
+        assert outcomes(run.status()) == expected
+        assert run.damage == []
+        task = tuner.load_best(run)
+        assert task.evaluate(task.trial)["loss"] == run.best()["score"]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda line: line.replace(b'"score":', b'"score":1'), lambda line: b"", lambda line: b"\0" * 40 + b"\n"],
+    ids=["changed", "deleted", "zeroed"],
+)
+def test_damage_in_the_middle_is_named(finished, spoil):
+    ledger = finished.run / "ledger" / "000001.jsonl"
+    lines = ledger.read_bytes().splitlines(keepends=True)
+    index = next(index for index, line in enumerate(lines) if b'"event":"evaluation"' in line)
+    ledger.write_bytes(b"".join([*lines[:index], spoil(lines[index]), *lines[index + 1 :]]))
+    shown = finished.call("tuner", "status", finished.run)
+    assert f"000001.jsonl:{index + 1}: " in shown.stderr
+    assert "3 trials" in shown.stdout
+
+
+def test_a_newer_format_is_refused_by_name(finished):
+    (finished.run / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
+    with pytest.raises(InputError, match=f"format version {FORMAT + 1}"):
+        Run(finished.run)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_run_of_each_released_format_opens_and_goes_on(project, version):
+    fixture = FIXTURES / f"format-{version}"
+    shutil.copytree(fixture, project.folder, dirs_exist_ok=True)
+    expected, status = json.loads((fixture / "status.json").read_text()), project.status()
+    assert status["damage"] == []
+    assert [
+        {key: trial[key] for key in known} for trial, known in zip(status["trials"], expected["trials"], strict=True)
+    ] == expected["trials"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        task = tuner.load_best(project.run)
+    assert task.evaluate(task.trial)["loss"] == pytest.approx(Run(project.run).best()["score"], rel=1e-5)
+    project.call("tuner", "report", project.run)
+
+    assert "paused" in [trial["state"] for trial in status["trials"]]
+    after = project.inline(("search.budget", "20 epochs")).status()
+    assert [trial["state"] for trial in after["trials"]] == ["completed"] * 5
+    assert min(step["step"] for step in project.notes("steps") if step["trial"] == 2) > 0

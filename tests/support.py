@@ -1,0 +1,212 @@
+"""A project folder to run real commands in, and a way to run a search in this process."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tuner.cli.progress import Progress
+from tuner.cluster.driver import Driver
+from tuner.record.run import Run
+from tuner.spec.search_file import load_search
+from tuner.spec.writer import as_yaml
+
+ROOT = Path(__file__).parents[1]
+TASKS = Path(__file__).parent / "tasks"
+SCRIPTED = {
+    "task": "scripted.py:Scripted",
+    "base": {"x": 0.5, "scores": None, "fault": None, "fault_step": 2, "sleep": 0, "ballast": 1},
+    "objective": {"metric": "score", "mode": "max"},
+    "loop": {"length": "3 epochs"},
+    "search": {"method": "queue"},
+}
+NOISY = {
+    "task": "noisy.py:Noisy",
+    "base": {"lr": 0.01, "sleep": 0, "loader_workers": 0, "dropout": 0.2, "die_at": None, "raise_at": None},
+    "objective": {"metric": "loss", "mode": "min"},
+    "space": {"allocate|lr": {"loguniform": [1e-3, 0.1]}},
+    "loop": {"length": "4 epochs"},
+    "search": {"method": "random", "trials": 4, "halving": False},
+    "plateau": False,
+}
+
+
+def merged(base, changes):
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+
+
+def runs_of(*entries):
+    return [{f"allocate|{key}": value for key, value in entry.items()} for entry in entries]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def outcomes(status):
+    return [(trial["params"], trial["state"], trial["scores"]) for trial in status["trials"]]
+
+
+@contextlib.contextmanager
+def ray_cluster(**head):
+    from ray.cluster_utils import Cluster
+
+    Path(tempfile.gettempdir(), "ray").mkdir(exist_ok=True)
+    before = set(psutil.Process().children())
+    cluster = Cluster(
+        initialize_head=True, head_node_args={"object_store_memory": 10**8, "include_dashboard": False, **head}
+    )
+    own = set(psutil.Process().children()) - before
+    try:
+        yield cluster
+    finally:
+        family = [each for child in own if is_alive(child) for each in child.children(recursive=True)]
+        cluster.shutdown()
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+class Crash(BaseException):
+    """Stands for the driver's death."""
+
+
+class InlineDriver(Driver):
+    """All of a real run but Ray: one worker, in this thread."""
+
+    raises = False
+    spy = staticmethod(lambda event: None)
+
+    def _search(self, stack, planner):
+        import torch
+
+        from tuner.training.code import code_of_run
+        from tuner.training.failures import ending_for
+        from tuner.training.isolation import isolated
+        from tuner.training.loop import LegLoop
+        from tuner.training.session import Workplace
+
+        self.planner = planner = planner or self._open(stack)
+        self._begin()
+        self.recorder.delete_strays()
+        code = code_of_run(self.store, self.recorder.state.drivers[-1])
+        stack.enter_context(contextlib.chdir(code.working_folder))
+        place = Workplace(code.load(), self.spec.settings, self.store, torch.device("cpu"))
+        while leg := planner.next_leg(0):
+            self.leg, self.verdict = leg, None
+            try:
+                with isolated(leg.loop):
+                    ending = LegLoop(place, leg, self).run()
+            except Exception as error:
+                ending = ending_for(error)
+            self.send({"event": "state", **ending})
+        self._finish(planner)
+
+    def send(self, event):
+        self.planner.hear(self.leg.number, event)
+        self.recorder.tend(now=True)
+        self.spy({**event, "trial": self.leg.number})
+
+    def ask(self):
+        self.verdict = self.planner.verdict(self.leg.number, is_asking=True)
+
+    def _write_report(self, run):
+        pass
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = shutil.copytree(TASKS, folder, ignore=shutil.ignore_patterns("__pycache__"))
+        self.file, self.run = folder / "search.yaml", folder / "runs" / "project"
+        self._processes = []
+
+    def write(self, search=SCRIPTED, /, **changes):
+        self.file.write_text(as_yaml(merged(search, changes)))
+        return self
+
+    def inline(self, *overrides, spy=None, retry_failed=False):
+        driver = InlineDriver(load_search(self.file, overrides), Progress(), address=None, retry_failed=retry_failed)
+        driver.spy = spy or driver.spy
+        return driver.run()
+
+    def crash_inline(self, when):
+        def spy(event):
+            if when(event):
+                raise Crash
+
+        try:
+            self.inline(spy=spy)
+        except Crash:
+            return True
+        return False
+
+    def start(self, *command, env=None, **options):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=self.folder, env=os.environ | (env or {}), **streams | options
+        )
+        self._processes.append(process)
+        return process
+
+    def finish(self, process, code=0):
+        stdout, stderr = process.communicate(timeout=240)
+        assert process.returncode == code, f"{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+    def call(self, *command, code=0, **options):
+        return self.finish(self.start(*command, **options), code)
+
+    def start_on(self, cluster, *arguments, **options):
+        return self.start("tune-run", "search.yaml", "--address", cluster.address, *arguments, **options)
+
+    def tune(self, cluster, *arguments, code=0, **options):
+        return self.finish(self.start_on(cluster, *arguments, **options), code)
+
+    def json(self, *arguments):
+        return json.loads(self.call("tuner", *arguments, "--json").stdout)
+
+    def status(self):
+        return Run(self.run).status() if (self.run / "run.json").exists() else {"trials": []}
+
+    def wait_for_scores(self, count):
+        wait_for(lambda: sum(len(trial["scores"]) for trial in self.status()["trials"]) >= count)
+
+    def saved_files(self):
+        return sorted(self.run.glob("trials/**/*.pt"))
+
+    def notes(self, name):
+        """What the tasks wrote down as they ran."""
+        file = self.folder / f".{name}"
+        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+    def end_processes(self):
+        for process in self._processes:
+            if process.poll() is None:
+                process.send_signal(signal.SIGKILL)
+                process.wait()
