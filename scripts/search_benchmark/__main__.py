@@ -1,6 +1,6 @@
 """Regret against compute for `auto` and its peers.
 
-    python -m scripts.search_benchmark --lcbench FOLDER --trained --plot regret.png
+python -m scripts.search_benchmark --lcbench FOLDER --trained --plot regret.png
 """
 
 from __future__ import annotations
@@ -30,9 +30,8 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "no extra boldness": {"forecast.BOLDNESS": 1},
     "ranks alone": {"forecast.RANK_SHARE": 1},
     "no candidates on edges": {"encoding.OVERSHOOT": 0},
-    "no local proposals": {"auto.LOCAL_SHARE": 0},
-    "only local proposals": {"auto.LOCAL_SHARE": 1},
-    "promotion by rank alone": {"auto.HOPELESS": -1, "auto.RESCUED": 2},
+    "no local proposals": {"auto.LOCAL_SHARES": (0, 0)},
+    "only local proposals": {"auto.LOCAL_SHARES": (1, 1)},
     "no pausing": {"stopping.Pausing._is_worth_pausing": lambda *_: False},
     "no endgame": {"limits.Limits.is_endgame": lambda *_: False},
 }
@@ -102,10 +101,16 @@ def on_trained(seeds: int, cache: Path, ablate: bool) -> Results:
 
     searches, count = trained.searches(seeds), len(trained.PROBLEMS)
     found = {name: scores_of(partial(run_peer, name), searches, cache / "trained" / name) for name in PEERS}
-    scores = {name: np.reshape(each, (seeds, count, -1)) for name, each in (found | our_methods(searches, cache / "trained", ablate)).items()}
+    scores = {
+        name: np.reshape(each, (seeds, count, -1))
+        for name, each in (found | our_methods(searches, cache / "trained", ablate)).items()
+    }
     top = np.max([scores[name][:, :, -1] for name in (*PEERS, "auto")], axis=(0, 1))[:, None]
     usual = scores["random"][:, :, -1].mean(0)[:, None]
-    regrets = {name: np.minimum((top - each) / (top - usual), WORST_REGRET).reshape(len(searches), -1) for name, each in scores.items()}
+    regrets = {
+        name: np.minimum((top - each) / (top - usual), WORST_REGRET).reshape(len(searches), -1)
+        for name, each in scores.items()
+    }
     results = summarised("Really trained curves", regrets, count)
     results.finals = {name: float(results.curves[name][-1]) for name in PEERS}
     return results
@@ -125,7 +130,9 @@ def plot(suites: list[Results], file: Path) -> None:
     from matplotlib.figure import Figure
 
     colours = ["#8b949e", "#e69f00", "#cc79a7", "#009e73", "#d55e00", "#56b4e9", "#000000"]
-    colour_of = dict(zip(dict.fromkeys(name for each in reversed(suites) for name in each.finals), colours, strict=False))
+    colour_of = dict(
+        zip(dict.fromkeys(name for each in reversed(suites) for name in each.finals), colours, strict=False)
+    )
     figure = Figure(figsize=(6 * len(suites), 4.2), layout="constrained")
     for axes, results in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites, strict=True):
         auto = results.curves["auto"]
@@ -154,7 +161,9 @@ def main() -> None:
     options = parser.parse_args()
     if not options.lcbench and not options.trained:
         parser.error("choose --lcbench FOLDER, --trained, or both")
-    suites = [on_lcbench(options.lcbench, options.lcbench_seeds, options.cache, options.ablate)] if options.lcbench else []
+    suites = (
+        [on_lcbench(options.lcbench, options.lcbench_seeds, options.cache, options.ablate)] if options.lcbench else []
+    )
     suites += [on_trained(options.trained_seeds, options.cache, options.ablate)] if options.trained else []
     for results in suites:
         show(results)

@@ -18,9 +18,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import psutil
-
 import tuner
+from tuner.cluster.janitor import cleared_afterwards
 from tuner.cluster.provenance import JOB_ORIGIN
 from tuner.errors import InputError
 from tuner.spec.search_file import SearchFile
@@ -91,40 +90,37 @@ def _home_without_probes(scratch: Path) -> Iterator[None]:
         yield
 
 
-def _end(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-
-
 def _start(spec: SearchFile, stack: ExitStack, options: dict[str, Any]) -> Connection:
     import ray
 
-    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tuner-ray-", ignore_cleanup_errors=True)))
-    others, home = set(psutil.Process().children()), str(Path.home())
-
-    def shut_down() -> None:
-        own = [child for child in psutil.Process().children() if child in started]
-        family = [each for child in own for each in (child, *child.children(recursive=True))]
-        ray.shutdown()
-        _end(family)  # Ray leaves its agents to notice by themselves, which takes them a while
-
-    started: set[psutil.Process] = set()
-    stack.callback(shut_down)
-    try:
-        with _home_without_probes(scratch), changed_environment(_QUIET | _LOOPBACK):
-            context = ray.init(
-                "local",
-                include_dashboard=spec.settings.tracking.dashboard,
-                dashboard_host="127.0.0.1",
-                dashboard_port=_dashboard_port(),
-                _node_ip_address="127.0.0.1",
-                **options,
-            )
-    finally:
-        started = set(psutil.Process().children()) - others
+    scratch, home = tempfile.mkdtemp(prefix="tuner-ray-"), str(Path.home())
+    ray_is_up = stack.enter_context(cleared_afterwards(scratch))
+    stack.callback(ray.shutdown)
+    with _home_without_probes(Path(scratch)), changed_environment(_QUIET | _LOOPBACK):
+        context = ray.init(
+            "local",
+            include_dashboard=spec.settings.tracking.dashboard,
+            dashboard_host="127.0.0.1",
+            dashboard_port=_dashboard_port(),
+            _node_ip_address="127.0.0.1",
+            **options,
+        )
+    ray_is_up()
     dashboard = context.dashboard_url if spec.settings.tracking.dashboard else None
-    return Connection(True, dashboard, {"HOME": home, "TUNER_SCRATCH": str(scratch)})
+    return Connection(True, dashboard, {"HOME": home, "TUNER_SCRATCH": scratch})
+
+
+@contextmanager
+def _without_error_output() -> Iterator[None]:
+    """Ray's C++ logs what the exception that follows says anyway."""
+    original = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
 
 
 def _join(address: str, stack: ExitStack, options: dict[str, Any]) -> Connection:
@@ -139,7 +135,7 @@ def _join(address: str, stack: ExitStack, options: dict[str, Any]) -> Connection
         check_reachable(host, int(port), address)
     stack.callback(ray.shutdown)
     try:
-        with changed_environment(_QUIET):
+        with changed_environment(_QUIET), _without_error_output():
             return Connection(False, ray.init(address, **options).dashboard_url)
     except (ConnectionError, ray.exceptions.RayError, RuntimeError) as error:
         is_token = "auth" in f"{type(error).__name__} {error}".lower()
@@ -169,7 +165,9 @@ def connected(spec: SearchFile, address: str | None) -> Iterator[Connection]:
     with ExitStack() as stack:
         # Ray prints a paragraph for each dead worker whatever `log_to_driver` says. The search reports them itself.
         stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", lambda *_, **__: None, create=True))
-        with warnings.catch_warnings():
+        # The dashboard lists a job under its command line, which would not tell one search from another.
+        title = mock.patch("ray._private.utils.get_entrypoint_name", lambda: f"{spec.name} (tune-run)", create=True)
+        with title, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             hook = sys.excepthook
             connection = _join(address, stack, options) if address else _start(spec, stack, options)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.metrics import Gauge
 
 from tuner.record.trials import STATES
-from tuner.search.planner import Planner
+
+if TYPE_CHECKING:
+    from tuner.search.planner import Planner
 
 VISIBLE_AFTER_SECONDS = 1.5
+# For methods that are called all the time, which would bury the trials in the dashboard's list of tasks.
+unlisted: Any = ray.method(enable_task_events=False)
 
 
 class RunningTrials:
@@ -26,6 +30,7 @@ class RunningTrials:
         await self._ended[leg].wait()
         del self._ended[leg]
 
+    @unlisted
     async def end(self, leg: str) -> None:
         self._ended[leg].set()
 

@@ -11,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tuner.cluster.briefing import Briefing, Report
+from tuner.cluster.dashboard import unlisted
 from tuner.search.legs import Leg, Verdict
 
 PATIENCE = timedelta(hours=2)  # of one rank for another; a rank that dies is noticed at once, through Ray
@@ -50,6 +51,7 @@ class Rank:
         size = self._briefing.settings.resources.workers
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=size, timeout=PATIENCE)
 
+    @unlisted
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self.worker, method)(*arguments)
 

@@ -11,6 +11,7 @@ import ray
 from ray import tune
 
 from tuner.cluster.briefing import Briefing
+from tuner.cluster.dashboard import unlisted
 from tuner.search.legs import Verdict
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class TrialTrainable(tune.Trainable):
         self.worker = Worker(briefing, checkpointer=self)
         gc.enable()
 
+    @unlisted
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Takes the next leg or, with none, waits for one."""
         self._patience = new_config["patience"]
@@ -45,8 +47,13 @@ class TrialTrainable(tune.Trainable):
             self.worker.start(new_config["leg"])
         return True
 
+    @unlisted
     def tell(self, verdict: Verdict) -> None:
         self.worker.tell(verdict)
+
+    @unlisted
+    def train(self) -> Any:
+        return super().train()
 
     def step(self) -> dict[str, Any]:
         """Returns as soon as the leg has news, or after a short while. Training goes on meanwhile."""

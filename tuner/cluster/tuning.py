@@ -101,16 +101,19 @@ def run_under_tune(dispatcher: Dispatcher, briefing: Briefing) -> None:
     for part in parts:
         part.key = id(dispatcher)
     # The briefing may hold secrets, so it travels through the object store and not in Tune's saved configs.
-    trainable = tune.with_parameters(TrialTrainable, briefing=briefing)
+    trainable = tune.with_resources(
+        tune.with_parameters(TrialTrainable, briefing=briefing), dispatcher.capacity.placement()
+    )
+    trainable.__name__ = TrialTrainable.__name__  # which the dashboard shows
     try:
         with (
-            tempfile.TemporaryDirectory(prefix="tuner-tune-") as scratch,
+            tempfile.TemporaryDirectory(prefix="tuner-tune-", dir=briefing.variables.get("TUNER_SCRATCH")) as scratch,
             changed_environment(TUNE_SETTINGS),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
             tune.Tuner(
-                tune.with_resources(trainable, dispatcher.capacity.placement()),
+                trainable,
                 tune_config=tune.TuneConfig(search_alg=searcher, scheduler=scheduler, num_samples=-1),
                 run_config=tune.RunConfig(
                     name="slots",

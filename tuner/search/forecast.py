@@ -52,7 +52,7 @@ class Forecast:
         self._crashed: list[int] = []
         self._changes = self._fitted_at = 0
         self._is_stale = True
-        self._outlook: dict[int, tuple[float, float]] = {}
+        self._outlook: dict[int, float] = {}
         self.best = 0.0
 
     def _curve(self, trial: TrialRecord) -> Curve:
@@ -122,12 +122,12 @@ class Forecast:
                 self.process.fit(rows, values)
                 self._fitted_at = self._changes
             self.process.condition(rows, values, self._rows(unreported, [1.0] * len(unreported)))
-            means, sds = self.process.predict(self._rows(chosen, [1.0] * len(chosen)))
-        self._outlook = dict(zip(chosen, zip(means, sds, strict=True), strict=True))
+            means, _ = self.process.predict(self._rows(chosen, [1.0] * len(chosen)))
+        self._outlook = dict(zip(chosen, means, strict=True))
         self.best = float(means.max())
 
-    def outlook(self) -> dict[int, tuple[float, float]]:
-        """The mean and deviation of the final score of each trial in the model, on the model's own scale."""
+    def outlook(self) -> dict[int, float]:
+        """The expected final score of each trial in the model, on the model's own scale."""
         self._refresh()
         return self._outlook
 
@@ -136,9 +136,7 @@ class Forecast:
         known = list(self.outlook())
         features = self.encoding.features(points)
         with self._threads.limit(limits=1):
-            mean, sd = self.process.predict(
-                Rows(features, np.ones(len(points)), np.full(len(points), -1))
-            )
+            mean, sd = self.process.predict(Rows(features, np.ones(len(points)), np.full(len(points), -1)))
             gain = expected_gain(mean, BOLDNESS * sd, self.best)
             if crashed := self._crashed[-MOST_ROWS:]:
                 known += crashed

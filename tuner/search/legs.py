@@ -51,7 +51,7 @@ class Asker:
 
     def should_ask(self, evaluations: int, score: float, at: dict[str, float]) -> bool:
         search = self.search
-        rung = rungs_passed(search.halving, evaluations, at) if search.halving else 0
+        rung = rungs_passed(search, evaluations, at)
         is_new_rung, self.rung = rung > self.rung, max(rung, self.rung)
         is_on_target = search.target is not None and self.sign * score >= self.sign * search.target
         return is_new_rung or is_on_target or search.budget is not None

@@ -25,15 +25,15 @@ class Method:
 def build_method(spec: SearchFile, state: RunState, limits: Limits, retention: Retention, *, is_live: bool) -> Method:
     """SciPy and Optuna take a second to import, so only the methods that use them do."""
     search, space = spec.settings.search, spec.configs.space
-    ladder = Ladder(state, search.halving) if search.halving else None
+    ladder = Ladder(state, search) if search.halving else None
     if search.method == "auto":
         from tuner.search.auto import AutoSampler, Promoter
         from tuner.search.encoding import Encoding
         from tuner.search.forecast import Forecast
 
         forecast = Forecast(Encoding(space), state)
-        stopping = Pausing(state, Promoter(state, ladder, forecast), limits, retention) if ladder else Stopping(None)
-        return Method(AutoSampler(state, forecast, search.trials), stopping, forecast.observe)
+        stopping = Pausing(state, Promoter(ladder, forecast), limits, retention) if ladder else Stopping(None)
+        return Method(AutoSampler(state, forecast, limits), stopping, forecast.observe)
     if search.method in ("tpe", "gp"):
         from tuner.search.optuna_sampler import OptunaSampler
 

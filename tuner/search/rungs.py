@@ -11,15 +11,21 @@ from collections.abc import Mapping
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.spec.amounts import ROUNDING
-from tuner.spec.settings import Halving
+from tuner.spec.settings import Search
 
-EARLIEST = 1 / 81  # of the length, for the default first rung
+EARLIEST, LATEST_FIRST = 1 / 81, 1 / 5  # of the length, for the default first rung
 LATEST = 0.7  # past this share of the length, stopping saves too little
 
 
-def rungs_passed(halving: Halving, evaluations: int, at: Mapping[str, float]) -> int:
+def rungs_passed(search: Search, evaluations: int, at: Mapping[str, float]) -> int:
     """Zero also near the end of training, where there are no more rungs."""
-    position = halving.first.share(at) if halving.first else min(evaluations, at["progress"] / EARLIEST)
+    if not (halving := search.halving):
+        return 0
+    # A handful of trials needs few rungs to thin out, so `auto` judges them later, when more can be seen.
+    earliest = (
+        min(max(EARLIEST, 1 / search.trials), LATEST_FIRST) if search.method == "auto" and search.trials else EARLIEST
+    )
+    position = halving.first.share(at) if halving.first else min(evaluations, at["progress"] / earliest)
     if position < 1 - ROUNDING or at["progress"] > LATEST:
         return 0
     return 1 + int(math.log(position, halving.factor) + ROUNDING * 10)
@@ -28,8 +34,9 @@ def rungs_passed(halving: Halving, evaluations: int, at: Mapping[str, float]) ->
 class Ladder:
     """Each trial's score at each rung of its first repeat, signed so that higher is better."""
 
-    def __init__(self, state: RunState, halving: Halving) -> None:
-        self.state, self.halving = state, halving
+    def __init__(self, state: RunState, search: Search) -> None:
+        assert search.halving
+        self.state, self.search, self.halving = state, search, search.halving
         self._values: dict[int, list[float]] = defaultdict(list)  # sorted
         self._marks: dict[int, dict[int, float]] = defaultdict(dict)  # trial -> rung -> value
         self._read: dict[int, tuple[int, float | None]] = {}  # evaluations read, and the score that they give
@@ -48,7 +55,7 @@ class Ladder:
             if (score := evaluation["score"]) is None:
                 continue
             held = score if held is None or self.state.replaces(score, held) else held
-            rung = rungs_passed(self.halving, count, evaluation["at"])
+            rung = rungs_passed(self.search, count, evaluation["at"])
             if rung > max(marks, default=0):
                 marks[rung] = self.state.sign * held
                 insort(self._values[rung], marks[rung])

@@ -121,12 +121,14 @@ class Pausing(Stopping):
     def promotion(self, resting: Collection[TrialRecord], *, is_closing: bool) -> TrialRecord | None:
         if not resting:
             return None
-        ranked, leader = self.promoter.ranked(resting), self.leader
+        leader = self.leader
         if (finalists := self._finalists()) is not None:
-            return min((t for t in ranked if t.number in finalists), key=lambda t: t is not leader, default=None)
-        if is_closing and any(trial is leader for trial in ranked):
+            deserving = [trial for trial in resting if trial.number in finalists]
+        else:
+            deserving = [trial for trial in resting if self.promoter.deserves_more(trial, is_closing=is_closing)]
+        if (is_closing or finalists is not None) and any(trial is leader for trial in resting):
             return leader
-        return next(filter(self.promoter.deserves_more, ranked), None)
+        return self.promoter.ranked(deserving)[0] if deserving else None
 
     def surplus(self, resting: Collection[TrialRecord]) -> list[TrialRecord]:
         room, leader = int(max(0, self._room())), self.leader

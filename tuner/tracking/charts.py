@@ -79,7 +79,7 @@ def best_over_compute(state: RunState) -> Chart:
         for repeat in trial.repeats:
             before = 0.0
             for each in repeat.evaluations:
-                moments.append((each["n"], each["at"]["seconds"] - before, trial, each))
+                moments.append((each["time"], each["at"]["seconds"] - before, trial, each))
                 before = each["at"]["seconds"]
     spent, best, steps = 0.0, None, []
     for _, seconds, trial, each in sorted(moments, key=lambda moment: moment[0]):

@@ -117,6 +117,9 @@ class Feed:
             more_batches = rest / size
         return epochs * math.ceil(batches / loop.accumulate) + math.ceil(more_batches / loop.accumulate - 1e-9)
 
+    def close(self) -> None:
+        self._epoch = None
+
     def state_dict(self) -> dict[str, Any]:
         is_open, data = self._epoch is not None, self.session.task.train_data
         return {

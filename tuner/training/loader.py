@@ -222,6 +222,9 @@ class Loader:
         for (batch, size), is_last in islice(_marking_last(_drawn_apart(lambda: inner, seed, 1)), skip, None):
             yield Drawn(batch, size, is_last)
 
+    def close(self) -> None:
+        self._with_workers.clear()
+
     def state_dict(self) -> dict[str, int]:
         return {"passes_by_hand": self._passes_by_hand}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -61,6 +62,10 @@ class LegLoop:
 
     def run(self) -> Event:
         """Returns the event that ends the leg."""
+        with closing(self.session):
+            return self._run()
+
+    def _run(self) -> Event:
         session = self.session
         session.set_up()
         if self.leg.kind == "final":

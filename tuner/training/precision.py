@@ -1,4 +1,4 @@
-"""`loop.precision` and `loop.kernels`."""
+"""`loop.precision`, `loop.kernels` and `loop.compile`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,15 @@ def choose_kernels(loop: Loop) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if is_deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(is_deterministic)
+
+
+def compile_in_place(module: torch.nn.Module, loop: Loop) -> None:
+    """What `Module.compile` does, so that names stay. That method silently skips torch's own, such as Sequential."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return module._call_impl(*arguments, **options)
+
+    module._compiled_call_impl = torch.compile(call, mode=loop.compile if isinstance(loop.compile, str) else None)
 
 
 def autocast(loop: Loop, device: torch.device) -> AbstractContextManager[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from tuner.training.evaluation import evaluate_loss
 from tuner.training.feed import Feed
 from tuner.training.files import LegFiles
 from tuner.training.holdings import Holdings
+from tuner.training.loader import Loader
 from tuner.training.media import as_number, flattened_results
 from tuner.training.randomness import RandomStream, random_state, restore_random_state, seed_everything
 from tuner.training.ranks import Ranks
@@ -56,6 +58,7 @@ class Session:
         self.recorded_total_steps: int | None = None
         self.stop_reason: str | None = None
         self.registered: list[Any] = []
+        self.loaders: WeakSet[Loader] = WeakSet()
         self.frozen: list[nn.Module] = []
         self.snapshots: list[File] = list(leg.snapshots)
         self.is_snapshot_due = False
@@ -87,6 +90,12 @@ class Session:
         by_hand = any(overrides(task, method) for method in ("train_step", "start_epoch", "evaluate"))
         self.stepper.find_unscheduled(self.holdings, may_step_by_hand=by_hand)
         self._begin_schedules()
+
+    def close(self) -> None:
+        """Left to the garbage collector, each loader's worker would take five seconds to stop."""
+        self.feed.close()
+        for loader in list(self.loaders):
+            loader.close()
 
     def _begin_schedules(self) -> None:
         schedules = [each for each in self.registered if isinstance(each, Schedule)]

@@ -17,6 +17,7 @@ from tuner.spec.amounts import parse_amount
 from tuner.training.batches import Batches, on_device
 from tuner.training.loader import Loader
 from tuner.training.optimizers import build_optimizers, checked
+from tuner.training.precision import compile_in_place
 from tuner.training.randomness import RandomStream
 from tuner.training.schedules import ScheduleBlock
 from tuner.training.splitting import split
@@ -81,7 +82,7 @@ class Trial:
         if frozen:
             self._session.frozen.append(module.requires_grad_(False).eval())
         if loop.compile and not self.is_loading:
-            module.compile(mode=None if loop.compile is True else loop.compile)  # in place, so names stay
+            compile_in_place(module, loop)
         return module
 
     def loader(self, data: Any, *arguments: Any, **options: Any) -> Loader:
@@ -92,7 +93,9 @@ class Trial:
             return data
         template = data if isinstance(data, DataLoader) else DataLoader(data, *arguments, **options)
         session = self._session
-        return Loader(template, self.seed, session.ranks, self.device, lambda: session.task.training)
+        loader = Loader(template, self.seed, session.ranks, self.device, lambda: session.task.training)
+        session.loaders.add(loader)
+        return loader
 
     def split(
         self, data: Any, valid: float = 0.1, stratify: Any = None, groups: Any = None

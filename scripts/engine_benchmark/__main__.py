@@ -1,0 +1,122 @@
+"""python -m scripts.engine_benchmark [cold] [busy] [driver] [decisions] [commands]"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import tuner
+
+PROGRAMS = Path(sys.executable).parent
+SEARCH = {
+    "base": {"lr": 0.01, "step_seconds": 0},
+    "space": {"allocate|lr": {"loguniform": [1e-4, 0.1]}},
+    "objective": {"metric": "loss", "mode": "min"},
+}
+
+
+def write(task: str, **blocks: Any) -> list[str]:
+    shutil.rmtree("runs", ignore_errors=True)
+    Path("bench.json").write_text(json.dumps({**SEARCH, "task": f"tasks.py:{task}", **blocks}))
+    return [str(PROGRAMS / "tune-run"), "bench.json"]
+
+
+def seconds_of(*command: str | Path) -> float:
+    began = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def cold() -> None:
+    peer, ours = [], []
+    for _ in range(3):
+        peer.append(seconds_of(sys.executable, "plain_tune.py"))
+        ours.append(seconds_of(*write("Tiny", search={"trials": 16}, loop={"length": "10 epochs"})))
+    slow, fast = statistics.median(peer), statistics.median(ours)
+    print(f"16 short trials from cold, median of 3: Tune {slow:.1f} s, tuner {fast:.1f} s, {slow / fast:.2f}x")
+
+
+def busy() -> None:
+    """From when the last worker began until the first ran out of trials."""
+    for method, seconds, trials in (("random", 0.3, 100), ("auto", 0.3, 100), ("gp", 0.3, 100), ("random", 10, 8)):
+        blocks = {"loop": {"length": "10 steps", "evaluate_every": "1 step"}, "plateau": False}
+        search = {"method": method, "trials": trials, "halving": False}
+        seconds_of(*write("Timed", base={"lr": 0, "step_seconds": seconds / 10}, search=search, **blocks))
+        workers = []
+        for file in Path().glob("busy-*.txt"):
+            workers.append([tuple(map(float, line.split())) for line in file.read_text().splitlines()])
+            file.unlink()
+        start, end = max(steps[0][0] for steps in workers), min(steps[-1][1] for steps in workers)
+        shares = [sum(max(0, min(b, end) - max(a, start)) for a, b in steps) / (end - start) for steps in workers]
+        print(
+            f"trials of {seconds} s with 10 evaluations, {method}: slots busy {', '.join(f'{s:.1%}' for s in shares)}"
+        )
+
+
+def driver() -> None:
+    for method, trials in (("random", 1000), ("auto", 1000), ("random", 10_000)):
+        command = write("Timed", search={"method": method, "trials": trials}, loop={"length": "1 step"})
+        cpu, memory = 0.0, 0
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as running:
+            process = psutil.Process(running.pid)
+            while running.poll() is None:
+                with suppress(psutil.Error):
+                    cpu, memory = sum(process.cpu_times()[:2]), max(memory, process.memory_info().rss)
+                time.sleep(0.05)
+        assert running.returncode == 0
+        status = seconds_of(PROGRAMS / "tuner", "status", "runs/bench")
+        as_json = seconds_of(PROGRAMS / "tuner", "status", "runs/bench", "--json")
+        print(
+            f"{trials:,} empty trials, {method}: {1000 * cpu / trials:.1f} ms of driver CPU each, "
+            f"{memory / 1e6:.0f} MB; status {status:.2f} s, as JSON {as_json:.2f} s"
+        )
+
+
+def decisions() -> None:
+    """A decision is the answer to one evaluation, with the proposals and promotions that it leads to."""
+    space = {f"allocate|x{index}": {"uniform": [0, 1]} for index in range(7)}
+    for method in ("random", "auto"):
+        search = {"method": method, "trials": 2000}
+        write("Timed", base={key[9:]: 0 for key in space}, space=space, search=search, loop={"length": "27 epochs"})
+        began = time.process_time()
+        result = tuner.simulate(
+            "bench.json", lambda _, x, epoch: sum((v - 0.3) ** 2 for v in x.values()) + 1 / epoch, 256
+        )
+        rate = sum(len(trial["scores"]) for trial in result["trials"]) / (time.process_time() - began)
+        print(f"256 simulated workers, {method}: {rate:,.0f} decisions a second")
+
+
+def commands() -> None:
+    seconds_of(*write("Tiny", search={"trials": 16}, loop={"length": "10 epochs"}))
+    for arguments in (["--help"], ["check", "bench.json"], ["status", "runs/bench"]):
+        print(
+            f"tuner {arguments[0]}: {statistics.median(seconds_of(PROGRAMS / 'tuner', *arguments) for _ in range(5)):.2f} s"
+        )
+
+
+def main() -> None:
+    parts: dict[str, Callable[[], None]] = {each.__name__: each for each in (cold, busy, driver, decisions, commands)}
+    if not set(sys.argv[1:]) <= set(parts):
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("tasks.py", "plain_tune.py"):
+            shutil.copy(Path(__file__).with_name(name), folder)
+        os.chdir(folder)
+        for name in sys.argv[1:] or parts:
+            parts[name]()
+
+
+if __name__ == "__main__":
+    main()

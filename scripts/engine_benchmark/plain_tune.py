@@ -1,0 +1,34 @@
+"""The peer: the same sixteen trials as a Ray Tune script, with actor reuse and OptunaSearch, and defaults otherwise."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ray import tune
+from ray.tune.search.optuna import OptunaSearch
+
+
+def train(config: dict[str, Any]) -> None:
+    import torch
+    from tasks import tiny_problem
+
+    model, optimizer, data = tiny_problem(config["lr"])
+    for _ in range(10):
+        for x, y in torch.utils.data.DataLoader(data, batch_size=32, shuffle=True):
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+        with torch.no_grad():
+            tune.report({"loss": torch.nn.functional.mse_loss(model(data.tensors[0]), data.tensors[1]).item()})
+
+
+if __name__ == "__main__":
+    settings = tune.TuneConfig(metric="loss", mode="min", search_alg=OptunaSearch(), num_samples=16, reuse_actors=True)
+    results = tune.Tuner(
+        train,
+        param_space={"lr": tune.loguniform(1e-4, 0.1)},
+        tune_config=settings,
+        run_config=tune.RunConfig(storage_path=os.path.abspath("ray_results")),
+    ).fit()
+    assert len(results) == 16 and not results.errors

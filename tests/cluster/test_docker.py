@@ -1,0 +1,129 @@
+"""The files in docker/, checked without a Docker engine."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+
+import jsonschema
+import kubernetes_validate
+import psutil
+import pytest
+import yaml
+
+from tests.support import ROOT, free_port, is_alive, wait_for
+
+DOCKER = ROOT / "docker"
+RAY_JOB = yaml.safe_load((DOCKER / "rayjob.yaml").read_text())
+
+
+def only(required, **properties):
+    return {"type": "object", "properties": properties, "required": required.split(), "additionalProperties": False}
+
+
+TEXT, WHOLE, SWITCH = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+GROUP = {"rayStartParams": {"additionalProperties": TEXT}, "template": {"type": "object"}}
+# The part of KubeRay's API that the file uses. The pods are checked against Kubernetes' own schema.
+RAY_JOB_SPEC = only(
+    "entrypoint rayClusterSpec",
+    entrypoint=TEXT,
+    runtimeEnvYAML=TEXT,
+    shutdownAfterJobFinishes=SWITCH,
+    backoffLimit=WHOLE,
+    rayClusterSpec=only(
+        "headGroupSpec authOptions",
+        rayVersion=TEXT,
+        authOptions=only("mode", mode={"const": "token"}),
+        enableInTreeAutoscaling=SWITCH,
+        headGroupSpec=only("template", **GROUP),
+        workerGroupSpecs={
+            "items": only(
+                "groupName template", groupName=TEXT, replicas=WHOLE, minReplicas=WHOLE, maxReplicas=WHOLE, **GROUP
+            )
+        },
+    ),
+)
+
+
+@pytest.fixture(scope="module")
+def services():
+    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    if not shutil.which(program[0]) or subprocess.run([*program, "version"], capture_output=True).returncode:
+        pytest.skip("needs Docker Compose")
+    command = [
+        *program,
+        "-f",
+        "compose.yaml",
+        "-f",
+        "compose.gpu.yaml",
+        "--profile",
+        "monitoring",
+        "config",
+        "--format",
+        "json",
+    ]
+    assert subprocess.run(command, cwd=DOCKER, capture_output=True).returncode, "it must not start without a token"
+    return json.loads(subprocess.check_output(command, cwd=DOCKER, env=os.environ | {"RAY_AUTH_TOKEN": "x"}))[
+        "services"
+    ]
+
+
+def test_the_dockerfile():
+    subprocess.run(["hadolint", DOCKER / "Dockerfile"], check=True)
+    assert re.findall(r"(?m)^USER (.*)", (DOCKER / "Dockerfile").read_text()) == ["1000"]
+
+
+def test_the_ray_job():
+    jsonschema.validate(RAY_JOB["spec"], RAY_JOB_SPEC)
+    cluster = RAY_JOB["spec"]["rayClusterSpec"]
+    assert f"ray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "node"}, **group["template"]}
+        kubernetes_validate.validate(pod, "1.32", strict=True)
+
+
+def test_compose_publishes_on_loopback_alone(services):
+    assert [port["host_ip"] for service in services.values() for port in service.get("ports", ())] == ["127.0.0.1"] * 2
+    assert all(
+        os.path.exists(volume["source"]) for name in ("prometheus", "grafana") for volume in services[name]["volumes"]
+    )
+
+
+def test_their_commands_make_a_cluster_that_runs_the_job(services, project, tmp_path):
+    ports = {usual: str(free_port()) for usual in ("6379", "8265", "8080")}
+    here = {
+        **ports,
+        "0.0.0.0": "127.0.0.1",
+        "head:": "127.0.0.1:",
+        "/runs": str(tmp_path / "runs"),
+        "/home/tuner": str(ROOT),
+    }
+
+    def local(words):
+        return [re.sub("|".join(map(re.escape, here)), lambda match: here[match[0]], word) for word in words]
+
+    quiet = {
+        "env": services["head"]["environment"] | {"RAY_AUTH_TOKEN": "7" * 64},
+        "stdout": subprocess.DEVNULL,
+        "stderr": subprocess.DEVNULL,
+    }
+    own_port = "--dashboard-agent-listen-port=0"  # in containers, each node has the usual one to itself
+    nodes = [project.start(*local(services["head"]["command"]), own_port, **quiet)]
+    try:
+        wait_for(lambda: project.start(*local(services["head"]["healthcheck"]["test"][1:]), **quiet).wait() == 0)
+        nodes.append(project.start(*local(services["worker"]["command"]), own_port, **quiet))
+        address = f"http://127.0.0.1:{ports['8265']}"
+        wait_for(lambda: project.start("ray", "job", "list", "--address", address, **quiet).wait() == 0)
+        job = [*local(shlex.split(RAY_JOB["spec"]["entrypoint"])), "search.trials=2", "loop.length=2 epochs"]
+        shown = project.call("ray", "job", "submit", "--address", address, "--", *job, env=quiet["env"])
+        assert "Best: trial" in shown.stdout
+    finally:
+        family = [each for node in nodes for each in psutil.Process(node.pid).children(recursive=True)]
+        for node in reversed(nodes):
+            node.send_signal(signal.SIGTERM)
+            node.wait(60)
+        for process in filter(is_alive, family):
+            process.kill()

@@ -1,0 +1,113 @@
+"""With no address: Ray starts inside the command."""
+
+import ipaddress
+import os
+import re
+import signal
+import socket
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support import NOISY, is_alive, outcomes, runs_of, wait_for
+
+
+def listening_addresses(processes):
+    found = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            found |= {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+    return {getattr(address, "ipv4_mapped", None) or address for address in map(ipaddress.ip_address, found)}
+
+
+def test_the_starter_project_runs_quietly_and_leaves_nothing_behind(project):
+    project.call("tuner", "init", "mine")
+    process = project.start("tune-run", "mine/search.yaml", "search.trials=6", "--no-dashboard")
+    family = set()
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family |= set(psutil.Process(process.pid).children(recursive=True))
+        with suppress(Exception):
+            process.wait(0.3)
+    shown = project.finish(process)
+    assert len(family) > 4 and not any(map(is_alive, family))
+    assert shown.stderr == "" and "\x1b" not in shown.stdout and not re.search(r"(?i)\bray|dashboard", shown.stdout)
+    assert "allocate|width      -> model.width" in shown.stdout
+    assert shown.stdout.endswith('tuner.load_best("mine/runs/mine")\n')
+    assert project.json("best", "mine/runs/mine")["score"] > 0.9
+    assert (project.folder / "mine/runs/mine/report.html").exists()
+
+
+def test_a_killed_driver_leaves_no_process_or_lock_and_loses_nothing(project):
+    project.write(NOISY, base={"sleep": 0.05, "loader_workers": 1}, loop={"checkpoint_every": "4 steps"})
+    process = project.start("tune-run", "search.yaml", "--no-dashboard")
+    project.wait_for_scores(2)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    psutil.wait_procs(family, 15)
+    assert [each.cmdline() for each in family if is_alive(each)] == []
+    status = project.status()
+    assert status["state"] == "interrupted" and "running" not in [trial["state"] for trial in status["trials"]]
+    assert outcomes(project.inline().status()) == outcomes(
+        project.inline(("name", "alone"), ("base.sleep", 0)).status()
+    )
+
+
+def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser):
+    runs = [{"name": "brief"}, {"name": "lasting", "allocate|sleep": 0.2, "allocate|fault_step": 3}]
+    project.write(runs=runs, loop={"length": "500 epochs"}, search={"concurrency": 1}, name="watched")
+    project.run = project.run.with_name("watched")
+    with suppress(OSError), socket.create_server(("127.0.0.1", 8265)):  # the usual port is taken
+        process = project.start("tune-run", "search.yaml")
+        address = next(match[0] for line in process.stdout if (match := re.search(r"http://\S+", line)))
+    project.wait_for_scores(502)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert all(each.is_loopback for each in listening_addresses(family))
+    token = project.call("ray", "get-auth-token").stdout.strip()
+
+    page = browser.new_page(viewport={"width": 1400, "height": 1600})
+    page.goto(f"{address}/#/jobs")
+    page.get_by_role("dialog").locator("input").fill(token)
+    page.keyboard.press("Enter")
+    page.get_by_text("watched").first.wait_for()
+    page.get_by_role("link", name="01000000").first.click()
+    page.get_by_text("Task Table").click()
+    page.get_by_role("row").filter(has_text="trial 1 (lasting)").filter(has_text="RUNNING").first.wait_for()
+    page.close()
+
+    session = next(
+        Path(argument.partition("=")[2])
+        for each in family
+        if is_alive(each)
+        for argument in each.cmdline()
+        if argument.startswith("--session_dir=")
+    )
+    assert any("[trial 1] setting up trial 1" in log.read_text() for log in session.glob("logs/worker-*.out"))
+    target = re.search(
+        r"127\.0\.0\.1:\d+",
+        wait_for(lambda: next(session.parent.glob("prom_metrics_service_discovery.json"), None)).read_text(),
+    )[0]
+    request = urllib.request.Request(f"http://{target}/metrics", headers={"Authorization": f"Bearer {token}"})
+
+    def gauges():
+        text = urllib.request.urlopen(request).read().decode()
+        return re.search(r'ray_tuner_trials\{.*search="watched".*state="completed".*\} 1', text) and text
+
+    exported = wait_for(gauges, 40)
+    assert all(f"ray_tuner_{name}{{" in exported for name in ("best_score", "examples_per_second", "busy_slots_share"))
+
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
+    assert "tune-run search.yaml" in project.finish(process, 130).stderr
+    assert list(project.run.glob("trials/0001/checkpoint-*/state.pt"))
+
+
+def test_a_request_that_no_node_can_meet_is_refused(project):
+    project.write(runs=runs_of({}), resources={"cpu": 4096})
+    error = project.call("tune-run", "search.yaml", "--no-dashboard", code=2).stderr
+    assert re.search(
+        r"search.yaml:\d+: resources: a trial asks for 4096 CPU and \d GPU, and the cluster has 1 node with \d+ CPU",
+        error,
+    )
+    assert not project.run.exists()
