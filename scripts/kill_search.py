@@ -85,9 +85,7 @@ def main() -> None:
     lost, repeated = len(expected.keys() - found.keys()), len(disturbed["trials"]) - len(found)
     changed = sum(found[lr] != expected.get(lr) for lr in found)
     print(f"{done['driver']} kills of the driver and {done['worker']} of a worker, in {len(expected)} trials:")
-    print(
-        f"{lost} trials lost, {repeated} repeated, {changed} with changed scores, {len(disturbed['damage'])} damaged lines"
-    )
+    print(f"{lost} lost, {repeated} repeated, {changed} with changed scores, {len(disturbed['damage'])} damaged")
     sys.exit(bool(lost or repeated or changed or disturbed["damage"]))
 
 

@@ -65,9 +65,7 @@ def main() -> None:
             times[name].append((time.perf_counter() - began) / UPDATES)
     own = statistics.median(next(iter(times.values())))
     for name, each in times.items():
-        print(
-            f"{name}: {statistics.median(each) * 1e6:.0f} us an update; tuner takes {own / statistics.median(each):.2f}x that"
-        )
+        print(f"{name}: {statistics.median(each) * 1e6:.0f} us; tuner {own / statistics.median(each):.2f}x")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,8 @@ def test_a_moved_run_opens_without_its_project_or_ray(project, tmp_path):
     moved = shutil.move(project.run, tmp_path / "moved [1]")
     shutil.rmtree(project.folder)
     project.folder.mkdir()
-    script = f"import sys, tuner; t = tuner.load_best({str(moved)!r}); print(t.evaluate(t.trial)['loss'], 'ray' in sys.modules)"
+    script = f"import sys, tuner; t = tuner.load_best({str(moved)!r})"
+    script += "; print(t.evaluate(t.trial)['loss'], 'ray' in sys.modules)"
     assert project.call("python", "-c", script).stdout.split() == [str(score), "False"]
     assert project.json("best", moved)["checkpoint"].startswith(str(moved))
 
@@ -171,7 +172,8 @@ def test_auto_pauses_for_real_and_resumes_exactly(project):
 def test_auto_does_not_pause_where_setup_costs_more_than_it_saves(project):
     (project.folder / "slow.py").write_text(
         "import time\nfrom scripted import Scripted\n"
-        "class Slow(Scripted):\n    def setup(self, *arguments):\n        time.sleep(0.3)\n        super().setup(*arguments)\n"
+        "class Slow(Scripted):\n    def setup(self, *arguments):\n"
+        "        time.sleep(0.3)\n        super().setup(*arguments)\n"
     )
     run = project.write(
         task="slow.py:Slow", space={"allocate|x": {"uniform": [0, 1]}}, search={"method": "auto", "trials": 5}

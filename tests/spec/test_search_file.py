@@ -104,7 +104,8 @@ def test_paths_follow_the_file_or_the_working_directory(load, project, tmp_path,
 
 def test_constraints_take_paths_or_keys_of_the_space(load):
     spec = load(
-        f"{BASE}space: {{allocate|width: {{int: [1, 99]}}}}\nconstraints: ['width % 7 == 0 and model.layers.0.width > 1e1']"
+        f"{BASE}space: {{allocate|width: {{int: [1, 99]}}}}\n"
+        "constraints: ['width % 7 == 0 and model.layers.0.width > 1e1']"
     )
     assert {sample.params["width"] for sample in samples(spec, 99)} == set(range(14, 99, 7))
 
@@ -151,6 +152,7 @@ def test_runs_keep_the_base_and_may_leave_the_space(load):
         ("base: bsae.yaml", "cannot read"),
         ("loop: {length: 20}", "loop.length: expected a positive number with a unit"),
         ("loop: {lenght: 2 epochs}", "Did you mean 'length'?"),
+        ("```", "Markdown code fence"),
         ("name: ../elsewhere", "cannot name a folder"),
         ("repeats: {folds: 2, seeds: 2}", "Keep one"),
         ("resources: {gpu: 1.5}", "a fraction below 1"),

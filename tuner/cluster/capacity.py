@@ -16,14 +16,14 @@ def _nodes() -> list[dict[str, float]]:
 
 
 def _can_grow() -> bool:
-    """Only an autoscaler with a provider has node types that it may add. Ray has no public way to ask."""
+    """An autoscaler's provider gives each node an instance id. Ray has no public way to ask."""
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
     try:
         state = get_cluster_resource_state(vars(ray._private.worker.global_worker)["gcs_client"])
     except (KeyError, ray.exceptions.RayError):
         return False
-    return any(node.instance_id and node.ray_node_type_name for node in state.node_states)
+    return any(node.instance_id for node in state.node_states)
 
 
 def _described(cpu: float, gpu: float) -> str:

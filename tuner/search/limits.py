@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
+from tuner.record.wording import counted
 from tuner.spec.amounts import ROUNDING, Amount, parse_amount
 from tuner.spec.settings import Search
 
@@ -88,27 +89,41 @@ class Limits:
         if not self.search.timeout or not leader.progress:
             return False
         whole_seconds = 1.2 * sum(leg["until"] - leg["since"] for leg in leader.legs) / leader.progress
-        return self.seconds_left <= min(whole_seconds, 0.9 * self.search.timeout.value)
+        timeout = self.search.timeout.value
+        return self.seconds_left <= (whole_seconds if whole_seconds < 0.9 * timeout else timeout / 2)
 
-    def affordable(self, ranked: Collection[TrialRecord], leader: TrialRecord | None) -> set[int]:
+    def affordable(self, ranked: Collection[TrialRecord], leader: TrialRecord | None, slots: int) -> set[int]:
         """Those of `ranked` that can all be trained to their end, taken in order. The leader goes on in any case."""
-        chosen, left = set(), self.budget_left
+        chosen: set[int] = set()
+        left = self.budget_left
+        # If not even the leader can finish in time, the other slots may as well train its rivals.
+        is_hopeless = leader is not None and self.seconds_to_finish(leader) > self.seconds_left
         for trial in ranked:
             need = self.still_needs(trial, self.search.budget.unit) if self.search.budget else 0
-            fits = need <= left + ROUNDING and self.seconds_to_finish(trial) <= self.seconds_left
-            if fits or trial is leader:
+            has_time = len(chosen) < slots if is_hopeless else self.seconds_to_finish(trial) <= self.seconds_left
+            if (has_time and need <= left + ROUNDING) or trial is leader:
                 chosen.add(trial.number)
                 left -= need
         return chosen
 
+    def shares_used(self) -> dict[str, float]:
+        search, shares = self.search, {}
+        if search.trials:
+            shares["trials"] = (len(self.state.trials) - self.state.counts["running"] / 2) / search.trials
+        if search.budget:
+            shares["budget"] = 1 - self.budget_left / search.budget.value
+        if search.timeout:
+            shares["timeout"] = 1 - self.seconds_left / search.timeout.value
+        return shares
+
     def share_used(self) -> float | None:
         """How far the search is, by whichever limit is nearest. None with only a target."""
-        search, shares = self.search, []
-        if search.trials:
-            unfinished = self.state.counts["running"]
-            shares.append((len(self.state.trials) - unfinished / 2) / search.trials)
-        if search.budget:
-            shares.append(1 - self.budget_left / search.budget.value)
-        if search.timeout:
-            shares.append(1 - self.seconds_left / search.timeout.value)
-        return min(1.0, max(shares)) if shares else None
+        return min(1.0, max(shares.values())) if (shares := self.shares_used()) else None
+
+    def nearest(self) -> str:
+        """The limit that ended the search. `auto` may leave a remainder that is too small to finish a trial."""
+        shares = self.shares_used()
+        if self.trials_left <= 0 and shares.get("budget", 0) < 1:
+            return f"the limit of {counted(len(self.state.trials), 'trial')}"
+        limit = max(shares.keys() - {"trials"}, key=shares.__getitem__)
+        return f"the {limit} of {getattr(self.search, limit)}"

@@ -81,19 +81,11 @@ class Planner:
             return self.halted
         if self.state.winner() is None and self.state.counts["failed"] + self.state.counts["diverged"]:
             return {"event": "end", "state": "failed", "reason": "no trial gave a score"}
-        if reason := self.limits.reason_to_stop_now():
-            pass
-        elif self.proposer.is_exhausted:
-            reason = (
-                "every run is done"
-                if self.search.method == "queue"
-                else "the space is exhausted: every config was tried"
-            )
-        elif self.limits.trials_left <= 0:
-            reason = f"reached the limit of {self.search.trials} trials"
-        else:
-            limit = "budget" if self.search.budget and self.limits.budget_left < self.search.budget.value else "timeout"
-            reason = f"reached the {limit} of {getattr(self.search, limit)}"
+        reason = self.limits.reason_to_stop_now()
+        if not reason and self.proposer.is_exhausted and not self._waiting:
+            is_queue = self.search.method == "queue"
+            reason = "every run is done" if is_queue else "the space is exhausted, so every config has been tried"
+        reason = reason or f"reached {self.limits.nearest()}"
         if self.state.winner() is None:
             return {"event": "end", "state": "failed", "reason": f"{reason} before any trial gave a score"}
         return {"event": "end", "state": "completed", "reason": reason}

@@ -91,7 +91,7 @@ class Pausing(Stopping):
         if not self.limits.is_endgame(leader, self.retention.slots):
             return None
         ranked = sorted(self.promoter.ranked(self._open.values()), key=lambda trial: trial is not leader)
-        return self.limits.affordable(ranked, leader)
+        return self.limits.affordable(ranked, leader, self.retention.slots)
 
     def _room(self) -> float:
         return min(max(FEWEST_PAUSES, 4 * self.retention.slots), self.retention.room_for_pauses())

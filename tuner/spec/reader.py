@@ -188,6 +188,10 @@ def _syntax_fault(error: yaml.YAMLError, text: str, source: str) -> Fault:
         mend = f"It is nested past the limit of {DEEPEST} levels. Flatten it."
     elif "\t" in written:
         mend = "This line has a tab: indent with spaces."
+    elif written.startswith("```"):
+        mend = "This line is a Markdown code fence: remove it."
+    elif "\N{NO-BREAK SPACE}" in "".join(text.splitlines()[max(0, number - 1) : number + 1]):
+        mend = "There is a no-break space on this line or the one before: type an ordinary space there."
     elif "${" in written:
         mend = "Inside { } or [ ], put quotes around a value that holds ${...}."
     if error.context_mark and error.context_mark.line != number:

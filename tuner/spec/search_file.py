@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,8 +75,10 @@ def _name(document: Document, file: Path) -> str:
     name = default if name is None else str(name) if type(name) in (int, float) else name
     if not isinstance(name, str) or name.strip() in ("", ".", "..") or re.search(r"[/\\\x00-\x1f]", name):
         document.fault(("name",), f"{name!r} cannot name a folder. Use text without slashes, like `name: first-try`.")
-    elif len(os.fsencode(name)) > 200:
+    elif len(encoded := name.encode(sys.getfilesystemencoding(), "ignore")) > 200:
         document.fault(("name",), "this is too long to name a folder. Keep it within 200 bytes.")
+    elif os.fsdecode(encoded) != name and name != default:
+        document.fault(("name",), "this locale cannot write it as a folder's name. Use ASCII, or set PYTHONUTF8=1.")
     return str(name)
 
 

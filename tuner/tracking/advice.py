@@ -30,8 +30,8 @@ def _at_an_edge(state: RunState, parameter: Parameter) -> Iterator[str]:
         is_on_it = all(parameter.values[index] == end for index in leaders)
         if (is_on_it or distances.max() <= width) and end not in (0, "0"):
             yield (
-                f"The {LEADERS} best trials have {parameter.label} at the {side} edge of its range ({value_text(end)}). "
-                "Better values may lie beyond it: widen the range in a new search."
+                f"The {LEADERS} best trials have {parameter.label} at the {side} edge of its range "
+                f"({value_text(end)}). Better values may lie beyond it: widen the range in a new search."
             )
 
 

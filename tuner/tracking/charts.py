@@ -13,7 +13,7 @@ import numpy as np
 from tuner.record.state import RunState
 from tuner.record.trials import CRASHED, STATES, TrialRecord
 from tuner.record.wording import one_line, score_text, value_text
-from tuner.tracking.analysis import FINISHED, Parameter
+from tuner.tracking.analysis import Parameter
 
 Chart = dict[str, Any]
 MOST_POINTS = 60  # of one curve
@@ -147,7 +147,7 @@ def timeline(state: RunState) -> Chart:
         pattern = {"shape": {"pruned": "/", "plateaued": ".", "diverged": "x", "failed": "+"}.get(name, ""), "size": 5}
         data.append(
             {
-                **{"type": "bar", "orientation": "h", "name": name, "hoverinfo": "text", "width": 0.7},
+                "type": "bar", "orientation": "h", "name": name, "hoverinfo": "text", "width": 0.7,
                 "base": [round(leg["since"], 3) for _, leg in legs],
                 "x": [round(leg["until"] - leg["since"], 3) for _, leg in legs],
                 "y": [leg["slot"] for _, leg in legs],
@@ -307,6 +307,6 @@ def parallel_coordinates(state: RunState, parameters: list[Parameter], rates: di
 
 
 def compute_saved(state: RunState) -> tuple[float, float]:
-    """Seconds trained, and an estimate of the further seconds that the trials which were stopped early would have taken."""
-    stopped = [trial for trial in state.trials.values() if trial.state in ("pruned", FINISHED[1]) and trial.progress]
+    """Seconds trained, and an estimate of what finishing the trials that were stopped early would have added."""
+    stopped = [trial for trial in state.trials.values() if trial.state in ("pruned", "plateaued") and trial.progress]
     return state.spent["seconds"], sum(trial.spent("seconds") * (1 / trial.progress - 1) for trial in stopped)

@@ -80,7 +80,7 @@ def sync_run(run: Run) -> str:
     if not (waiting := unsent(run.store)):
         return "Comet has all of this run already."
     if not has_key():
-        return f"{NO_KEY}, so nothing was sent. The whole run is in {counted(waiting, 'archive')} in {run.store.address(FOLDER)}."
+        return f"{NO_KEY}, so nothing was sent. Waiting in {run.store.address(FOLDER)}: {counted(waiting, 'archive')}."
     if failure := upload(run.store):
         raise SearchFailed(
             f"Comet lacks {counted(unsent(run.store), 'archive')} of this run: {failure}. Run `tuner sync` again later."

@@ -1,0 +1,49 @@
+import json
+from importlib.resources import files
+
+import psutil
+import yaml
+
+from tests.support import free_port, is_alive, wait_for
+
+HEAD_ID = "f" * 51 + "00000"  # what Ray's local pretend provider calls its head
+
+
+def test_on_an_autoscaling_cluster_a_request_waits_for_a_node_and_says_so(project):
+    port = free_port()
+    sizes = {"head": {"CPU": 0}, "large": {"CPU": 3, "GPU": 1, "object_store_memory": 10**8}}
+    config = yaml.safe_load((files("ray") / "autoscaler/_private/fake_multi_node/example.yaml").read_text())
+    config["provider"] |= {"launch_multiple": True, "head_node_id": HEAD_ID}
+    config["head_node_type"] = "head"
+    config["available_node_types"] = {
+        name: {"resources": size, "node_config": {}, "max_workers": int(name != "head")} for name, size in sizes.items()
+    }
+    (project.folder / ".cluster.yaml").write_text(json.dumps(config))
+    environment = {"RAY_AUTH_TOKEN": "5" * 64, "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    own = {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID, "RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_enable_autoscaler_v2": "1"}
+    options = [
+        "--head",
+        "--block",
+        f"--port={port}",
+        "--num-cpus=0",
+        "--include-dashboard=false",
+        "--object-store-memory=100000000",
+    ]
+    head = project.start(
+        "ray",
+        "start",
+        *options,
+        "--autoscaling-config=.cluster.yaml",
+        env=environment | own | {"PYTHONUNBUFFERED": "1"},
+    )
+    try:
+        assert any("block forever" in line for line in head.stdout), head.stderr.read()
+        project.write(runs=[{}], resources={"cpu": 3, "gpu": 1})
+        shown = project.call("tune-run", "search.yaml", "--address", f"127.0.0.1:{port}", env=environment)
+        assert "Waiting for the autoscaler to add a node: a trial asks for 3 CPU and 1 GPU" in shown.stderr
+        assert project.status()["state"] == "completed"
+    finally:
+        family = [psutil.Process(head.pid), *psutil.Process(head.pid).children(recursive=True)]
+        for process in filter(is_alive, family):
+            process.kill()
+        wait_for(lambda: not any(map(is_alive, family)))
