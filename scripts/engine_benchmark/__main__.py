@@ -60,7 +60,6 @@ def busy() -> None:
             file.unlink()
         start, end = max(steps[0][0] for steps in workers), min(steps[-1][1] for steps in workers)
         shares = [sum(max(0, min(b, end) - max(a, start)) for a, b in steps) / (end - start) for steps in workers]
-        busy = ", ".join(f"{share:.1%}" for share in shares)
         print(f"trials of {seconds} s, {method}: slots busy", *(f"{share:.1%}" for share in shares))
 
 

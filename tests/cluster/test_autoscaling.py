@@ -1,8 +1,6 @@
 import json
-from importlib.resources import files
 
 import psutil
-import yaml
 
 from tests.support import free_port, is_alive, wait_for
 
@@ -12,15 +10,27 @@ HEAD_ID = "f" * 51 + "00000"  # what Ray's local pretend provider calls its head
 def test_on_an_autoscaling_cluster_a_request_waits_for_a_node_and_says_so(project):
     port = free_port()
     sizes = {"head": {"CPU": 0}, "large": {"CPU": 3, "GPU": 1, "object_store_memory": 10**8}}
-    config = yaml.safe_load((files("ray") / "autoscaler/_private/fake_multi_node/example.yaml").read_text())
-    config["provider"] |= {"launch_multiple": True, "head_node_id": HEAD_ID}
-    config["head_node_type"] = "head"
-    config["available_node_types"] = {
-        name: {"resources": size, "node_config": {}, "max_workers": int(name != "head")} for name, size in sizes.items()
+    switches = ("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple")
+    stages = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    config = {
+        "cluster_name": "pretend",
+        "provider": {"type": "fake_multinode", "head_node_id": HEAD_ID, **dict.fromkeys(switches, True)},
+        "head_node_type": "head",
+        "available_node_types": {
+            name: {"resources": size, "node_config": {}, "max_workers": int(name != "head")}
+            for name, size in sizes.items()
+        },
+        "max_workers": 1,
+        **{key: {} for key in ("auth", "docker", "file_mounts")},
+        **{key: [] for key in ("cluster_synced_files", *(f"{stage}_commands" for stage in stages))},
     }
     (project.folder / ".cluster.yaml").write_text(json.dumps(config))
     environment = {"RAY_AUTH_TOKEN": "5" * 64, "RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-    own = {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID, "RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_enable_autoscaler_v2": "1"}
+    own = {
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID,
+        "RAY_CLOUD_INSTANCE_ID": HEAD_ID,
+        "RAY_enable_autoscaler_v2": "1",
+    }
     options = [
         "--head",
         "--block",

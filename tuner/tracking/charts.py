@@ -147,7 +147,11 @@ def timeline(state: RunState) -> Chart:
         pattern = {"shape": {"pruned": "/", "plateaued": ".", "diverged": "x", "failed": "+"}.get(name, ""), "size": 5}
         data.append(
             {
-                "type": "bar", "orientation": "h", "name": name, "hoverinfo": "text", "width": 0.7,
+                "type": "bar",
+                "orientation": "h",
+                "name": name,
+                "hoverinfo": "text",
+                "width": 0.7,
                 "base": [round(leg["since"], 3) for _, leg in legs],
                 "x": [round(leg["until"] - leg["since"], 3) for _, leg in legs],
                 "y": [leg["slot"] for _, leg in legs],
