@@ -99,9 +99,8 @@ def decisions() -> None:
 def commands() -> None:
     seconds_of(*write("Tiny", search={"trials": 16}, loop={"length": "10 epochs"}))
     for arguments in (["--help"], ["check", "bench.json"], ["status", "runs/bench"]):
-        print(
-            f"tuner {arguments[0]}: {statistics.median(seconds_of(PROGRAMS / 'tuner', *arguments) for _ in range(5)):.2f} s"
-        )
+        seconds = statistics.median(seconds_of(PROGRAMS / "tuner", *arguments) for _ in range(5))
+        print(f"tuner {arguments[0]}: {seconds:.2f} s")
 
 
 def main() -> None:

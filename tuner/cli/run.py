@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shlex
 import sys
@@ -143,7 +144,10 @@ def command(
 
 
 def main() -> None:
-    app(prog_name="tune-run")
+    try:
+        app(prog_name="tune-run")
+    finally:
+        gc.freeze()  # or Python spends half a second collecting Ray's and pandas's modules on its way out
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
 import tuner
 from tuner.cluster.janitor import cleared_afterwards
 from tuner.cluster.provenance import JOB_ORIGIN
@@ -30,6 +32,8 @@ TOKEN_MEND = "Set RAY_AUTH_TOKEN to the cluster's token (`ray get-auth-token` pr
 # Ray reads these when it is imported.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1", "RAY_DEDUP_LOGS": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Tune's actors cannot use the workers that Ray starts in advance, and `ray.init` would wait for them.
+_NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 @dataclass(frozen=True)
@@ -90,13 +94,22 @@ def _home_without_probes(scratch: Path) -> Iterator[None]:
         yield
 
 
+def _end_dashboard(session: str) -> None:
+    """`ray.shutdown` would wait a second for it in vain, and then kill it."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            command = " ".join(child.cmdline())
+            if "dashboard.py" in command and session in command:
+                child.kill()
+
+
 def _start(spec: SearchFile, stack: ExitStack, options: dict[str, Any]) -> Connection:
     import ray
 
     scratch, home = tempfile.mkdtemp(prefix="tuner-ray-"), str(Path.home())
     ray_is_up = stack.enter_context(cleared_afterwards(scratch))
     stack.callback(ray.shutdown)
-    with _home_without_probes(Path(scratch)), changed_environment(_QUIET | _LOOPBACK):
+    with _home_without_probes(Path(scratch)), changed_environment(_QUIET | _LOOPBACK | _NO_SPARE_WORKERS):
         context = ray.init(
             "local",
             include_dashboard=spec.settings.tracking.dashboard,
@@ -106,6 +119,7 @@ def _start(spec: SearchFile, stack: ExitStack, options: dict[str, Any]) -> Conne
             **options,
         )
     ray_is_up()
+    stack.callback(_end_dashboard, context.address_info["session_dir"])
     dashboard = context.dashboard_url if spec.settings.tracking.dashboard else None
     return Connection(True, dashboard, {"HOME": home, "TUNER_SCRATCH": scratch})
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import ndtr, ndtri
-from scipy.stats import rankdata
 from threadpoolctl import ThreadpoolController
 
 from tuner.record.state import RunState
@@ -33,7 +32,9 @@ def warped(scores: np.ndarray) -> np.ndarray:
     clipped = np.maximum(scores, np.quantile(finite, FLOOR)) if len(finite) else np.zeros(len(scores))
     clipped = clipped / (np.abs(clipped).max() or 1)
     by_value = (clipped - clipped.mean()) / (clipped.std() or 1)
-    return np.asarray(RANK_SHARE * ndtri((rankdata(scores) - 0.5) / len(scores)) + (1 - RANK_SHARE) * by_value)
+    ordered = np.sort(scores)  # scipy.stats would rank them too, but takes a second to import
+    places = (ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")) / (2 * len(scores))
+    return np.asarray(RANK_SHARE * ndtri(places) + (1 - RANK_SHARE) * by_value)
 
 
 def expected_gain(mean: np.ndarray, sd: np.ndarray, best: float) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
@@ -14,6 +15,7 @@ MARK = "\n--- the import failed ---\n"
 
 
 def main(task: str, root: str, folder: str, *package_folders: str) -> None:
+    gc.disable()  # collections find nothing in an import, and take a fifth of its time
     os.chdir(folder)
     try:
         TaskCode(task, Path(root), Path(folder), tuple(map(Path, package_folders))).load()
