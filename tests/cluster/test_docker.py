@@ -17,6 +17,14 @@ import yaml
 from tests.support import ROOT, free_port, is_alive, wait_for
 
 DOCKER = ROOT / "docker"
+# `ray start` refuses to join a cluster under the setting that keeps this suite on loopback.
+RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
+main()
+"""
 RAY_JOB = yaml.safe_load((DOCKER / "rayjob.yaml").read_text())
 
 
@@ -114,9 +122,14 @@ def test_their_commands_make_a_cluster_that_runs_the_job(services, project, tmp_
     nodes = [project.start(*local(services["head"]["command"]), own_port, **quiet)]
     try:
         wait_for(lambda: project.start(*local(services["head"]["healthcheck"]["test"][1:]), **quiet).wait() == 0)
-        nodes.append(project.start(*local(services["worker"]["command"]), own_port, **quiet))
-        address = f"http://127.0.0.1:{ports['8265']}"
+        program, *arguments = local(services["worker"]["command"])
+        assert program == "ray"
+        nodes.append(project.start("python", "-c", RAY_ON_LOOPBACK, *arguments, own_port, **quiet))
+        head, address = f"127.0.0.1:{ports['6379']}", f"http://127.0.0.1:{ports['8265']}"
         wait_for(lambda: project.start("ray", "job", "list", "--address", address, **quiet).wait() == 0)
+        wait_for(
+            lambda: "/2.0 CPU" in project.start("ray", "status", "--address", head, env=quiet["env"]).communicate()[0]
+        )
         job = [*local(shlex.split(RAY_JOB["spec"]["entrypoint"])), "search.trials=2", "loop.length=2 epochs"]
         shown = project.call("ray", "job", "submit", "--address", address, "--", *job, env=quiet["env"])
         assert "Best: trial" in shown.stdout

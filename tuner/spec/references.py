@@ -28,6 +28,8 @@ def step_into(node: Any, parts: list[str]) -> tuple[Any, list[str]]:
     if isinstance(node, list | tuple):
         is_index = parts[0].isdecimal() and int(parts[0]) < len(node)
         return (int(parts[0]), parts[1:]) if is_index else (MISSING, parts)
+    if isinstance(node, dict) and (whole := ".".join(parts)) in node:
+        return whole, []
     keys = {str(key): key for key, _ in children(node)}
     for count in range(len(parts), 0, -1):
         if (name := ".".join(parts[:count])) in keys:
@@ -61,12 +63,16 @@ class Resolver:
         self.root = root
         self._open: list[KeyPath] = []
         self._work = 0
+        self._texts: dict[KeyPath, str] = {}  # so that text which doubles at each step is refused at once
 
     def resolve(self, value: Any, path: KeyPath = ()) -> Any:
-        self._work += 1 + (len(value) // 100 if isinstance(value, str) else 0)
+        known = self._texts.get(path) if self._open else None
+        self._work += 1 + (len(known or value) // 100 if isinstance(value, str) else 0)
         if self._work > 2 * MOST_VALUES or len(path) + 3 * len(self._open) > 2 * DEEPEST:
             message = f"references expand past the limit of {MOST_VALUES:,} values or {DEEPEST} levels. Use fewer."
             raise BadReference(self._open[0] if self._open else path, message)
+        if known is not None:
+            return known
         if isinstance(value, dict):
             return {key: self.resolve(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -79,6 +85,8 @@ class Resolver:
         self._open.append(path)
         resolved = self._text(value)
         self._open.pop()
+        if isinstance(resolved, str) and self._open:
+            self._texts[path] = resolved
         return resolved
 
     def _text(self, text: str) -> Any:
