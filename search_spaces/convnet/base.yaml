@@ -3,7 +3,7 @@ mixup: 0.2
 batch_size: 64
 optimizer:
   name: SGD
-  lr: 0.05
+  lr: 0.01
   momentum: 0.9
   weight_decay: 5e-4
   groups:

@@ -131,3 +131,9 @@ def test_advice_is_given_only_with_grounds(simulated):
     assert "x at the upper edge" in edge and "still improving" in improving
     assert "with idle of 0.8" in region and "or more diverged" in region
     assert advised(lambda _, config, epoch: min(epoch, 3) - abs(math.log(config["x"] / 0.03))) == []
+
+
+def test_a_gain_that_is_only_rounding_is_not_shown_as_one(project, opened):
+    page = opened(project.write(runs=runs_of({"scores": [0.9] * 3}, {"scores": [0.9 + 2e-8] * 3})).inline())
+    assert "Level with trial 0" in page.locator(".hero").inner_text()
+    assert max(map(len, page.locator("[data-chart=best] .ytick").all_text_contents())) < 7

@@ -143,9 +143,8 @@ class Driver:
                 with suppress(StorageError):
                     self._write({"event": "end", "state": "failed", "reason": str(error)})
                 raise
-            stack.enter_context(ThreadPoolExecutor()).submit(
-                self._write_report, self._finish(planner)
-            )  # while Ray stops
+            while_ray_stops = stack.enter_context(ThreadPoolExecutor())
+            while_ray_stops.submit(self._write_report, self._finish(planner))
 
     def _tune(self, planner: Planner, connection: Connection, capacity: Capacity) -> None:
         from tuner.cluster.dashboard import DashboardView

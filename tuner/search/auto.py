@@ -36,9 +36,8 @@ class AutoSampler:
         outlook = self.forecast.outlook()
         leaders = sorted(outlook, key=outlook.__getitem__, reverse=True)[:LEADERS]
         centres = [encoding.row(self.state.trials[number].origin["point"]) for number in leaders]
-        if rng.random() < np.interp(
-            self.limits.share_used() or 0, (0, 1), LOCAL_SHARES
-        ):  # on noisy curves, staying near the leaders pays even where the model disagrees
+        # On noisy curves, staying near the leaders pays even where the model disagrees.
+        if rng.random() < np.interp(self.limits.share_used() or 0, (0, 1), LOCAL_SHARES):
             rows = encoding.near(centres, LOCAL_CANDIDATES, generator)
             promise = self.forecast.promise(rows)
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -72,8 +72,8 @@ def parameters_of(state: RunState) -> list[Parameter]:
             trials, positions = [trials[i] for i in kept], positions[kept]
             values = [trial.params[label] for trial in trials]
         if labels.count(label) > 1 and about["under"]:
-            parent, index = list(about["under"].items())[-1]
-            label = f"{label} [{_branch_names(space, parent)[index]}]"
+            branches = [_branch_names(space, parent)[index] for parent, index in about["under"].items()]
+            label = f"{label} [{', '.join([each for each in branches if '=' in each] or branches[-1:])}]"
         is_ordered = not options or (
             bool(written) and all(type(each) in (int, float) for each in written) and written == sorted(written)
         )
@@ -82,7 +82,8 @@ def parameters_of(state: RunState) -> list[Parameter]:
             parameters.append(
                 Parameter(name, label, trials, positions, values, options, is_ordered, about.get("log", False), bounds)
             )
-    return parameters
+    names = _distinct([each.label for each in parameters])
+    return [replace(each, label=name) for each, name in zip(parameters, names, strict=True)]
 
 
 def _is_overridden(space: dict[str, Any], name: str, trial: TrialRecord) -> bool:

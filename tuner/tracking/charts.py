@@ -17,6 +17,7 @@ from tuner.tracking.analysis import Parameter
 
 Chart = dict[str, Any]
 MOST_POINTS = 60  # of one curve
+SAME_SCORE = 1e-6  # a smaller relative difference is the rounding of 32-bit floats
 # Each state has a shape of its own as well as a colour.
 SYMBOLS = dict(
     zip(STATES, ("triangle-right", "square-open", "circle", "diamond", "circle-open", "x", "cross"), strict=True)
@@ -40,7 +41,10 @@ def _score_axis(state: RunState, scores: Iterable[float | None], title: str | No
     """Logarithmic if a few exploded losses would flatten the rest."""
     known = [score for score in scores if score is not None]
     is_wide = bool(known) and min(known) > 0 and max(known) > 30 * min(known) and state.sign < 0
-    return _axis(state.objective["metric"] if title is None else title, type="log" if is_wide else "linear")
+    scale: dict[str, Any] = {"type": "log", "minorloglabels": "complete"} if is_wide else {"type": "linear"}
+    if known and known[0] and math.isclose(min(known), max(known), rel_tol=SAME_SCORE):
+        scale["range"] = sorted([0.99 * known[0], 1.01 * known[0]])
+    return _axis(state.objective["metric"] if title is None else title, **scale)
 
 
 def _by_state(trials: Iterable[TrialRecord]) -> list[tuple[str, list[TrialRecord]]]:

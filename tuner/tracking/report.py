@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import importlib.util
 import json
+import math
 import mimetypes
 import shlex
 from pathlib import Path
@@ -60,6 +61,8 @@ def _baseline(state: RunState, winner: TrialRecord) -> dict[str, Any] | None:
     if first is None:
         return None
     gain = None if first.score is None or winner.score is None else winner.score - first.score
+    if gain is not None and math.isclose(first.score or 0, winner.score or 0, rel_tol=charts.SAME_SCORE):
+        gain = 0
     return {"trial": first, "gain": gain, "is_winner": first is winner, "is_whole": first.state in FINISHED}
 
 
