@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support import NOISY, is_alive, outcomes, runs_of, wait_for
 
@@ -38,6 +39,22 @@ def test_the_starter_project_runs_quietly_and_leaves_nothing_behind(project):
     assert shown.stdout.endswith('tuner.load_best("mine/runs/mine")\n')
     assert project.json("best", "mine/runs/mine")["score"] > 0.9
     assert (project.folder / "mine/runs/mine/report.html").exists()
+
+
+def test_rays_memory_monitor_ends_only_the_trial_that_took_the_memory(project):
+    from ray._common.utils import get_system_memory
+    from ray._private.utils import get_used_memory
+
+    used, total = get_used_memory(), get_system_memory()
+    if total - used < 9e9:
+        pytest.skip("needs 9 GB of free memory")
+    runs = runs_of({"fault": "hog"}, {"sleep": 1.5}, {"x": 0.9})
+    project.write(runs=runs, resources={"cpu": 0.5}, search={"concurrency": 2})
+    limit = {"RAY_memory_usage_threshold": f"{(used + 3e9) / total:.3f}"}
+    project.call("tune-run", "search.yaml", "--no-dashboard", env=limit)
+    trials = project.status()["trials"]
+    assert [trial["state"] for trial in trials] == ["failed", "completed", "completed"]
+    assert trials[0]["reason"].startswith("out of memory")
 
 
 def test_a_killed_driver_leaves_no_process_or_lock_and_loses_nothing(project):

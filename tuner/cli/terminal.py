@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 import typer
 
-from tuner.errors import Interrupted, TunerError
+from tuner.errors import InputError, Interrupted, TunerError
 from tuner.record.wording import printable
 
 
@@ -57,7 +57,8 @@ def exit_codes() -> Iterator[None]:
     try:
         yield
     except TunerError as error:
-        write(f"error: {error}" if "\n" not in str(error) else f"error:\n{error}", sys.stderr)
+        is_list = isinstance(error, InputError) and "\n" in str(error)  # each fault starts a line, for editors
+        write(f"error:\n{error}" if is_list else f"error: {error}", sys.stderr)
         raise typer.Exit(error.exit_code) from None
     except KeyboardInterrupt as error:
         raise typer.Exit(error.exit_code if isinstance(error, Interrupted) else 130) from None

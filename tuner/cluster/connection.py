@@ -110,7 +110,7 @@ def _start(spec: SearchFile, stack: ExitStack, options: dict[str, Any]) -> Conne
     ray_is_up = stack.enter_context(cleared_afterwards(scratch))
     stack.callback(ray.shutdown)
     with _home_without_probes(Path(scratch)), changed_environment(_QUIET | _LOOPBACK | _NO_SPARE_WORKERS):
-        context = ray.init(
+        context: Any = ray.init(
             "local",
             include_dashboard=spec.settings.tracking.dashboard,
             dashboard_host="127.0.0.1",

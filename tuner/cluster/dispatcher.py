@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ MOST_FAILED_STARTS = 5
 class Slot:
     index: int
     actor: Any = None
+    pid: int | None = None
     leg: Leg | None = None
     since: float = field(default_factory=time.monotonic)
     is_told: bool = False
@@ -52,6 +54,7 @@ class Dispatcher:
         self._looked_at = self._worked_at = time.monotonic()
         self._failed_starts = 0
         self._said: set[str] = set()
+        self._pids: set[int | None] = set()  # of every slot that there has been
         if not self._fitting:
             self._say_once(f"Waiting for the autoscaler to add a node: {capacity.shortfall()}")
 
@@ -83,7 +86,9 @@ class Dispatcher:
         slot, report = self.slots[key], pickle.loads(result["report"])
         is_new = "actor" in result
         if is_new:
-            slot.actor, slot.since, self._failed_starts = ray.cloudpickle.loads(result["actor"]), time.monotonic(), 0
+            slot.actor, slot.pid = ray.cloudpickle.loads(result["actor"])
+            slot.since, self._failed_starts = time.monotonic(), 0
+            self._pids.add(slot.pid)
         if report.unfit:
             self._park(slot, report.unfit)
             return True
@@ -128,17 +133,25 @@ class Dispatcher:
             slot.actor.tell.remote(verdict)
             slot.is_told = True
 
+    def _is_bystander(self, slot: Slot, error: str) -> bool:
+        """Ray's memory monitor ends the newest workers, whichever took the memory. Its error lists the largest."""
+        listed = map(int, re.findall(r"(?m)^(\d+)\t", error.partition("memory users")[2]))
+        return self.capacity.ranks == 1 and next((pid for pid in listed if pid in self._pids), slot.pid) != slot.pid
+
     def lose(self, key: str, error: str) -> None:
         slot = self.slots.pop(key, None)
         if slot and slot.leg:
             limit, cause = slot.leg.seconds_left, faults.LOST_WORKER
             if "OutOfMemoryError" in error or "running low on memory" in error:
-                cause = faults.OUT_OF_MEMORY
+                cause = faults.LOST_WORKER if self._is_bystander(slot, error) else faults.OUT_OF_MEMORY
             elif limit is not None and time.monotonic() - slot.since > limit:
                 cause = faults.TIME_LIMIT
             self.planner.lose(slot.leg.number, cause, error[-4000:])
         elif slot and not slot.actor:
             self._failed_starts += 1
+            if "runtime_env" in error and "'pip', 'install'" in error:
+                output = error.rpartition("lines of stdout:")[2].strip()[-2000:]
+                raise SearchFailed(f"environment.pip could not be installed. Mend it, and run again:\n{output}")
             if self._failed_starts >= MOST_FAILED_STARTS + self._fitting:
                 raise SearchFailed(
                     f"Ray could not start a worker, {self._failed_starts} times in a row:\n{error[-2000:]}"

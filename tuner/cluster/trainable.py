@@ -61,7 +61,7 @@ class TrialTrainable(tune.Trainable):
         result = {"report": pickle.dumps(self.worker.collect(self._patience))}
         if not self._is_known:
             self._is_known = True
-            result["actor"] = ray.cloudpickle.dumps(ray.get_runtime_context().current_actor)
+            result["actor"] = ray.cloudpickle.dumps((ray.get_runtime_context().current_actor, os.getpid()))
         return result
 
     @property

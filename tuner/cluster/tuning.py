@@ -5,9 +5,14 @@ from __future__ import annotations
 import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 from ray import tune
+from ray.air.execution._internal.actor_manager import RayActorManager
+from ray.exceptions import RayActorError, RayTaskError
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
@@ -84,7 +89,10 @@ class Watch(_Part, tune.Callback):
         self.bridge.guarded(Dispatcher.tick)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self.bridge.guarded(lambda dispatcher: dispatcher.lose(trial.trial_id, str(trial.get_error())))
+        error = ""
+        with suppress(OSError, TypeError):  # `get_error` would look in storage, where the file has not yet arrived
+            error = Path(trial.error_file).read_text(errors="replace")
+        self.bridge.guarded(lambda dispatcher: dispatcher.lose(trial.trial_id, error))
 
 
 class WhenOver(_Part, tune.Stopper):
@@ -93,6 +101,18 @@ class WhenOver(_Part, tune.Stopper):
 
     def stop_all(self) -> bool:
         return self.bridge.is_over()
+
+
+def _outliving_any_death() -> AbstractContextManager[Any]:
+    """Tune gives up the whole experiment over a death that it has no name for, such as by Ray's memory monitor."""
+    report: Any = RayActorManager._actor_task_failed
+
+    def report_as_a_death(manager: Any, tracked_actor_task: Any, exception: Exception) -> None:
+        if not isinstance(exception, RayActorError | RayTaskError):
+            exception = RayActorError(error_msg=f"{type(exception).__name__}: {exception}")
+        report(manager, tracked_actor_task, exception)
+
+    return mock.patch.object(RayActorManager, "_actor_task_failed", report_as_a_death)
 
 
 def run_under_tune(dispatcher: Dispatcher, briefing: Briefing) -> None:
@@ -110,6 +130,7 @@ def run_under_tune(dispatcher: Dispatcher, briefing: Briefing) -> None:
             tempfile.TemporaryDirectory(prefix="tuner-tune-", dir=briefing.variables.get("TUNER_SCRATCH")) as scratch,
             changed_environment(TUNE_SETTINGS),
             warnings.catch_warnings(),
+            _outliving_any_death(),
         ):
             warnings.simplefilter("ignore")
             tune.Tuner(
