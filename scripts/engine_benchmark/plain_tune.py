@@ -24,6 +24,7 @@ def train(config: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["RAY_ADDRESS"] = "local"  # from cold, even if this machine runs a cluster
     settings = tune.TuneConfig(metric="loss", mode="min", search_alg=OptunaSearch(), num_samples=16, reuse_actors=True)
     results = tune.Tuner(
         train,

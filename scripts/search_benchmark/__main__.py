@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("--lcbench", type=Path, help="the folder with model.onnx, encoding.json and reference.json")
     parser.add_argument("--lcbench-seeds", type=int, default=5)
     parser.add_argument("--trained", action="store_true", help="run the suite of really trained curves")
-    parser.add_argument("--trained-seeds", type=int, default=8)
+    parser.add_argument("--trained-seeds", type=int, default=6)
     parser.add_argument("--ablate", action="store_true", help="also run auto without each of its parts")
     parser.add_argument("--cache", type=Path, default=Path(".benchmarks"))
     parser.add_argument("--plot", type=Path)

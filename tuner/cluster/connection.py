@@ -94,12 +94,12 @@ def _home_without_probes(scratch: Path) -> Iterator[None]:
         yield
 
 
-def _end_dashboard(session: str) -> None:
-    """`ray.shutdown` would wait a second for it in vain, and then kill it."""
+def _end_helpers(session: str) -> None:
+    """`ray.shutdown` would wait a second for these in vain, and then kill them."""
     for child in psutil.Process().children():
         with suppress(psutil.Error):
             command = " ".join(child.cmdline())
-            if "dashboard.py" in command and session in command:
+            if ("dashboard.py" in command or "monitor.py" in command) and session in command:
                 child.kill()
 
 
@@ -119,7 +119,7 @@ def _start(spec: SearchFile, stack: ExitStack, options: dict[str, Any]) -> Conne
             **options,
         )
     ray_is_up()
-    stack.callback(_end_dashboard, context.address_info["session_dir"])
+    stack.callback(_end_helpers, context.address_info["session_dir"])
     dashboard = context.dashboard_url if spec.settings.tracking.dashboard else None
     return Connection(True, dashboard, {"HOME": home, "TUNER_SCRATCH": scratch})
 

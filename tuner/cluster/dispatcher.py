@@ -23,6 +23,7 @@ from tuner.search.planner import LIMIT, Planner
 REPORT_SECONDS, IDLE_REPORT_SECONDS = 0.5, 0.05
 SLOTS_PER_PATIENCE = 32  # larger clusters report less often, so that the driver keeps up
 IDLE_SECONDS = 30
+SHORT_LEG_SECONDS = 2
 WAITING_NOTE_SECONDS = 20
 OVERTIME_SECONDS = 120
 MOST_FAILED_STARTS = 5
@@ -53,6 +54,7 @@ class Dispatcher:
         self._fitting = capacity.slots()
         self._looked_at = self._worked_at = time.monotonic()
         self._failed_starts = 0
+        self._should_look_ahead = False
         self._said: set[str] = set()
         self._pids: set[int | None] = set()  # of every slot that there has been
         if not self._fitting:
@@ -99,9 +101,11 @@ class Dispatcher:
             ray.kill(slot.actor)
         elif slot.leg is None:
             slot.leg = self.planner.next_leg(slot.index)
+            was_short = had_leg and time.monotonic() - slot.since < SHORT_LEG_SECONDS
             if slot.leg or had_leg or is_new:
                 slot.since, slot.is_told = time.monotonic(), False
                 self._order(slot, REPORT_SECONDS if slot.leg else IDLE_REPORT_SECONDS)
+            self._should_look_ahead = was_short
         stays = not report.is_spoilt and (slot.leg is not None or time.monotonic() - slot.since < IDLE_SECONDS)
         if not stays:
             del self.slots[key]
@@ -157,8 +161,15 @@ class Dispatcher:
                     f"Ray could not start a worker, {self._failed_starts} times in a row:\n{error[-2000:]}"
                 )
 
+    def _look_ahead(self) -> None:
+        """Between short legs even a quick proposal is a wait worth saving, at the price of knowing one result less."""
+        planner, is_due, self._should_look_ahead = self.planner, self._should_look_ahead, False
+        if is_due and planner.limits.trials_left > 0 and not planner.proposer.has_runs_left:
+            planner.proposer.has_next()
+
     def tick(self) -> None:
         self._tend()
+        self._look_ahead()
         now, planner = time.monotonic(), self.planner
         if now - self._looked_at < 1:
             return

@@ -29,7 +29,14 @@ from tuner.training.ranks import Ranks
 from tuner.training.session import Workplace
 
 HANG_GRACE_SECONDS = 3
-_CAN_WAIT = ("log", "model", "set up", "final")
+LARGE_WEIGHTS = 1 << 18  # bytes; the driver has to hear of these at once, to delete the ones that they replace
+
+
+def _can_wait(event: Event) -> bool:
+    """Each report costs the driver a few milliseconds, which on a laptop it takes from the workers."""
+    if event["event"] == "evaluation":
+        return "weights" not in event or event["weights"]["bytes"] < LARGE_WEIGHTS
+    return event["event"] in ("log", "model", "set up", "final")
 
 
 class _Mailbox:
@@ -50,7 +57,7 @@ class _Mailbox:
             with self._changed:
                 self._report.events.append(event)
                 self._report.is_spoilt |= is_spoilt
-                self._is_urgent |= event["event"] not in _CAN_WAIT
+                self._is_urgent |= not _can_wait(event)
                 self._changed.notify_all()
 
     def ask(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState
+from threadpoolctl import threadpool_limits
 
 from tuner.record.state import RunState
 from tuner.record.trials import ENDED
@@ -88,7 +89,8 @@ class OptunaSampler:
 
     def _ask_ahead(self, answer: Future[Point | None], *arguments: Any) -> None:
         try:
-            answer.set_result(self._ask(*arguments))
+            with threadpool_limits(1):  # the other cores are training
+                answer.set_result(self._ask(*arguments))
         except Exception as error:
             answer.set_exception(error)
 
