@@ -30,10 +30,7 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "no extra boldness": {"forecast.BOLDNESS": 1},
     "ranks alone": {"forecast.RANK_SHARE": 1},
     "no candidates on edges": {"encoding.OVERSHOOT": 0},
-    "no local proposals": {"auto.LOCAL_SHARES": (0, 0)},
-    "only local proposals": {"auto.LOCAL_SHARES": (1, 1)},
     "no pausing": {"stopping.Pausing._is_worth_pausing": lambda *_: False},
-    "no endgame": {"limits.Limits.is_endgame": lambda *_: False},
 }
 Searches = list[tuple[Problem, int]]
 

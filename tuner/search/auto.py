@@ -11,23 +11,19 @@ import numpy as np
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.search.forecast import Forecast
-from tuner.search.limits import Limits
 from tuner.search.rungs import Ladder
 from tuner.search.samplers import IsUsable
 from tuner.spec.space import Point
 
 STARTUP = 8
 FAR_CANDIDATES, NEAR_CANDIDATES = 300, 150
-LOCAL_CANDIDATES = 6
-LOCAL_SHARES = (0.1, 0.8)  # of the proposals, at the start of a search and at its end
 LEADERS = 4
 
 
 class AutoSampler:
-    def __init__(self, state: RunState, forecast: Forecast, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, state: RunState, forecast: Forecast, trials: int | None) -> None:
         self.state, self.forecast, self.encoding = state, forecast, forecast.encoding
-        self.startup = min(STARTUP, max(4, (limits.search.trials or 100) // 2))
+        self.startup = min(STARTUP, max(4, (trials or 100) // 2))
 
     def propose(self, rng: random.Random, is_usable: IsUsable) -> Point | None:
         if len(self.state.trials) < self.startup or self.forecast.reported < 3 or not self.encoding.dimensions:
@@ -36,18 +32,12 @@ class AutoSampler:
         outlook = self.forecast.outlook()
         leaders = sorted(outlook, key=outlook.__getitem__, reverse=True)[:LEADERS]
         centres = [encoding.row(self.state.trials[number].origin["point"]) for number in leaders]
-        # On noisy curves, staying near the leaders pays even where the model disagrees.
-        if rng.random() < np.interp(self.limits.share_used() or 0, (0, 1), LOCAL_SHARES):
-            rows = encoding.near(centres, LOCAL_CANDIDATES, generator)
-            promise = self.forecast.promise(rows)
-        else:
-            rows = np.vstack(
-                [encoding.anywhere(FAR_CANDIDATES, generator), encoding.near(centres, NEAR_CANDIDATES, generator)]
-            )
-            promise = self.forecast.promise(rows)
-            # A second round climbs from the most promising of the first.
-            closer = encoding.near(rows[np.argsort(-promise)[:4]], NEAR_CANDIDATES, generator)
-            rows, promise = np.vstack([rows, closer]), np.concatenate([promise, self.forecast.promise(closer)])
+        far = encoding.anywhere(FAR_CANDIDATES, generator)
+        rows = np.vstack([far, encoding.near(centres, NEAR_CANDIDATES, generator)])
+        promise = self.forecast.promise(rows)
+        # A second round climbs from the most promising of the first.
+        closer = encoding.near(rows[np.argsort(-promise)[:4]], NEAR_CANDIDATES, generator)
+        rows, promise = np.vstack([rows, closer]), np.concatenate([promise, self.forecast.promise(closer)])
         return next(filter(is_usable, map(encoding.point, rows[np.argsort(-promise)])), None)
 
 

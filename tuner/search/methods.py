@@ -33,7 +33,7 @@ def build_method(spec: SearchFile, state: RunState, limits: Limits, retention: R
 
         forecast = Forecast(Encoding(space), state)
         stopping = Pausing(state, Promoter(ladder, forecast), limits, retention) if ladder else Stopping(None)
-        return Method(AutoSampler(state, forecast, limits), stopping, forecast.observe)
+        return Method(AutoSampler(state, forecast, limits.search.trials), stopping, forecast.observe)
     if search.method in ("tpe", "gp"):
         from tuner.search.optuna_sampler import OptunaSampler
 
