@@ -66,7 +66,8 @@ def test_without_a_key_each_trial_of_several_ranks_is_one_offline_experiment(tra
 
 
 def test_a_live_search_reaches_comet_and_notifies(tracked, cluster, server):
-    assert "Comet" not in tracked.tune(cluster, env=server.environment).stderr
+    warnings = tracked.tune(cluster, env=server.environment).stderr.splitlines()
+    assert [line for line in warnings if "Waiting for a worker" not in line] == []  # as on a loaded machine
     assert sent_scores(server) == sorted(trial["scores"] for trial in tracked.status()["trials"])
     assert sorted(note["title"] for note in server.bodies("notification")) == [
         "project completed",

@@ -17,6 +17,7 @@ from tuner.cluster.briefing import Briefing, Report
 from tuner.cluster.output import TrialOutput
 from tuner.errors import TunerError
 from tuner.record.ledger import Event
+from tuner.record.recorder import DELETE_AT_ONCE
 from tuner.record.run import MARKER
 from tuner.record.storage import Store, open_store
 from tuner.record.trials import Counters
@@ -29,13 +30,12 @@ from tuner.training.ranks import Ranks
 from tuner.training.session import Workplace
 
 HANG_GRACE_SECONDS = 3
-LARGE_WEIGHTS = 1 << 18  # bytes; the driver has to hear of these at once, to delete the ones that they replace
 
 
 def _can_wait(event: Event) -> bool:
     """Each report costs the driver a few milliseconds, which on a laptop it takes from the workers."""
-    if event["event"] == "evaluation":
-        return "weights" not in event or event["weights"]["bytes"] < LARGE_WEIGHTS
+    if event["event"] == "evaluation":  # large weights replace others that the driver deletes at once
+        return "weights" not in event or event["weights"]["bytes"] < DELETE_AT_ONCE
     return event["event"] in ("log", "model", "set up", "final")
 
 
