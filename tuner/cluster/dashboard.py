@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,9 @@ MIN_RENAME_SECONDS = 3
 MAX_RENAME_SECONDS = 120
 RENAME_SHARE = 0.3  # of the time for which a row has been shown
 MAX_ENDINGS_AT_ONCE = 50
+# Ray keeps metrics for each name of a task for good, in the driver and in Prometheus. So a trial after this many
+# gets a name only if it leads, or runs for longer than a moment.
+MAX_NAMED_TRIALS = 500
 MAX_NAME = 250
 LEADERBOARD = "Leaderboard (see Log, then Other logs)"
 TOP = 20
@@ -56,6 +59,12 @@ def task_name(state: RunState, trial: TrialRecord, values: TrialValues) -> str:
     return one_line(f"{label}: {', '.join(filter(None, facts))}".removesuffix(": "), MAX_NAME)
 
 
+def named_results(state: RunState, leaders: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """Returns the finished trials that get a task: the first of the run, its leaders, and the retrainings."""
+    trials = [*islice(state.trials.values(), MAX_NAMED_TRIALS), *leaders, *state.retrainings.values()]
+    return list({trial.number: trial for trial in trials if trial.state.is_finished}.values())
+
+
 class _TaskTable:
     """Keeps a running task for each running trial and one for the leaderboard, and a finished one for each result."""
 
@@ -67,6 +76,7 @@ class _TaskTable:
         self._tickets = count()
         self._rows: dict[int, _Row] = {}  # by trial
         self._results_shown: set[int] = set()
+        self._leaders: list[TrialRecord] = []
         self._table: list[str] = []
         self._table_due_at = 0.0
         self._board.show.options(name=LEADERBOARD).remote(next(self._tickets))
@@ -77,23 +87,26 @@ class _TaskTable:
         for number in self._rows.keys() - running:
             self._end(self._rows.pop(number))
         for number in running:
-            row = self._rows.setdefault(number, _Row(time.monotonic()))
-            if time.monotonic() >= row.rename_at:
+            now = time.monotonic()
+            delay = 0 if number < MAX_NAMED_TRIALS else MIN_RENAME_SECONDS
+            row = self._rows.setdefault(number, _Row(since=now, rename_at=now + delay))
+            if now >= row.rename_at:
                 self._rename(row, task_name(self._state, self._state.trial(number), values))
-        for trial in islice(self._new_results(running), MAX_ENDINGS_AT_ONCE):
+        for trial in self._new_results(running)[:MAX_ENDINGS_AT_ONCE]:
             self._board.show.options(name=task_name(self._state, trial, values)).remote()
             self._results_shown.add(trial.number)
         if time.monotonic() >= self._table_due_at:
             self._log_table()
 
-    def _new_results(self, running: set[int]) -> Iterator[TrialRecord]:
-        for trial in self._state.all_trials():
-            if trial.state.is_finished and trial.number not in self._results_shown and trial.number not in running:
-                yield trial
+    def _new_results(self, running: set[int]) -> list[TrialRecord]:
+        results = named_results(self._state, self._leaders)
+        return [trial for trial in results if trial.number not in self._results_shown and trial.number not in running]
 
     def _log_table(self) -> None:
         state = self._state
-        table = table_lines(state, leaders_and_running(state, TOP))
+        shown = leaders_and_running(state, TOP)
+        self._leaders = shown[:TOP]
+        table = table_lines(state, shown)
         if table != self._table:
             heading = f"{counts_text(state)} after {duration_text(state.seconds)}"
             self._board.log.remote("\n".join(["", heading, *table]))
