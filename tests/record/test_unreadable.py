@@ -27,7 +27,7 @@ def test_without_its_objective_a_run_has_no_winner_until_it_is_run_again(project
     ledger.write_bytes(spoil(ledger.read_bytes()))
     run = Run(project.run)
     assert [trial["score"] for trial in run.status()["trials"]] == [0.8, 0.1, 0.4]
-    assert "cannot be ranked" in render_report(run)
+    assert b"cannot be ranked" in render_report(run)
     with pytest.raises(SearchFailed, match="objective is unknown"):
         run.best()
 

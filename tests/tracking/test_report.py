@@ -33,7 +33,7 @@ def opened(browser, tmp_path):
     page.on("request", lambda request: request.url.endswith("/report.html") or troubles.append(request.url))
 
     def opened(run):
-        (tmp_path / "report.html").write_text(render_report(run))
+        (tmp_path / "report.html").write_bytes(render_report(run))
         page.goto((tmp_path / "report.html").as_uri())
         assert page.locator("[data-chart]").count() == page.locator(".js-plotly-plot").count()
         return page

@@ -109,7 +109,7 @@ def test_a_vocabulary_from_a_set_is_explained_wherever_the_winner_is_shown(proje
     assert project.json("best", project.run)["warnings"] == [warning]
     for command in ("status", "best"):
         assert warning in project.call("tuner", command, project.run).stdout
-    assert "self.vocabulary" in render_report(project.inline())
+    assert b"self.vocabulary" in render_report(project.inline())
     with pytest.warns(UserWarning, match="self.vocabulary"):
         tuner.load_best(project.run)
 

@@ -222,7 +222,7 @@ def report(
         from tuner.tracking.report.render import render_report
 
         run = _open(location)
-        page = render_report(run, may_reload=output is None).encode(errors="replace")
+        page = render_report(run, may_reload=output is None)
         target = output or run.store.address(REPORT)
         try:
             if output:

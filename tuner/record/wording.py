@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.core.states import TrialState
-from tuner.record.state import RunState
-from tuner.record.trials import TrialRecord
+
+if TYPE_CHECKING:
+    from tuner.record.state import RunState
+    from tuner.record.trials import TrialRecord
 
 MAX_PLAIN_NUMBER = 1e9  # larger ones are written with an exponent
 MAX_TRIALS_LISTED = 10

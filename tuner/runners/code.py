@@ -17,13 +17,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tuner.core.sources import IN_MEMORY
 from tuner.errors import TaskError, suggest
 from tuner.record.code_archive import unpack_snapshot
 from tuner.record.events import DriverStarted
 from tuner.record.snapshot import PACKAGES, PROJECT
 from tuner.record.storage import LocalStore, Store
 from tuner.runners.in_memory import provided_task, unpickled
-from tuner.spec.task_source import IN_MEMORY
 
 _extracted: dict[str, Path] = {}
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from tuner.record.values import dotted, fingerprint
+from tuner.record.values import fingerprint
 from tuner.spec.constraints import Constraint
 from tuner.spec.injection import BASE, LOOP, Assignment, InjectionTarget, inject
 from tuner.spec.references import LOOP_ROOT, MISSING, Resolver, has_references, look_up
@@ -60,10 +60,7 @@ class Candidate:
 
     def value_at(self, target: InjectionTarget) -> Any:
         """Returns the value in the first place that a key sets, or MISSING."""
-        block, *path = target.paths[0]
-        if block == LOOP:
-            return look_up(self.written_loop, dotted(path))
-        return look_up(self.config, dotted(path))
+        return target.value_in(self.config, self.written_loop)
 
 
 class Violation(NamedTuple):

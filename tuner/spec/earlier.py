@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.errors import Fault, InputError, TunerError
-from tuner.record.run import Run
-from tuner.record.state import RunState
-from tuner.record.trials import TrialRecord
 from tuner.record.uris import is_uri
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.document import Document
@@ -18,6 +15,10 @@ from tuner.spec.reader import missing_file_fix, resolve_path
 from tuner.spec.references import MISSING
 from tuner.spec.results_table import read_results
 from tuner.spec.settings import Objective, Settings
+
+if TYPE_CHECKING:
+    from tuner.record.state import RunState
+    from tuner.record.trials import TrialRecord
 
 MAX_RESULTS = 5000  # of one source; of more, the best and an even sample of the rest are used
 
@@ -49,6 +50,8 @@ def _value_of(state: RunState, trial: TrialRecord, objective: Objective) -> floa
 
 
 def _from_run(location: str | Path, configs: Configs, objective: Objective) -> list[EarlierResult]:
+    from tuner.record.run import Run  # here, since most search files name no run
+
     state = Run(location).state
     results = []
     for trial in state.trials.values():
@@ -89,7 +92,7 @@ def _read_source(written: str, folder: Path, configs: Configs, objective: Object
 
 
 def _unknown_options(results: list[EarlierResult], configs: Configs) -> dict[str, Any]:
-    """Return, for each key that has any, an example of a text that none of the key's choices holds."""
+    """Returns, for each key that has any, an example of a text that none of the key's choices holds."""
     unknown = {}
     for key in configs.targets:
         own = [each.distribution for each in configs.space.dimensions.values() if each.label == key]

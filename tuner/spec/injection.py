@@ -9,9 +9,8 @@ from typing import Any
 
 from tuner.errors import suggest
 from tuner.record.values import KeyPath, dotted, replaced, walk
-from tuner.spec.references import MAX_SUGGESTED_PATHS
+from tuner.spec.references import MAX_SUGGESTED_PATHS, look_up
 from tuner.spec.scalars import is_number
-from tuner.spec.settings import Loop
 
 BASE = "base"
 LOOP = "loop"
@@ -45,6 +44,11 @@ class InjectionTarget:
         """The places as a user writes them, such as `optimizer.lr` or `loop.accumulate`."""
         return [dotted(path).removeprefix(f"{BASE}.") for path in self.paths]
 
+    def value_in(self, config: dict[str, Any], loop: dict[str, Any]) -> Any:
+        """Returns the value that a config or its loop settings have in the first of the places, or MISSING."""
+        block, *path = self.paths[0]
+        return look_up(loop if block == LOOP else config, dotted(path))
+
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, str | int | float) and "${" not in str(value)
@@ -59,6 +63,12 @@ def _matches(key: str, path: KeyPath) -> bool:
     if key.startswith("/"):
         return dotted(path) == key.removeprefix("/")
     return any(dotted(path[start:]) == key for start in range(len(path)))
+
+
+def _loop_settings() -> list[str]:
+    from tuner.spec.settings import Loop  # slow to import, and `tuner status` seldom needs it
+
+    return list(Loop.model_fields)
 
 
 class TargetIndex:
@@ -82,7 +92,7 @@ class TargetIndex:
             ValueError: If there are none.
         """
         block, _, setting = key.partition(".")
-        if block == LOOP and setting in Loop.model_fields:
+        if block == LOOP and setting in _loop_settings():
             return InjectionTarget(key, ((LOOP, setting),), reaches_scalar=True)
 
         if not self._has_base and block != LOOP:
@@ -105,7 +115,7 @@ class TargetIndex:
 
     def _suggest(self, key: str) -> str:
         """Returns a sentence that offers the nearest key of the same form."""
-        if key in Loop.model_fields:
+        if key in _loop_settings():
             return f"Did you mean 'loop.{key}'?"
         paths = [path for entries in self._by_last_word.values() for path, _ in entries][:MAX_SUGGESTED_PATHS]
         if not key.startswith("/"):
@@ -113,7 +123,7 @@ class TargetIndex:
             paths = [path[-word_count:] for path in paths]
         names = [dotted(path) for path in paths if isinstance(path[-1], str)]
         if key.startswith("loop."):
-            names += [f"loop.{setting}" for setting in Loop.model_fields]
+            names += [f"loop.{setting}" for setting in _loop_settings()]
         return suggest(key.removeprefix("/"), names)
 
 

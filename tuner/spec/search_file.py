@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.capabilities import BUILT_IN_LOOP, OWN_LOOP, Capabilities
+from tuner.core.sources import DICT
 from tuner.errors import Fault, InputError, Place, suggest
 from tuner.record.uris import is_uri, joined, text_without_secrets, without_secrets
 from tuner.record.wording import printable
@@ -42,7 +43,6 @@ logger = logging.getLogger(__name__)
 OWN_KEYS = ("name", "task", "command", "base", "space", "constraints", "runs", "loop", "storage")
 EXHAUSTIVE = ("grid", "queue")
 JOB_STORAGE = "TUNER_JOB_STORAGE"  # in a submitted job, the storage with the credentials that its file leaves out
-DICT = "<dict>"  # stands for the file of a search that is given as a dict
 MAX_NAME_BYTES = 200
 MAX_WARNINGS = 20
 

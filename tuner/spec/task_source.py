@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.core.sources import IN_MEMORY
 from tuner.errors import Fault, Place, suggest
 from tuner.spec.definitions import module_file, names_a_function
 from tuner.spec.document import Document
 from tuner.spec.reader import missing_file_fix, resolve_path
-
-IN_MEMORY = "<memory>"  # the entry of a task that is given as an object
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,21 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tuner.core.files import command_folder, trial_folder
 from tuner.core.seeds import derived_seed
-from tuner.record.run import Run
 from tuner.record.storage import LocalStore
-from tuner.record.trials import TrialRecord
 from tuner.record.uris import joined, without_secrets
 from tuner.record.wording import one_line, printable
 from tuner.spec.command import Command
-from tuner.spec.configs import Candidate
 from tuner.spec.macros import ENVVAR, INPUTS_FOLDER, WANDB_FILE, Macros, macros_in, trial_variables
-from tuner.spec.search_file import SearchFile
+
+if TYPE_CHECKING:
+    from tuner.record.run import Run
+    from tuner.record.trials import TrialRecord
+    from tuner.spec.configs import Candidate
+    from tuner.spec.search_file import SearchFile
 
 _VARIABLE = re.compile(rf"\$\{{{ENVVAR}(\w+)\}}")
 

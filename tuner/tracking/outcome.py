@@ -7,12 +7,12 @@ import math
 import shlex
 from typing import NamedTuple
 
+from tuner.core.sources import IN_MEMORY
 from tuner.record.confirmation import CONFIDENCE, Confirmation, Estimate
 from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import counted, listed, number_text, one_line, score_text, trained_text, trials_text
-from tuner.spec.task_source import IN_MEMORY
 
 SAME_SCORE = 1e-6  # a smaller relative difference is the rounding of 32-bit floats
 

@@ -8,7 +8,6 @@ from typing import Any
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import without_empty_groups
-from tuner.spec.configs import Candidate
 from tuner.spec.injection import InjectionTarget, TargetIndex
 from tuner.spec.references import MISSING
 
@@ -24,7 +23,7 @@ class TrialValues:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._targets: dict[str, InjectionTarget | None] = {}
-        self._candidates: dict[int, Candidate] = {}
+        self._configs: dict[int, dict[str, Any]] = {}
 
     @cached_property
     def keys(self) -> list[str]:
@@ -38,9 +37,9 @@ class TrialValues:
         target = self._target(key)
         if target is None:
             return MISSING
-        if trial.number not in self._candidates:
-            self._candidates[trial.number] = Candidate(trial.params, self._state.config(trial), trial.origin.loop)
-        return self._candidates[trial.number].value_at(target)
+        if trial.number not in self._configs:
+            self._configs[trial.number] = self._state.config(trial)
+        return target.value_in(self._configs[trial.number], trial.origin.loop)
 
     def shown(self, trial: TrialRecord) -> dict[str, Any]:
         """Returns the trial's tuned values, with the base's for the keys that it left alone.

@@ -62,7 +62,7 @@ def test_a_function_with_checkpoints_is_paused_and_never_trains_an_epoch_twice(p
     assert best["scores"] == pytest.approx([best["params"]["x"] * (1 - 0.9**epoch) for epoch in range(1, 13)])
     assert len(stored(project)) == 3  # keep.best
     assert run.status()["checks"] == []
-    assert "trial" in render_report(run)
+    assert b"trial" in render_report(run)
 
 
 @pytest.mark.slow
@@ -102,7 +102,7 @@ def test_scores_without_any_checkpoint_give_a_winner_that_stays(project):
     assert one_trial(project, "plain").inline().best()["checkpoint"] is None
     run = project.inline()
     assert len(project.notes("epochs")) == 12
-    assert "trial" in render_report(run)
+    assert b"trial" in render_report(run)
     with pytest.raises(tuner.SearchFailed, match="left no checkpoint"):
         run.weights(run.winner())
 

@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tuner.core.states import Cause, TrialState
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import listed, one_line, score_text, value_text
 from tuner.spec.scalars import is_number
-from tuner.tracking.analysis.importance import MIN_SHARE, MIN_TRIALS
 from tuner.tracking.analysis.parameters import Parameter
 from tuner.tracking.analysis.summary import Analysis
-from tuner.tracking.analysis.widening import widening_command
 
 LEADERS = 3
+MIN_SCORED = 8  # trials, for the leaders to stand out among
 EDGE_WIDTH = 0.1  # as a share of the range, on its own scale
 MIN_CRASHES = 3
 MAX_CHANCE = 0.01  # that a region's trials would all have crashed if crashes struck at random
@@ -38,7 +37,7 @@ class Advice:
 def _leaders(state: RunState) -> list[TrialRecord]:
     """Returns the best few trials, with any that tie with them. It is empty if they do not stand out."""
     scored = [trial for trial in state.ranked() if trial.score is not None]
-    if len(scored) < MIN_TRIALS:
+    if len(scored) < MIN_SCORED:
         return []
     last_score = scored[LEADERS - 1].score
     tied = [trial for trial in scored[LEADERS:] if trial.score == last_score]
@@ -72,30 +71,23 @@ def _edge_of_range(dimension: dict[str, Any], values: list[float]) -> _Edge | No
     high = dimension["high"]
     if low == high or min(values) < low or max(values) > high:
         return None
-    scale = np.log if dimension["log"] else np.asarray
-    positions = (scale(values) - scale(low)) / (scale(high) - scale(low))
+    scale = math.log if dimension["log"] else float
+    positions = [(scale(value) - scale(low)) / (scale(high) - scale(low)) for value in values]
     span = f"its range ({value_text(low)} to {value_text(high)})"
     for is_upper, end, word in ((True, high, "upper"), (False, low, "lower")):
         if set(values) == {end}:
             return _Edge(is_upper, f"at the {word} edge of {span}")
-        if np.abs(positions - is_upper).max() <= EDGE_WIDTH:
+        if all(abs(position - is_upper) <= EDGE_WIDTH for position in positions):
             return _Edge(is_upper, f"near the {word} edge of {span}")
     return None
 
 
 def _improves_towards(analysis: Analysis, parameter: Parameter, best: TrialRecord, *, is_upper: bool) -> bool:
     """Returns whether the model has the score still rising at the edge. A sampler also parks idle parameters there."""
-    importance = analysis.importance
-    model = importance.model
-    if model is None or importance.shares.get(parameter.label, 0) < MIN_SHARE:
-        return False
-    inwards = EDGE_WIDTH
+    width = EDGE_WIDTH
     if parameter.options:
-        inwards = 1 / (len(set(parameter.values.values())) - 1)
-    rows = np.array([model.rows[best.number]] * 2)
-    rows[:, model.parameters.index(parameter)] = (1, 1 - inwards) if is_upper else (0, inwards)
-    at_the_edge, further_in = model.predict(rows)
-    return bool(at_the_edge > further_in)
+        width = 1 / (len(set(parameter.values.values())) - 1)
+    return analysis.importance.rises_towards(parameter, best.number, is_upper=is_upper, width=width)
 
 
 def _at_an_edge(analysis: Analysis, parameter: Parameter, leaders: list[TrialRecord]) -> Advice | None:
@@ -114,6 +106,8 @@ def _at_an_edge(analysis: Analysis, parameter: Parameter, leaders: list[TrialRec
         edge = _edge_of_range(dimension, values)
     if edge is None:
         return None
+    from tuner.tracking.analysis.widening import widening_command  # it imports YAML and the search space
+
     is_upper, where = edge
     command = widening_command(state, parameter.id, is_upper=is_upper)
     if command is None or not _improves_towards(analysis, parameter, leaders[0], is_upper=is_upper):
@@ -176,13 +170,20 @@ def _always_crashes(state: RunState, parameter: Parameter) -> Iterator[Advice]:
             )
 
 
-def _is_rising(scores: np.ndarray) -> bool:
+def _differences(values: list[float]) -> list[float]:
+    return [later - earlier for earlier, later in pairwise(values)]
+
+
+def _is_rising(scores: list[float]) -> bool:
     """Returns whether the last quarter of a curve is above the quarter before it, by more than its noise."""
     quarter = max(1, len(scores) // 4)
-    rise = scores[-quarter:].mean() - scores[-2 * quarter : -quarter].mean()
+    largest = max(map(abs, scores)) or 1
+    scores = [score / largest for score in scores]  # or the sums could overflow
+    rise = fmean(scores[-quarter:]) - fmean(scores[-2 * quarter : -quarter])
     # Second differences take a smooth trend out, and have six times the variance of the noise.
-    noise = np.sqrt(np.mean(np.diff(scores[-max(2 * quarter, MIN_EVALUATIONS) :], 2) ** 2) / 6)
-    return bool(rise > 3 * noise * math.sqrt(2 / quarter))
+    bends = _differences(_differences(scores[-max(2 * quarter, MIN_EVALUATIONS) :]))
+    noise = math.hypot(*bends) / math.sqrt(6 * len(bends))
+    return rise > 3 * noise * math.sqrt(2 / quarter)
 
 
 def _still_improving(state: RunState) -> Advice | None:
@@ -191,20 +192,21 @@ def _still_improving(state: RunState) -> Advice | None:
         return None
     objective = state.objective
     repeat = winner.repeats[state.best_repeat(winner)]
-    scores = np.array([objective.signed(score) for score in repeat.scores if score is not None])
+    scores = [objective.signed(score) for score in repeat.scores if score is not None]
     if len(scores) < MIN_EVALUATIONS:
         return None
     early = len(scores) * 3 // 4
-    before = scores[:early].max()
-    has_gained = scores.max() - before > MIN_LATE_GAIN * min(np.ptp(scores), abs(scores[-1]))
-    peaks_at_the_end = scores.argmax() >= 0.9 * (len(scores) - 1)
+    before = max(scores[:early])
+    best = max(scores)
+    has_gained = best - before > MIN_LATE_GAIN * min(best - min(scores), abs(scores[-1]))
+    peaks_at_the_end = scores.index(best) >= 0.9 * (len(scores) - 1)
     if not (has_gained and peaks_at_the_end and _is_rising(scores)):
         return None
     longer = "Training for longer" if winner.is_open_ended else "A longer loop.length, under a new --name,"
     return Advice(
         f"The winner was still improving: its best {one_line(objective.metric)} went from "
         f"{score_text(objective.signed(before))} after {early} evaluations to "
-        f"{score_text(objective.signed(scores.max()))} after {len(scores)}. {longer} may do better."
+        f"{score_text(objective.signed(best))} after {len(scores)}. {longer} may do better."
     )
 
 

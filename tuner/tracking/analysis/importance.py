@@ -128,7 +128,7 @@ class ScoreModel:
 def _rows_of(parameters: list[Parameter], numbers: list[int]) -> dict[int, np.ndarray]:
     columns = []
     for parameter in parameters:
-        values = np.array([parameter.values.get(number, np.nan) for number in numbers], dtype=float)
+        values = [float(parameter.values.get(number, math.nan)) for number in numbers]
         columns.append(parameter.positions(values) if parameter.is_ordered else values)
     return dict(zip(numbers, np.column_stack(columns), strict=True))
 
@@ -154,6 +154,22 @@ class Importance:
     shares: dict[str, float] = field(default_factory=dict)
     why_unknown: str | None = None
     model: ScoreModel | None = None
+
+    def rises_towards(self, parameter: Parameter, trial: int, *, is_upper: bool, width: float) -> bool:
+        """Returns whether the parameter matters, and the model has the score still rising at one end of its range.
+
+        Args:
+            parameter: An ordered parameter.
+            trial: The number of the trial whose values the other parameters keep.
+            is_upper: Which end to look at.
+            width: The share of the range over which the rise is taken.
+        """
+        if self.model is None or self.shares.get(parameter.label, 0) < MIN_SHARE:
+            return False
+        rows = np.array([self.model.rows[trial]] * 2)
+        rows[:, self.model.parameters.index(parameter)] = (1, 1 - width) if is_upper else (0, width)
+        at_the_edge, further_in = self.model.predict(rows)
+        return bool(at_the_edge > further_in)
 
 
 def _cannot_tell(why: str) -> Importance:

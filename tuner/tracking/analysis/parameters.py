@@ -6,12 +6,11 @@ before the space was widened.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
@@ -61,14 +60,12 @@ class Parameter:
             return value_text(value)
         return self.options[int(value)]
 
-    def positions(self, values: Any) -> np.ndarray:
+    def positions(self, values: Iterable[float]) -> list[float]:
         """Returns where values lie on the parameter's own scale, from 0 for the lowest tried to 1 for the highest."""
-        scaled = np.asarray(values, dtype=float)
-        tried = np.array(list(self.values.values()), dtype=float)
-        if self.is_log:
-            scaled = np.log(scaled)
-            tried = np.log(tried)
-        return np.asarray((scaled - tried.min()) / (np.ptp(tried) or 1))
+        scale = math.log if self.is_log else float
+        lowest = scale(min(self.values.values()))
+        width = scale(max(self.values.values())) - lowest
+        return [(scale(value) - lowest) / (width or 1) for value in values]
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -1,13 +1,19 @@
-"""A run's analysis, each part of which is worked out once, when it is first asked for."""
+"""A run's analysis, each part of which is worked out once, when it is first asked for.
+
+Each part is imported only then too, since most advice needs no NumPy.
+"""
 
 from __future__ import annotations
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tuner.record.state import RunState
-from tuner.tracking.analysis.final_scores import FinalScore, final_scores
-from tuner.tracking.analysis.importance import Importance, importance_of
 from tuner.tracking.analysis.parameters import Parameter, parameters_of
+
+if TYPE_CHECKING:
+    from tuner.tracking.analysis.final_scores import FinalScore
+    from tuner.tracking.analysis.importance import Importance
 
 
 class Analysis:
@@ -30,8 +36,12 @@ class Analysis:
 
     @cached_property
     def final_scores(self) -> dict[int, FinalScore]:
+        from tuner.tracking.analysis.final_scores import final_scores
+
         return final_scores(self.state)
 
     @cached_property
     def importance(self) -> Importance:
+        from tuner.tracking.analysis.importance import importance_of
+
         return importance_of(self.parameters, self.final_scores)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from tuner.core.sources import DICT
 from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
 from tuner.record.values import KeyPath, dotted
 from tuner.spec.amounts import parse_amount
 from tuner.spec.scalars import without_quotes
-from tuner.spec.search_file import DICT
 from tuner.spec.space import ALLOCATE, NESTED
 from tuner.spec.writer import as_flow_yaml
 

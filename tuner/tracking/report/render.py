@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import base64
 import importlib.util
+import io
 import mimetypes
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from tuner.tracking.values import TrialValues
 
 PAGE = Path(__file__).parent / "page"
 RELOAD_SECONDS = 10
+PIECE_LENGTH = 1 << 16
 MAX_FIGURES = 12
 MAX_FIGURE_BYTES = 3_000_000
 MAX_TEXT_FIGURE = 5000
@@ -44,11 +47,13 @@ class _Figure:
     source: str  # a data URI, or the text itself
 
 
-def _plotly_script() -> str:
-    """Reads the script without importing its package, which takes longer than the rest of the report."""
+def _plotly_script() -> Iterator[str]:
+    """Yields the script in pieces, without importing its package, which takes longer than the rest of the report."""
     package = importlib.util.find_spec("plotly")
     assert package and package.origin
-    return (Path(package.origin).parent / "package_data" / "plotly.min.js").read_text("utf-8")
+    with (Path(package.origin).parent / "package_data" / "plotly.min.js").open(encoding="utf-8") as file:
+        while piece := file.read(PIECE_LENGTH):
+            yield piece
 
 
 def _figure(run: Run, name: str, file: MediaFile) -> _Figure | None:
@@ -145,8 +150,8 @@ def _parameter_charts(analysis: Analysis) -> tuple[dict[str, Chart], dict[str, l
     return charts, {"parameters": labels[MAX_PARAMETER_CHARTS:], "parallel": labels[MAX_PARALLEL_AXES:]}
 
 
-def render_report(run: Run, *, may_reload: bool = True) -> str:
-    """Returns the page.
+def render_report(run: Run, *, may_reload: bool = True) -> bytes:
+    """Returns the page, in UTF-8.
 
     Args:
         run: The run.
@@ -175,16 +180,18 @@ def render_report(run: Run, *, may_reload: bool = True) -> str:
         "further_metrics": table.further_metrics(state),
         "marks": table.marks(state),
         "charts": charts,
-        "plotly": _plotly_script() if charts else "",
+        "plotly": _plotly_script() if charts else (),
     }
     if winner:
         facts |= _about_winner(run, winner)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    return templates.get_template("report.html").render(facts)
+    page = io.BytesIO()  # as one string, the page would take up to four bytes for each character
+    templates.get_template("report.html").stream(facts).dump(page, "utf-8", errors="replace")
+    return page.getvalue()
 
 
 def write_report(run: Run) -> None:
     """Writes the report into the run's folder."""
-    run.store.write(REPORT, render_report(run).encode(errors="replace"))
+    run.store.write(REPORT, render_report(run))

@@ -97,7 +97,7 @@ def _axis_labels(parameter: Parameter, x: int) -> list[dict[str, Any]]:
     stride = math.ceil(len(values) / MAX_AXIS_LABELS) if parameter.options else len(values) - 1
     values = values[::stride]
     labels = []
-    for value, height in zip(values, parameter.positions(values).tolist(), strict=True):
+    for value, height in zip(values, parameter.positions(values), strict=True):
         text = common.label(parameter.text(value), MAX_AXIS_LABEL)
         shift = {0: -10, 1: 10}.get(height, 0)
         labels.append({"x": x, "y": height, "text": text, "yshift": shift, "showarrow": False, "bgcolor": "@card"})
@@ -107,7 +107,7 @@ def _axis_labels(parameter: Parameter, x: int) -> list[dict[str, Any]]:
 def _trial_lines(parameters: list[Parameter], numbers: list[int]) -> dict[int, Line]:
     lines: dict[int, list[tuple[int, float | None]]] = {number: [] for number in numbers}
     for x, parameter in enumerate(parameters):
-        positions = parameter.positions(list(parameter.values.values())).round(3).tolist()
+        positions = [round(position, 3) for position in parameter.positions(parameter.values.values())]
         heights = dict(zip(parameter.values, positions, strict=True))
         for number, line in lines.items():
             line.append((x, heights.get(number)))
