@@ -13,7 +13,7 @@ import typer
 from tuner.api import export_best, load
 from tuner.cli.doctor import doctor
 from tuner.cli.run import Overrides
-from tuner.cli.terminal import command_line, exit_codes, print_json, run_app
+from tuner.cli.terminal import collect_garbage_seldom, command_line, exit_codes, print_json, run_app
 from tuner.display.streams import say, warn
 from tuner.errors import InputError
 
@@ -61,6 +61,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate a search file, and show its injection targets and some configs."""
+    collect_garbage_seldom()
     with exit_codes():
         from tuner.cli.check import check_json, check_lines
 
@@ -137,6 +138,7 @@ def status(
     top: Annotated[int, typer.Option(min=1, help="How many trials the table shows")] = 20,
 ) -> None:
     """Show a run's leaderboard."""
+    collect_garbage_seldom()
     with exit_codes():
         from tuner.display.leaderboard import status_lines, write_csv
 
@@ -217,6 +219,7 @@ def report(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run")] = None,
 ) -> None:
     """Write a run's report as one HTML file."""
+    collect_garbage_seldom()
     with exit_codes():
         from tuner.tracking.report import REPORT
         from tuner.tracking.report.render import render_report

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import json
 import logging
 import signal
@@ -18,6 +20,8 @@ from tuner.display.streams import drop_output, say, write
 from tuner.errors import InputError, Interrupted, TunerError
 
 logger = logging.getLogger(__name__)
+
+OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 def _print_version(is_given: bool) -> None:
@@ -82,6 +86,12 @@ def run_app(app: typer.Typer, name: str) -> None:
     for each in [command, *getattr(command, "commands", {}).values()]:
         each.params += options
     command(prog_name=name)
+
+
+def collect_garbage_seldom() -> None:
+    """Speeds up a command that only reads. It makes many objects and hardly any garbage, so collecting is wasted."""
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or Python collects once more on its way out
 
 
 def print_json(value: Any) -> None:

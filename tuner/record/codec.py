@@ -146,6 +146,11 @@ def _fields_of(kind: type[Event]) -> list[_Field]:
 
 
 _FIELDS = {kind: _fields_of(kind) for kind in _WORDS}
+_NAMES = {kind: {field.key: field.name for field in fields} for kind, fields in _FIELDS.items()}
+_READERS = {
+    kind: {field.name: field.form.read for field in fields if field.form is not _AS_IT_IS}
+    for kind, fields in _FIELDS.items()
+}
 
 
 def encode_event(event: Event) -> Json:
@@ -166,11 +171,10 @@ def decode_event(encoded: Json) -> Event:
     """Returns the event that a line of the ledger holds, or an `UnknownEvent` if this release cannot read it."""
     try:
         kind = _KINDS[encoded["event"]]
-        arguments: dict[str, Any] = {}
-        for field in _FIELDS[kind]:
-            if field.key in encoded:
-                value = encoded[field.key]
-                arguments[field.name] = None if value is None else field.form.read(value)
+        arguments = {name: encoded[key] for key, name in _NAMES[kind].items() if key in encoded}
+        for name, read in _READERS[kind].items():
+            if arguments.get(name) is not None:
+                arguments[name] = read(arguments[name])
         return kind(**arguments)
     except (KeyError, TypeError, ValueError):
         return events.UnknownEvent(kind=str(encoded.get("event")))

@@ -9,6 +9,7 @@ from typing import Any
 
 KeyPath = tuple[Any, ...]
 Change = tuple[KeyPath, Any]
+_CONTAINERS = (dict, list)
 
 
 def encode(value: Any) -> Any:
@@ -38,7 +39,7 @@ def decode(value: Any) -> Any:
         return tuple(decode(item) for item in value["$tuple"])
     if "$float" in value:
         return float(value["$float"])
-    return {key: decode(item) for key, item in value.items()}
+    return {key: decode(item) if isinstance(item, _CONTAINERS) else item for key, item in value.items()}
 
 
 def as_json(value: Any) -> Any:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import Fault, InputError, TunerError
-from tuner.record.run import Run
 from tuner.record.uris import is_uri
 from tuner.record.values import KeyPath
 from tuner.spec.document import Document
@@ -48,6 +47,8 @@ class _PartReader:
         return self._read_file(part, path)
 
     def _read_winner(self, location: str | Path, path: KeyPath) -> dict[str, Any] | None:
+        from tuner.record.run import Run  # here, since most search files name no run
+
         try:
             run = Run(location)
             return run.state.config(run.winner())
