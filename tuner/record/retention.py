@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tuner.core.files import SharedFile
 from tuner.core.pareto import spread_order
 from tuner.core.states import TrialState
 from tuner.record.events import Event, FilesReleased
-from tuner.record.shared_files import missing_part, shared_by
+from tuner.record.shared_files import missing_part
 from tuner.record.state import RunState
 from tuner.record.storage import Store
 from tuner.record.trials import KeptFile, TrialRecord
@@ -26,19 +26,25 @@ def _files_of(trials: Iterable[TrialRecord]) -> list[KeptFile]:
     return [file for trial in trials for file in trial.files()]
 
 
-@dataclass(frozen=True)
-class _Room:
+class _Room(NamedTuple):
     """The bytes that are left of `keep.disk`. A shared file counts for the first trial that needs it."""
 
     left: int
     counted: frozenset[SharedFile] = frozenset()
 
-    def without_shared_files_of(self, trials: Iterable[TrialRecord]) -> _Room:
-        new = shared_by(_files_of(trials)) - self.counted
-        return _Room(self.left - sum(file.size for file in new), self.counted | new)
+    def without_shared(self, files: list[KeptFile]) -> _Room:
+        """Returns what is left beside the shared files that these files need."""
+        new = {shared for file in files for shared in file.saved.shared} - self.counted
+        if not new:
+            return self
+        return _Room(self.left - sum(shared.size for shared in new), self.counted | new)
 
     def without(self, *trials: TrialRecord) -> _Room:
-        return _Room(self.left - _size(_files_of(trials)), self.counted).without_shared_files_of(trials)
+        """Returns what is left beside all that these trials keep."""
+        if not trials:
+            return self
+        files = _files_of(trials)
+        return _Room(self.left - _size(files), self.counted).without_shared(files)
 
 
 def may_delete(state: RunState, store: Store) -> bool:
@@ -88,13 +94,15 @@ class Retention:
         weights = _size(repeat.weights for repeat in trial.repeats if repeat.weights)
         self._largest_weights = max(self._largest_weights, weights)
         self._largest_checkpoint = max(self._largest_checkpoint, _size(trial.checkpoints[-1:]))
-        if shared_by(trial.files()):
+        if any(file.saved.shared for file in trial.files()):
             self._sharing[trial.number] = trial
         count = self._checkpoints
         may_resume = not trial.state.is_finished or trial.state is TrialState.FAILED
         if may_resume and trial.latest_checkpoint(trial.repeat):
             count = max(count, 1)
         older = trial.checkpoints[: max(0, len(trial.checkpoints) - count)]
+        if not older:
+            return
         in_use_as_weights = {repeat.weights.path for repeat in trial.repeats if repeat.weights}
         self._release(trial, [file for file in older if file.path not in in_use_as_weights])
 
@@ -108,7 +116,7 @@ class Retention:
             return math.inf
         # A running trial holds each file and, for a moment, its successor.
         kept = max(self._best, len(self._finished))
-        room = _Room(self._disk).without_shared_files_of(self._sharing.values())
+        room = _Room(self._disk).without_shared(_files_of(self._sharing.values()))
         return (room.left - kept * self._largest_weights) // trial_size - 2 * self.slots
 
     def settle(self, trial: TrialRecord) -> None:
@@ -129,11 +137,12 @@ class Retention:
         else:
             self._finished[trial.number] = trial
         room = _Room(self._disk - self.slots * 2 * (self._largest_weights + self._largest_checkpoint))
-        room = room.without_shared_files_of(each for each in self._sharing.values() if not each.state.is_finished)
+        room = room.without_shared(_files_of(each for each in self._sharing.values() if not each.state.is_finished))
         protected = self._protected()
         self._thin_out_retrainings(protected)
         self._thin_out_finished(room.without(*self._retrainings.values()), protected)
-        self._thin_out_failed(room.without(*self._finished.values()))
+        if self._failed:
+            self._thin_out_failed(room.without(*self._finished.values()))
 
     def _release(self, trial: TrialRecord, files: Iterable[KeptFile]) -> None:
         if paths := [file.path for file in files]:

@@ -99,7 +99,7 @@ def _axis_labels(parameter: Parameter, x: int) -> list[dict[str, Any]]:
     labels = []
     for value, height in zip(values, parameter.positions(values), strict=True):
         text = common.label(parameter.text(value), MAX_AXIS_LABEL)
-        shift = {0: -10, 1: 10}.get(height, 0)
+        shift = {0.0: -10, 1.0: 10}.get(height, 0)
         labels.append({"x": x, "y": height, "text": text, "yshift": shift, "showarrow": False, "bgcolor": "@card"})
     return labels
 
