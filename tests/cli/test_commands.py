@@ -127,3 +127,20 @@ def test_every_command_tells_its_version_and_can_be_verbose(project):
         assert project.call(command, "--version").stdout == f"tuner {metadata.version('tuner')}\n"
     for arguments in (["--verbose", "status", "nowhere"], ["status", "nowhere", "-v"]):
         assert "Traceback" in project.call("tuner", *arguments, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unneeded"),
+    [
+        (["--help"], {"tuner.record.events", "yaml"}),
+        (["check", "search.yaml"], {"numpy", "tuner.record.events"}),
+        (["status", "RUN"], {"numpy", "tuner.spec.settings", "yaml"}),
+    ],
+)
+def test_a_quick_command_imports_only_what_it_needs(project, monkeypatch, arguments, unneeded):
+    project.write(NOISY, search={"trials": 2}).inline()
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    shown = project.call("tuner", *(project.run if each == "RUN" else each for each in arguments))
+    imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {*unneeded, "ray", "torch"}

@@ -74,7 +74,9 @@ def _write_file(file: SavedFile) -> Json:
 
 
 def _read_file(file: Json) -> SavedFile:
-    shared = frozenset(SharedFile(digest, size) for digest, size in dict(file.get("shared", {})).items())
+    if "shared" not in file:
+        return SavedFile(file["path"], file["bytes"], file["crc"])
+    shared = frozenset(SharedFile(digest, size) for digest, size in dict(file["shared"]).items())
     return SavedFile(file["path"], file["bytes"], file["crc"], shared)
 
 

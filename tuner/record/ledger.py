@@ -23,6 +23,7 @@ CURVES = "curves"  # training metrics, apart because only the views need them
 SYNC_SECONDS = 2.0
 MAX_UPLOAD_BYTES = 1 << 20
 _CHECKSUM_LENGTH = len(',"crc":"00000000"}')
+_LINES_AT_ONCE = 200  # parsing lines together is faster, and lets their objects share the names of their keys
 
 
 def encode_line(event: Json) -> bytes:
@@ -31,14 +32,19 @@ def encode_line(event: Json) -> bytes:
     return b'%s,"crc":"%08x"}\n' % (body, zlib.crc32(body))
 
 
-def decode_line(line: bytes) -> Json | None:
-    """Returns the JSON object of a line, or None if its checksum does not match."""
+def _checked(line: bytes) -> bytes:
+    """Returns the JSON of a line without its checksum, or `null` if that does not match."""
     line = line.rstrip(b"\r")
     body = line[:-_CHECKSUM_LENGTH]
     if line[-_CHECKSUM_LENGTH:] != b',"crc":"%08x"}' % zlib.crc32(body) or not body:
-        return None
-    event: Json = json.loads(body.decode() + "}")
-    return event
+        return b"null"
+    return body + b"}"
+
+
+def decode_lines(lines: list[bytes]) -> Iterator[Json | None]:
+    """Yields the JSON object of each line, or None if its checksum does not match."""
+    for start in range(0, len(lines), _LINES_AT_ONCE):
+        yield from json.loads(b"[%s]" % b",".join(map(_checked, lines[start : start + _LINES_AT_ONCE])))
 
 
 def segment_path(stream: str, number: int) -> str:
@@ -52,7 +58,7 @@ class _Segment:
     lines: list[bytes]  # those not read yet
 
     def first_number(self) -> float:
-        events = filter(None, map(decode_line, self.lines))
+        events = filter(None, decode_lines(self.lines))
         return next((event["n"] for event in events), math.inf)
 
 
@@ -128,10 +134,9 @@ class LedgerReader:
         address = self._address(segment.number)
         unreadable = 0
         clashing_lines = []
-        for line in segment.lines:
+        for line, event in zip(segment.lines, decode_lines(segment.lines), strict=True):
             self._offset += len(line) + 1
             self._line += 1
-            event = decode_line(line)
             if event is None:
                 self.damage.append(f"{address}:{self._line}: this line is damaged and was left out")
                 unreadable += 1

@@ -180,7 +180,8 @@ class RunState(Standings):
         """Moves the repeat on. Training that is replayed after a resume is not counted twice."""
         if at.is_ahead_of(repeat.at):
             for unit in UNITS:
-                self.spent[unit] += max(0, at[unit] - repeat.at[unit])
+                if (gain := getattr(at, unit) - getattr(repeat.at, unit)) > 0:
+                    self.spent[unit] += gain
             repeat.at = at
 
     def _kept(self, file: SavedFile, repeat: int, at: Progress = START) -> KeptFile:

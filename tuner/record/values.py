@@ -10,6 +10,7 @@ from typing import Any
 KeyPath = tuple[Any, ...]
 Change = tuple[KeyPath, Any]
 _CONTAINERS = (dict, list)
+_SEQUENCES = (list, tuple)  # `list | tuple` is built anew each time, which the busiest functions cannot afford
 
 
 def encode(value: Any) -> Any:
@@ -59,7 +60,7 @@ def fingerprint(value: Any) -> str:
     def canonical(item: Any) -> Any:
         if isinstance(item, dict):
             return {repr(key): canonical(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
+        if isinstance(item, _SEQUENCES):
             return [canonical(inner) for inner in item]
         if isinstance(item, float) and item.is_integer():
             return int(item)
@@ -72,8 +73,8 @@ def copied(value: Any) -> Any:
     """Returns a deep copy in which no two places share an object, as they may in `copy.deepcopy`'s."""
     if isinstance(value, dict):
         return {key: copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(copied(item) for item in value)
+    if isinstance(value, _SEQUENCES):
+        return type(value)(map(copied, value))
     return value
 
 
