@@ -55,7 +55,7 @@ def pace(config):
 CASES = {name: (*SAMPLED_CASES[name], None) for name in ("baselines", "crashes", "nested", "repeats", "timeout")}
 CASES["many trials"] = SAMPLED_CASES["crashes"][0], 4, {"budget": "170 epochs"}, {}, None
 CASES["a budget in time"] = SAMPLED_CASES["budget"][0], 3, {"budget": "90 s"}, {}, pace
-CASES["a past"] = SAMPLED_CASES["budget"][0], 3, {"budget": "70 epochs", "learn_from": "past.csv"}, {}, None
+CASES["a past"] = SAMPLED_CASES["budget"][0], 3, {"budget": "120 epochs", "learn_from": "past.csv"}, {}, None
 PAST = "x,lr,score\n0.3,0.003,9\n0.2,0.01,8\n0.5,0.001,6\n0.7,0.1,3\n0.9,0.5,1\n"
 
 

@@ -73,11 +73,14 @@ def _plain_method(
     # SciPy and Optuna take a second to import, so only the methods that use them do.
     if search.method == "auto":
         from tuner.search.samplers.auto import AutoSampler
+        from tuner.search.schedulers.head_starts import HeadStarts
         from tuner.search.surrogate.model import Surrogate
 
         surrogate = Surrogate(history)
         if search.halving:
-            scheduler = PromotionAsha(Rungs(state, search), surrogate.predict_trials, state, limits, retention)
+            head_starts = HeadStarts(past, history, limits) if past else None
+            predict = surrogate.predict_trials
+            scheduler = PromotionAsha(Rungs(state, search), predict, state, limits, retention, head_starts)
         return Method(AutoSampler(surrogate, limits, nearest_to_base(spec.configs), past), history, scheduler)
     if search.halving:
         rungs = TradeoffRungs if state.tradeoffs else Rungs

@@ -36,6 +36,7 @@ class PromotionAsha:
         state: The run's record.
         limits: What is left of the search's limits.
         retention: Knows the number of workers, and how many checkpoints the disk has room for.
+        has_head_start: Returns whether a trial passes its rung without being judged. By default, none does.
     """
 
     def __init__(
@@ -45,12 +46,14 @@ class PromotionAsha:
         state: RunState,
         limits: Limits,
         retention: Retention,
+        has_head_start: Callable[[TrialRecord], bool] | None = None,
     ) -> None:
         self._rungs = rungs
         self._predict = predict
         self._state = state
         self._limits = limits
         self._retention = retention
+        self._has_head_start = has_head_start
         self._unfinished: dict[int, TrialRecord] = {}
         self._standings: dict[int, tuple[Any, ...]] = {}  # of the unfinished trials and the best finished one
         self._setup_seconds: deque[float] = deque(maxlen=9)
@@ -127,6 +130,8 @@ class PromotionAsha:
 
     def _is_promotable(self, trial: TrialRecord, *, is_closing: bool = False) -> bool:
         """`is_closing` means that no more trials will start, so there is no better rival to wait for."""
+        if self._has_head_start and self._has_head_start(trial):
+            return True
         place = self._rungs.place(trial)  # only a strictly better trial counts against it, so nobody loses on a tie
         if is_closing and place.better < max(2, math.ceil(place.count / self._rungs.factor)):
             return True

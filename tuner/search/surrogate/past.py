@@ -58,6 +58,8 @@ class Past:
         self._earlier = earlier
         self._threads = ThreadpoolController()
         self._predicted: dict[int, np.ndarray] = {}  # by trial, what each earlier search expects of it
+        self._agreements: np.ndarray | None = None
+        self._updates_read = 0
 
     @cached_property
     def _models(self) -> list[_SearchModel]:
@@ -101,6 +103,13 @@ class Past:
 
         Trials are compared only at the same point of their curves. A negative correlation is given as 0.
         """
+        updates = history.updates_since(self._updates_read)
+        self._updates_read += len(updates)
+        if updates or self._agreements is None:
+            self._agreements = self._compare_with(history)
+        return self._agreements
+
+    def _compare_with(self, history: History) -> np.ndarray:
         by_point: dict[int, list[tuple[float, np.ndarray]]] = defaultdict(list)
         for trial in list(history)[-MAX_COMPARED:]:
             predicted = self._expected_of(trial)
