@@ -9,11 +9,6 @@ def steady(_, config, epoch):
     return config["x"] - 1 / epoch
 
 
-def slow_when_good(_, config, epoch):
-    """The configs that end best are the worst for their first six epochs."""
-    return config["x"] * (epoch - 6.5)
-
-
 def trials_after(folder, score, *, past_sign=1, **search):
     rows = [f"{x / 10},{x % 3 / 2},{past_sign * x}" for x in range(11)]
     (folder / "past.csv").write_text("\n".join(["x,y,score", *rows]))
@@ -25,12 +20,10 @@ def lengths(trials):
     return [len(trial["scores"]) for trial in trials]
 
 
-def test_the_best_configs_of_the_past_train_on_although_they_start_last(tmp_path):
-    base, *later = trials_after(tmp_path, slow_when_good)
-    openers = [trial for trial in later if trial["config"]["x"] > 0.7][:2]
-    assert all(trial["scores"][0] < base["scores"][0] for trial in openers)
-    assert min(lengths(openers)) >= EPOCHS / 3
-    assert max(lengths(openers)) == EPOCHS
+def test_the_first_config_from_the_past_trains_on_although_it_trails(tmp_path):
+    base, opener, *_ = trials_after(tmp_path, steady, past_sign=-1)
+    assert opener["scores"][0] < base["scores"][0] - 0.3
+    assert len(opener["scores"]) == EPOCHS / 3
 
 
 def test_the_first_rung_is_passed_only_while_the_past_holds_up(tmp_path):

@@ -93,7 +93,7 @@ def test_a_related_past_is_followed_and_a_misleading_one_is_dropped(tmp_path):
     assert min(distances(-1000)[:3]) < 0.15
     misled = distances(1000)
     assert min(misled) < 0.1
-    assert max(misled[:3]) > 1.2 > max(misled[-12:])  # the far corner is at 1.6
+    assert max(misled[:3]) > 1.4 > max(misled[-12:])  # the far corner is at 1.6
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from tuner.search.history import RANDOM_SOURCE, History
 from tuner.search.limits import Limits
 from tuner.search.samplers.base import IsUsable, Suggestion, first_usable
 from tuner.search.surrogate.acquisition import expected_improvement
+from tuner.search.surrogate.encoding import OVERSHOOT
 from tuner.search.surrogate.model import Surrogate
 from tuner.search.surrogate.past import Past
 from tuner.spec.space import Point
@@ -33,7 +34,6 @@ LOCAL_CANDIDATES = 100
 GLOBAL_CANDIDATES = 120
 CLIMBING_CANDIDATES = 80
 CROSSED_CANDIDATES = 100
-OVERSHOOT = 0.3  # puts many global candidates on an edge, which is where a trend leads
 MOVED_SHARE = (0.12, 0.7)  # of the dimensions in a local step, at no breadth and at full breadth
 EXPLORATION_FACTOR = 2.5  # on the posterior sd, which is too small far from the data
 TRIALS_TO_COVER_A_DIMENSION = 8

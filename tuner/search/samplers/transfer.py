@@ -8,11 +8,14 @@ import numpy as np
 
 from tuner.search.history import PAST_SOURCE, History
 from tuner.search.samplers.base import IsUsable, Sampler, Suggestion, first_usable
+from tuner.search.surrogate.encoding import OVERSHOOT
 from tuner.search.surrogate.past import MAX_COMPARED, Past
 
 OPENING_TRIALS = 6  # nearly all of these come from the past
 LATER_SHARE = 0.3  # of the suggestions after them, at full trust
-CANDIDATES = 200
+LOCAL_CANDIDATES = 200
+CROSSED_CANDIDATES = 100
+GLOBAL_CANDIDATES = 300  # the best of a small sample is seldom as good as where its trend leads
 NEIGHBOURHOOD = 0.15  # a tried config makes others this near it, in each dimension, less attractive
 
 
@@ -38,12 +41,14 @@ class TransferSampler:
         return self._inner.suggest(history, rng, is_usable)
 
     def _candidates(self, history: History, generator: np.random.Generator) -> np.ndarray:
-        """Returns the rows of the earlier leaders and of configs around them, the most promising first."""
+        """Returns the earlier leaders, configs made from them, and configs from anywhere, the most promising first."""
         encoding = self._past.encoding
         leaders = self._past.leaders
-        near = encoding.near(leaders, CANDIDATES, generator)
+        near = encoding.near(leaders, LOCAL_CANDIDATES, generator)
+        anywhere = encoding.anywhere(GLOBAL_CANDIDATES, generator, OVERSHOOT)
+        crossed = encoding.cross(leaders, leaders, CROSSED_CANDIDATES, generator)
         filled = np.where(np.isnan(leaders), encoding.anywhere(len(leaders), generator), leaders)
-        rows = np.vstack([filled, near])
+        rows = np.vstack([filled, near, anywhere, crossed])
         features = encoding.features(rows)
         # Random weights let each earlier search have its way now and then, where they disagree.
         agreements = self._past.agreements(history)

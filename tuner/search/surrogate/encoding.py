@@ -12,6 +12,7 @@ from tuner.spec.space import Dimension, Point, Space
 STEP_WIDTHS = (0.03, 0.09, 0.18)  # standard deviations, as shares of a range
 REDRAW_CHANCES = (0.05, 0.15, 0.3)  # for an unordered choice, beside each of those
 PRIOR_MARGIN = 0.02
+OVERSHOOT = 0.3  # puts many global candidates on an edge, which is where a trend leads
 
 
 def is_unordered(dimension: Dimension) -> bool:
