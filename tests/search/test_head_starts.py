@@ -21,9 +21,18 @@ def lengths(trials):
 
 
 def test_the_first_config_from_the_past_trains_on_although_it_trails(tmp_path):
-    base, opener, *_ = trials_after(tmp_path, steady, past_sign=-1)
-    assert opener["scores"][0] < base["scores"][0] - 0.3
-    assert len(opener["scores"]) == EPOCHS / 3
+    def slow_opener(number, config, epoch):
+        return steady(number, config, epoch) - (number == 1 and epoch < 5)
+
+    result = trials_after(tmp_path, slow_opener, budget="500 epochs")
+    assert result[1]["scores"][0] < result[0]["scores"][0]
+    assert len(result[1]["scores"]) == EPOCHS
+
+
+def test_a_misleading_past_gets_no_head_start(tmp_path):
+    _, opener, *_ = trials_after(tmp_path, steady, past_sign=-1, budget="500 epochs")
+    assert opener["config"]["x"] < 0.1
+    assert len(opener["scores"]) <= 3
 
 
 def test_the_first_rung_is_passed_only_while_the_past_holds_up(tmp_path):
@@ -37,6 +46,6 @@ def test_a_first_rung_that_the_file_sets_is_kept(tmp_path):
 
 @pytest.mark.parametrize("budget", [35, 45])
 def test_head_starts_leave_a_small_budget_enough_for_one_whole_training(tmp_path, budget):
-    spent = lengths(trials_after(tmp_path, steady, past_sign=-1, budget=f"{budget} epochs"))
+    spent = lengths(trials_after(tmp_path, steady, budget=f"{budget} epochs"))
     assert max(spent) == EPOCHS
     assert sum(spent) <= budget

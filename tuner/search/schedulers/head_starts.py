@@ -14,14 +14,15 @@ from tuner.search.limits import Limits
 from tuner.search.surrogate.past import Past
 
 OPENERS = 4  # the first trials from the past
+MIN_TRIALS = 16  # that test the past before its openers are trained on
 OPENER_PROGRESS = 1 / 3  # of the length, before which an opener is not judged
 MAX_SHARE_USED = 0.35  # of a budget or a timeout, after which openers are judged like the rest
-EARLY_PROGRESS = 1 / 25  # of the length, before which no trial is judged while the past holds up
+EARLY_PROGRESS = 1 / 25  # of the length, before which no trial is judged
 MIN_TRUST = 0.5
 
 
 class HeadStarts:
-    """Says which trials train on at a rung, whatever their place there.
+    """Says which trials train on at a rung, whatever their place there, for as long as the past holds up.
 
     Args:
         past: The earlier searches.
@@ -39,15 +40,16 @@ class HeadStarts:
         progress = trial.repeats[0].at.fraction
         if not progress:
             return False  # the length is not known yet
-        if progress < OPENER_PROGRESS and self._is_an_opener(trial) and self._is_affordable():
-            return True
+        is_due = self._is_early(progress) or (progress < OPENER_PROGRESS and self._is_an_opener(trial))
+        return is_due and self._past.trust(self._history) >= MIN_TRUST
+
+    def _is_early(self, progress: float) -> bool:
         halving = self._limits.search.halving
-        if halving is None or halving.first:
-            return False  # the user has said where judging starts
-        return progress < EARLY_PROGRESS and self._past.trust(self._history) >= MIN_TRUST
+        assert halving
+        return progress < EARLY_PROGRESS and not halving.first  # which says where judging starts
 
     def _is_an_opener(self, trial: TrialRecord) -> bool:
-        if trial.origin.source != PAST_SOURCE:
+        if trial.origin.source != PAST_SOURCE or self._history.trial_count < MIN_TRIALS or not self._is_affordable():
             return False
         numbers = (each.number for each in self._limits.state.trials.values() if each.origin.source == PAST_SOURCE)
         return trial.number in islice(numbers, OPENERS)
