@@ -10,7 +10,7 @@ from tuner.core.files import SharedFile
 from tuner.core.pareto import spread_order
 from tuner.core.states import TrialState
 from tuner.record.events import Event, FilesReleased
-from tuner.record.shared_files import missing_part
+from tuner.record.shared_files import missing_part, shared_by
 from tuner.record.state import RunState
 from tuner.record.storage import Store
 from tuner.record.trials import KeptFile, TrialRecord
@@ -34,7 +34,7 @@ class _Room(NamedTuple):
 
     def without_shared(self, files: list[KeptFile]) -> _Room:
         """Returns what is left beside the shared files that these files need."""
-        new = {shared for file in files for shared in file.saved.shared} - self.counted
+        new = shared_by(files) - self.counted
         if not new:
             return self
         return _Room(self.left - sum(shared.size for shared in new), self.counted | new)
@@ -94,7 +94,7 @@ class Retention:
         weights = _size(repeat.weights for repeat in trial.repeats if repeat.weights)
         self._largest_weights = max(self._largest_weights, weights)
         self._largest_checkpoint = max(self._largest_checkpoint, _size(trial.checkpoints[-1:]))
-        if any(file.saved.shared for file in trial.files()):
+        if shared_by(trial.files()):
             self._sharing[trial.number] = trial
         count = self._checkpoints
         may_resume = not trial.state.is_finished or trial.state is TrialState.FAILED

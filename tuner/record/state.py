@@ -180,8 +180,7 @@ class RunState(Standings):
         """Moves the repeat on. Training that is replayed after a resume is not counted twice."""
         if at.is_ahead_of(repeat.at):
             for unit in UNITS:
-                if (gain := getattr(at, unit) - getattr(repeat.at, unit)) > 0:
-                    self.spent[unit] += gain
+                self.spent[unit] += max(0, at[unit] - repeat.at[unit])
             repeat.at = at
 
     def _kept(self, file: SavedFile, repeat: int, at: Progress = START) -> KeptFile:
