@@ -116,7 +116,7 @@ def regret_with(pasts: list[Results], problem: Problem, seed: int) -> float:
 
 
 def transfer(problem: Problem, seed: int, others: list[Problem]) -> dict[str, float]:
-    """Returns the regret at half the budget with two other tasks as the past, and at the whole with unrelated ones."""
+    """Returns the regret at half the budget with each related past, and at the whole with an unrelated one."""
     rng = np.random.default_rng(seed)
     chosen = [others[index] for index in rng.permutation(len(others))[:2]]
     half = replace(problem, trainings=problem.trainings // 2)
@@ -126,6 +126,7 @@ def transfer(problem: Problem, seed: int, others: list[Problem]) -> dict[str, fl
         "no past, half": regret(half, seed),
         "two searches, half": regret_with([searched_results(each) for each in chosen], half, seed),
         "two random samples, half": regret_with(drawn, half, seed),
+        "the same task, half": regret_with([searched_results(problem)], half, seed),
         "unrelated": regret_with([shuffled(each, rng) for each in drawn], problem, seed),
     }
 
