@@ -146,7 +146,7 @@ class Planner:
 
     def on_wait(self, number: int) -> None:
         """Notes that the trial's attempt begins only now, since it had to wait for a new worker."""
-        trial = self.state.trials[number]
+        trial = self.state.trial(number)
         self._builder.note_wait(trial, time.time() - trial.attempts[-1].time)
 
     def on_progress(self, number: int, at: Progress) -> None:
