@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support import runs_of, wait_for
 from tuner.cli import steer
 from tuner.cli.main import app
 from tuner.errors import InputError
+from tuner.record.requests import STOP, Request, submit
 from tuner.record.run import Run, is_run
 from tuner.record.storage import open_store
 from tuner.record.uris import joined
@@ -49,6 +51,23 @@ def test_a_live_search_takes_a_trial_drops_one_and_stops(project, request, stora
     assert [trial["state"] for trial in status["trials"][:2]] == ["pruned", "completed"]
     assert status["trials"][0]["reason"] == "stopped by `tuner stop`"
     assert len(status["trials"]) == 3
+
+
+@pytest.mark.slow
+def test_a_stopped_retraining_that_cannot_resume_is_replayed_and_its_early_score_never_counts(project):
+    search = {"method": "queue", "confirm": {"top": 1, "seeds": 2}}
+    project.write(QUICK, base={"rounds": 20}, runs=runs_of({"x": 0.1}), search=search)
+    expected = project.inline(("name", "alone")).best()["confirmed"]
+
+    def stop_in_the_last_retraining(event):
+        if (event["event"], event["trial"]) == ("evaluation", 2) and not (project.run / "requests").exists():
+            submit(open_store(project.run), Request(STOP))
+            time.sleep(5)  # the longest that the driver goes without looking for requests
+
+    stopped = project.inline(spy=stop_in_the_last_retraining)
+    assert [each["state"] for each in stopped.status()["retrainings"]] == ["completed", "paused"]
+    assert "confirmed" not in stopped.best()
+    assert project.inline().best()["confirmed"] == expected
 
 
 def test_requests_outlive_a_crash_and_are_acted_on_once(project):

@@ -251,6 +251,8 @@ class Planner:
         """A limit prunes a trial that could only start over. An interrupted one stays paused, and is replayed."""
         if self.spec.capabilities.can_pause or outcome.cause is not Cause.LIMIT or trial.score is None:
             return outcome
+        if trial.is_retraining:  # an early score would count in its finalist's mean
+            return outcome
         if self._reads_checkpoints and trial.latest_checkpoint(trial.repeat):
             return outcome
         return replace(outcome, state=TrialState.PRUNED)
