@@ -70,7 +70,8 @@ def test_a_failed_save_stops_the_search_and_loses_nothing(large, monkeypatch, fa
 
     def fill_the_disk(packed, file):
         write(packed, file)
-        if failing in str(file.relative_to(large.run)) and ("-4/" in str(file) or file.stem.endswith("-4")):
+        path = str(file.relative_to(large.run))  # pytest's own folder may be named pytest-4
+        if failing in path and ("-4/" in path or file.stem.endswith("-4")):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
