@@ -27,6 +27,7 @@ from .problem import WORKERS, Config, Meter, Problem, Range
 from .suites import load_suite
 
 PAST_RESULTS = 50
+LARGE_PAST_RESULTS = 500
 PAST_SEED = 999
 MAX_LOG_SIZE = math.log(4 * 1024**2)  # LCBench's largest network, and its smallest
 MIN_LOG_SIZE = math.log(64**2)
@@ -80,8 +81,8 @@ def confirm(problem: Problem, seed: int, others: list[Problem]) -> dict[str, flo
     return {"plain": regret(problem, seed), "confirm": regret(problem, seed, confirm=True)}
 
 
-def random_results(problem: Problem, rng: np.random.Generator) -> Results:
-    configs = [{key: each.draw(rng) for key, each in problem.space.items()} for _ in range(PAST_RESULTS)]
+def random_results(problem: Problem, count: int, rng: np.random.Generator) -> Results:
+    configs = [{key: each.draw(rng) for key, each in problem.space.items()} for _ in range(count)]
     return [(config, max(problem.curve(config, 0))) for config in configs]
 
 
@@ -120,14 +121,17 @@ def transfer(problem: Problem, seed: int, others: list[Problem]) -> dict[str, fl
     rng = np.random.default_rng(seed)
     chosen = [others[index] for index in rng.permutation(len(others))[:2]]
     half = replace(problem, trainings=problem.trainings // 2)
-    drawn = [random_results(each, rng) for each in chosen]
+    drawn = [random_results(each, PAST_RESULTS, rng) for each in chosen]
+    unrelated = [shuffled(each, rng) for each in drawn]
+    large = [random_results(each, LARGE_PAST_RESULTS, rng) for each in chosen]
     return {
         "no past": regret(problem, seed),
         "no past, half": regret(half, seed),
         "two searches, half": regret_with([searched_results(each) for each in chosen], half, seed),
         "two random samples, half": regret_with(drawn, half, seed),
+        "two large random samples, half": regret_with(large, half, seed),
         "the same task, half": regret_with([searched_results(problem)], half, seed),
-        "unrelated": regret_with([shuffled(each, rng) for each in drawn], problem, seed),
+        "unrelated": regret_with(unrelated, problem, seed),
     }
 
 
