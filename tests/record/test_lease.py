@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,6 +93,45 @@ def test_a_helper_stops_writing_when_its_driver_is_replaced(s3):
     with pytest.raises(StorageError, match="took over"):
         helper.delete("tensorboard/events")
     assert store.read("tensorboard/events") == b"first"
+
+
+def renew_during_the_next_read(store, monkeypatch, growth):
+    """Rewrites the lease, `growth` bytes longer, once Arrow has asked for its size and before it fetches the bytes."""
+    files = store._files
+    driver = open_store(store.location)
+    lease = driver.read(lock.LOCK)
+    driver.write(lock.LOCK, b" " * 2 + lease)
+
+    def open_and_renew(path, compression):
+        stream = files.open_input_stream(path, compression=compression)
+        monkeypatch.setattr(store, "_files", files)
+        driver.write(lock.LOCK, b" " * (2 + growth) + lease)
+        return stream
+
+    monkeypatch.setattr(store, "_files", SimpleNamespace(open_input_stream=open_and_renew))
+
+
+def leased_store(location):
+    store = open_store(location)
+    lease = {"owner": "first", "host": "elsewhere", "pid": 1, "expires": time.time() + 600}
+    store.write(lock.LOCK, json.dumps(lease).encode())
+    return store
+
+
+@pytest.mark.parametrize("growth", [1, 0, -1])
+def test_a_lease_that_is_renewed_while_it_is_read_still_holds(s3, monkeypatch, growth):
+    store = leased_store(s3)
+    renew_during_the_next_read(store, monkeypatch, growth)
+    assert lock.Lease(store).is_held()
+
+
+@pytest.mark.parametrize("growth", [1, 0, -1])
+def test_a_helper_writes_on_when_the_lease_is_renewed_while_it_reads_it(s3, monkeypatch, growth):
+    store = leased_store(s3)
+    lock.follow_lease(store)
+    renew_during_the_next_read(store, monkeypatch, growth)
+    store.write("checkpoint", b"saved")
+    assert store.read("checkpoint") == b"saved"
 
 
 def test_requests_that_were_under_way_do_the_next_driver_no_harm(s3, monkeypatch):

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 LOCK = "lock"
 LEASE_SECONDS = 30.0
 RENEW_EVERY = 3.0
+READ_TRIES = 3
 TRUSTED_SHARE = 0.8  # of a lease; the rest is a margin for clocks that differ and for a write that is under way
 # On these, `flock` may fail, or hold on one machine only, and each machine may have mounted them differently.
 LEASED_FILE_SYSTEMS = {"lustre", "gpfs", "beegfs", "fuse"}
@@ -57,11 +58,16 @@ def _this_process() -> dict[str, Any]:
 
 
 def _holder(store: Store) -> dict[str, Any]:
-    """Returns what the lock file says of its holder, which is nothing if it is missing or half written."""
-    try:
-        return dict(json.loads(store.read(LOCK)))
-    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, TypeError):
-        return {}
+    """Returns what the lock file says of its holder, which is nothing if it is missing or damaged."""
+    for _ in range(READ_TRIES):
+        try:
+            return dict(json.loads(store.read(LOCK)))
+        except (FileNotFoundError, NotADirectoryError, PermissionError, TypeError):
+            break
+        except ValueError:
+            # Arrow asks for an object's size and then for that many bytes, so a renewal in between garbles the text.
+            continue
+    return {}
 
 
 def _already_running(store: Store) -> InputError:
