@@ -7,6 +7,7 @@ import select
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.runners.command.inbox import Inbox, Message
@@ -18,6 +19,23 @@ from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, SOCKE
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 POLL_SECONDS = 0.1
 MAX_FINAL_READS = 1000  # far more than a terminal or a pipe can hold
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start one trial's command.
+
+    Attributes:
+        arguments: The program and its arguments.
+        folder: Its working directory.
+        environment: Its environment variables, to which ours are added.
+        outputs: The folders that only this trial writes to, in which its log files may appear.
+    """
+
+    arguments: Sequence[str]
+    folder: Path
+    environment: Mapping[str, str]
+    outputs: Sequence[Path] = ()
 
 
 def _joined(*paths: str | Path | None) -> str:

@@ -13,7 +13,7 @@ from tuner.core.files import command_folder, trial_folder
 from tuner.record.mirror import FolderMirror
 from tuner.record.storage import LocalStore, Store
 from tuner.search.attempts import Attempt
-from tuner.spec.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, WANDB_FILE, tuned_values
+from tuner.spec.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, tuned_values
 from tuner.spec.writer import as_yaml
 
 
@@ -32,11 +32,9 @@ class TrialFolders:
     def write_inputs(self, attempt: Attempt) -> None:
         """Writes the attempt's config."""
         values = tuned_values(attempt.params, attempt.config)
-        wrapped = {key: {"value": value} for key, value in json.loads(json.dumps(values)).items()}
         self.inputs.mkdir(parents=True, exist_ok=True)
         (self.inputs / CONFIG_FILE).write_text(as_yaml(attempt.config), "utf-8")
         (self.inputs / ARGS_FILE).write_text(json.dumps(values), "utf-8")
-        (self.inputs / WANDB_FILE).write_text(as_yaml({"wandb_version": 1, **wrapped}), "utf-8")
 
 
 def _set_aside(folder: Path, attempt: Attempt) -> None:

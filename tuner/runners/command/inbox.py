@@ -22,12 +22,18 @@ class Message:
         source: The call that sent it.
         metrics: The numbers by name, or None if the source only announces itself.
         checkpoint: The file or folder that came with a report.
+        step: The source's own step, if it has one.
+        context: Words that tell the source's series apart, such as a file's path or a row's `split`.
+        is_part: Whether the metrics cover only a part of the trial, such as one fold.
         sender: The connection on which the call waits for its answer.
     """
 
     source: str
     metrics: dict[str, float] | None = None
     checkpoint: str | None = None
+    step: float | None = None
+    context: str = ""
+    is_part: bool = False
     sender: socket.socket | None = None
 
     def answer(self, value: bool | str | None) -> None:
