@@ -11,12 +11,22 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from tuner.core.series import Series
 from tuner.core.states import Cause, CheckOutcome, TrialState
 from tuner.display import streams
 from tuner.display.board import Board
 from tuner.display.notebook import NotebookBoard, is_in_notebook
 from tuner.record.checks import warning_for
-from tuner.record.events import Checked, Event, FinalEvaluated, ModelBuilt, Restarted, StateChanged, TrialEvent
+from tuner.record.events import (
+    Checked,
+    Event,
+    FinalEvaluated,
+    ModelBuilt,
+    Restarted,
+    SeriesChosen,
+    StateChanged,
+    TrialEvent,
+)
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import counts_text, one_line, params_text, printable, score_text, trained_text
@@ -49,6 +59,7 @@ class ProgressDisplay:
         self._notebook: NotebookBoard | None = None
         self._drawn_at = time.monotonic()
         self._draw_seconds = 0.0
+        self._series_shown: str | None = None
         self._warned_of: set[str] = set()
         self._first_crashed: dict[str, int] = {}  # the number of the first trial with each kind of error
 
@@ -77,6 +88,8 @@ class ProgressDisplay:
         self._board = Board(planner)
         if planner.state.trials:
             self.say(f"Resuming from {counts_text(planner.state)}.")
+        if planner.state.series:
+            self._show_series(planner.state.series)
         if dashboard:
             self.say(f"Dashboard: http://{dashboard}  (sign in with the token that `ray get-auth-token` prints)")
         if is_in_notebook():
@@ -108,6 +121,10 @@ class ProgressDisplay:
                 self.warn(warning_for(event))
             case Checked(outcome=CheckOutcome.SKIPPED):
                 self.say(f"The {event.kind} check could not be made: {one_line(event.message, 400)}")
+            case SeriesChosen():
+                self._show_series(self._state.series or event.series)
+            case Restarted(is_rescored=True):
+                pass  # the new series is shown
             case Restarted(seed=None):
                 self.say(f"{label} resumes from its checkpoint: {one_line(event.reason)}")
             case Restarted():
@@ -143,6 +160,11 @@ class ProgressDisplay:
             self._notebook.show(board.lines(width=None))
         else:
             self.say("\n".join(["", *board.lines(width=None), ""]))
+
+    def _show_series(self, series: Series) -> None:
+        if series.name != self._series_shown:
+            self._series_shown = series.name
+            self.say(f"Scores come from `{one_line(series.name)}`, as in: {one_line(series.sample, 200)}")
 
     def _warn_of_missing_keys(self, warm_start: dict[str, Any]) -> None:
         lists = []

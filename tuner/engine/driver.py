@@ -28,7 +28,7 @@ from tuner.record.storage import is_disk_full, open_store
 from tuner.runners.in_memory import PICKLE
 from tuner.search.header import changes_the_record, check_comparable, driver_event
 from tuner.search.planner import Planner
-from tuner.search.recovery import forget_missing_files, reopen_failed
+from tuner.search.recovery import forget_missing_files, reopen_failed, reopen_unscored
 from tuner.spec.search_file import SearchFile
 from tuner.tracking.following import following
 from tuner.tracking.report.refreshing import ReportRefresher
@@ -141,12 +141,13 @@ class Driver:
         for damage in self.recorder.run.damage:
             self._display.warn(damage)
         state.pause_running("interrupted")
-        if state.drivers:
-            check_comparable(self._spec, state.drivers[-1], str(self._store))
-        if not state.drivers or changes_the_record(self._spec, state):
+        is_corrected = bool(state.drivers) and check_comparable(self._spec, state, str(self._store))
+        if not state.drivers or is_corrected or changes_the_record(self._spec, state):
             self._begin()
         forget_missing_files(state, self._store, self._write, self._display.warn)
-        if self._retry_failed:
+        if is_corrected:
+            reopen_unscored(state, self._write)
+        elif self._retry_failed:
             reopen_failed(state, self._write)
         planner = Planner(self._spec, state, self._write)
         self._steering = Steering(planner, self._store, self._write, self._display.say)

@@ -1,6 +1,6 @@
 """Turns events into the JSON objects of the ledger, and back. No other code knows the words on disk.
 
-Format 2 only adds kinds and fields to format 1, so one codec reads both.
+Each format only adds kinds and fields to the one before, so one codec reads them all.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 from tuner.core.files import MediaFile, SavedFile, SharedFile
 from tuner.core.objective import Objective
 from tuner.core.progress import Progress
+from tuner.core.series import Series
 from tuner.core.states import AttemptKind, Cause, CheckKind, CheckOutcome, SearchState, TrialState
 from tuner.record import events, values
 from tuner.record.events import Event
@@ -29,6 +30,7 @@ _KINDS: dict[str, type[Event]] = {
     "restart": events.Restarted,
     "state": events.StateChanged,
     "released": events.FilesReleased,
+    "series": events.SeriesChosen,
     "model": events.ModelBuilt,
     "log": events.Logged,
     "before": events.EvaluatedBefore,
@@ -92,6 +94,10 @@ def _read_objective(objective: Json) -> Objective:
     return Objective(objective["metric"], objective["mode"], objective["use"])
 
 
+def _read_series(series: Json) -> Series:
+    return Series(series["source"], series["name"], series["role"], series["sample"], tuple(series["rivals"]))
+
+
 def _read_cause(word: str) -> Cause:
     try:
         return Cause(word)
@@ -110,6 +116,7 @@ _FORMS: dict[str | tuple[type[Event], str], _Form] = {
     "weights": _FILE,
     "files": _Form(_write_media, _read_media),
     "objective": _Form(dataclasses.asdict, _read_objective),
+    "series": _Form(dataclasses.asdict, _read_series),
     "base": _CONFIG,
     "written_base": _CONFIG,
     "space": _CONFIG,

@@ -8,6 +8,7 @@ from typing import Any
 from tuner.core.files import MediaFile, SavedFile
 from tuner.core.objective import Objective
 from tuner.core.progress import START, Progress
+from tuner.core.series import Series
 from tuner.core.states import AttemptKind, Cause, CheckKind, CheckOutcome, SearchState, TrialState
 
 Numbers = dict[str, float | None]  # None stands for a number that is not finite
@@ -148,6 +149,15 @@ class Restarted(RepeatEvent):
     seed: int | None = None
     checkpoint: str | None = None  # the path that it resumes from otherwise
     retry: int | None = None  # which of `search.retries` this is
+    is_rescored: bool = False  # the command runs on, and its scores are read again from another series
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeriesChosen(RepeatEvent):
+    """A command's trial takes its scores from this series. The first that is settled holds for the whole run."""
+
+    series: Series
+    is_settled: bool = False  # until then, a better one may still appear and take its place
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from tuner.record.trials import KeptFile, TrialRecord
 from tuner.record.values import as_json
 from tuner.record.wording import counted
 
-FORMAT = 2
+FORMAT = 3
 MARKER = "run.json"
 
 

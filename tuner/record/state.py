@@ -8,6 +8,7 @@ from typing import Any
 
 from tuner.core.files import SavedFile, SharedFile
 from tuner.core.progress import START, UNITS, Progress
+from tuner.core.series import Series
 from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.record import events
@@ -49,6 +50,7 @@ class RunState(Standings):
         self.seconds = 0.0  # during which a driver was searching
         self.ending: events.SearchEnded | None = None
         self.base: dict[str, Any] = {}
+        self.series: Series | None = None  # that gives a command's scores, once it is settled
         self.length = LengthEstimate()  # of trials that have no `loop.length`
         self.unknown_kinds: Counter[str] = Counter()  # events that this release cannot read
         self.released: list[KeptFile] = []  # files that the record has let go of, for the recorder to delete
@@ -166,6 +168,10 @@ class RunState(Standings):
                 trial.faults.clear()
             case events.SnapshotSaved():
                 trial.repeats[event.repeat].snapshots.append(self._kept(event.file, event.repeat))
+            case events.SeriesChosen():
+                trial.repeats[event.repeat].source = event
+                if event.is_settled and self.series is None:
+                    self.series = event.series
             case events.ModelBuilt():
                 trial.parameters = event.parameters
                 trial.device = event.device
@@ -287,7 +293,11 @@ class RunState(Standings):
             self.released += filter(None, [repeat.weights, *repeat.snapshots, *trial.checkpoints])
             trial.repeats[event.repeat] = Repeat(event.seed)
             trial.checkpoints = []
-        self._set_state(trial, TrialState.PAUSED, event.reason, Cause.RESTART)
+        if event.is_rescored:  # the new series counts this training again
+            for unit in UNITS:
+                self.spent[unit] -= repeat.at[unit]
+        else:
+            self._set_state(trial, TrialState.PAUSED, event.reason, Cause.RESTART)
 
     def _on_files_released(self, trial: TrialRecord, event: events.FilesReleased) -> None:
         paths = set(event.paths)

@@ -30,10 +30,10 @@ def trial_summary(state: RunState, trial: TrialRecord) -> dict[str, Any]:
         summary["device"] = trial.device
     if trial.traceback:
         summary["traceback"] = trial.traceback
-    if trial.restarts:
+    if restarts := [restart for restart in trial.restarts if not restart.event.is_rescored]:
         summary["restarts"] = [
             {"reason": restart.event.reason, "seed": restart.event.seed, "scores": restart.scores}
-            for restart in trial.restarts
+            for restart in restarts
         ]
     if len(trial.repeats) > 1:
         summary["spread"] = trial.spread
@@ -81,6 +81,8 @@ def _finalist_summary(confirmation: Confirmation, finalist: Finalist) -> dict[st
 def objective_summary(state: RunState) -> dict[str, Any]:
     """Returns the objective as `tuner status --json` shows it."""
     summary = asdict(state.objective)
+    if state.series:
+        summary["series"] = {"name": state.series.name, "source": state.series.source, "sample": state.series.sample}
     if state.tradeoffs.also:
         summary["also"] = [{"metric": each.metric, "mode": each.mode} for each in state.tradeoffs.also]
     if state.tradeoffs.conditions:

@@ -11,7 +11,15 @@ from typing import Any
 from tuner.core.files import SavedFile
 from tuner.core.progress import START, Progress
 from tuner.core.states import AttemptKind, Cause, TrialState
-from tuner.record.events import Evaluated, EvaluatedBefore, FinalEvaluated, Numbers, Restarted, TrialCreated
+from tuner.record.events import (
+    Evaluated,
+    EvaluatedBefore,
+    FinalEvaluated,
+    Numbers,
+    Restarted,
+    SeriesChosen,
+    TrialCreated,
+)
 
 
 def mean_metrics(measurements: Sequence[Numbers]) -> Numbers:
@@ -81,6 +89,7 @@ class Repeat:
     at: Progress = START
     ended: TrialState | None = None
     latest: Numbers = field(default_factory=dict)  # the last value that any evaluation gave of each metric
+    source: SeriesChosen | None = None  # of a command's scores
 
     @property
     def metrics(self) -> Numbers:
@@ -140,6 +149,12 @@ class TrialRecord:
     def is_retraining(self) -> bool:
         """Whether it trains another trial's config again, for `search.confirm`."""
         return self.origin.confirms is not None
+
+    @property
+    def has_provisional_scores(self) -> bool:
+        """Whether its scores come from a series that a better one may still replace."""
+        source = self.current.source
+        return source is not None and not source.is_settled
 
     @property
     def may_be_baseline(self) -> bool:

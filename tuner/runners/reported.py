@@ -80,8 +80,22 @@ class ReportedAttempt:
             return Path(self._unpacked.name)
         return None
 
-    def report(self, metrics: Mapping[str, float], checkpoint: str | None = None) -> Outcome | None:
+    def start_over(self, reason: str) -> Reporter:
+        """Wipes the reports so far, so that the next one is the first. Returns the reporter that takes them."""
+        self._attempt, self._reporter = self._reporter.start_over(reason)
+        self._start = START
+        self._at = START
+        return self._reporter
+
+    def report(
+        self, metrics: Mapping[str, float], checkpoint: str | None = None, step: float | None = None
+    ) -> Outcome | None:
         """Takes a report, and returns the outcome if the attempt has to end here.
+
+        Args:
+            metrics: Its numbers, the objective among them.
+            checkpoint: The file or folder that came with it.
+            step: Its source's own step, if that has one.
 
         Raises:
             ReportError: If the objective is missing, or the checkpoint does not exist.

@@ -72,6 +72,8 @@ class AttemptBuilder:
             snapshots=tuple(snapshot.saved for snapshot in repeat.snapshots),
             checkpoint=checkpoint.saved if checkpoint else None,
             checkpoint_at=checkpoint.at if checkpoint else START,
+            source=repeat.source,
+            series=self._state.series,
             seconds_left=self._seconds_left(trial, kind),
             expected_reports=self._state.length.reports,
             delay=delay,
@@ -88,7 +90,7 @@ class AttemptBuilder:
             return None
         if kind is AttemptKind.FINAL:
             return limit.value
-        since = trial.restarts[-1].event.time if trial.restarts else 0
+        since = max((restart.event.time for restart in trial.restarts if not restart.event.is_rescored), default=0)
         attempts = [attempt for attempt in trial.attempts if attempt.time >= since]
         waited = sum(self._waited.get((trial.number, attempt.time), 0) for attempt in attempts)
         return limit.value + waited - sum(attempt.seconds for attempt in attempts)

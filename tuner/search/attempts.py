@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from tuner.core.files import SavedFile
 from tuner.core.progress import START, Progress
+from tuner.core.series import Series
 from tuner.core.states import AttemptKind
-from tuner.record.events import DriverStarted
+from tuner.record.events import DriverStarted, SeriesChosen
 from tuner.spec.settings import Loop
 
 
@@ -42,8 +43,10 @@ class Attempt:
     snapshots: tuple[SavedFile, ...] = ()
     checkpoint: SavedFile | None = None
     checkpoint_at: Progress = START
+    source: SeriesChosen | None = None  # of a command's recorded scores
 
     # How to go about it.
+    series: Series | None = None  # that gives the run its scores, once that is settled
     seconds_left: float | None = None  # of `search.trial_timeout`
     expected_reports: int | None = None  # in a whole training, as learnt from others that had no length
     delay: float = 0.0  # seconds to wait first, so that a transient fault can pass

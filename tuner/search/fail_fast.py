@@ -42,4 +42,5 @@ class FailFast:
         return None
 
     def _has_any_score(self) -> bool:
-        return any(trial.score is not None for trial in self._state.trials.values())
+        trials = self._state.trials.values()
+        return any(trial.score is not None and not trial.has_provisional_scores for trial in trials)

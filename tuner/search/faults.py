@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tuner.core.decisions import Outcome
 from tuner.core.seeds import derived_seed
+from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.record.events import Restarted
 from tuner.record.trials import TrialRecord
@@ -72,6 +73,22 @@ def restarts_for_lost_weights(trial: TrialRecord) -> list[Restarted]:
         for index, repeat in enumerate(trial.repeats)
         if repeat.has_lost_weights
     ]
+
+
+def restart_for_another_series(
+    trial: TrialRecord, chosen: Series | None, *, has_search_failed: bool
+) -> Restarted | None:
+    """Returns the restart of a trial that began before the run's series was settled, if its scores cannot stand."""
+    source = trial.current.source
+    if source is None or trial.state.has_crashed:
+        return None
+    if chosen and not source.series.stands_for(chosen):
+        reason = f"its scores came from `{source.series.name}`, and the run's come from `{chosen.name}`"
+    elif has_search_failed and not chosen:
+        reason = "the search stopped before it was known which series is the score"
+    else:
+        return None
+    return Restarted(trial=trial.number, repeat=trial.repeat, reason=reason, seed=trial.current.seed)
 
 
 def retried_if_transient(trial: TrialRecord, outcome: Outcome) -> Outcome:

@@ -87,9 +87,12 @@ def _what_scores_depend_on(driver: DriverStarted) -> dict[str, Any]:
     key = "task"
     if driver.command:
         key = "command"
+    objective = asdict(driver.objective)
+    for selector in ("series", "pattern", "step"):
+        objective[selector] = driver.settings.get("objective", {}).get(selector)
     return {
         key: driver.task,
-        "objective": asdict(driver.objective),
+        "objective": objective,
         "loop": driver.loop,
         "base": driver.written_base,
         "repeats": driver.settings["repeats"],
@@ -106,8 +109,13 @@ def _is_tuned(spec: SearchFile, path: KeyPath) -> bool:
     return path[0] == BASE and any(each[: len(path)] == path for each in tuned)
 
 
-def check_comparable(spec: SearchFile, earlier: DriverStarted, location: str) -> None:
-    """Raises InputError if the file has changed so that new scores could not be compared with the run's."""
+def check_comparable(spec: SearchFile, state: RunState, location: str) -> bool:
+    """Returns whether the file corrects the task or the objective of a run that has no score yet.
+
+    Raises:
+        InputError: If the file has changed so that new scores could not be compared with the run's.
+    """
+    earlier = state.drivers[-1]
     now = driver_event(spec)
     differences = [
         (path, old, new)
@@ -115,7 +123,10 @@ def check_comparable(spec: SearchFile, earlier: DriverStarted, location: str) ->
         if not (old is MISSING and earlier.written_base and _is_tuned(spec, path))
     ]
     if not differences:
-        return
+        return False
+    has_scores = any(trial.scores and not trial.has_provisional_scores for trial in state.trials.values())
+    if not has_scores and all(path[0] in ("task", "command", "objective") for path, _, _ in differences):
+        return True
     faults = [
         Fault(spec.document.place(path), dotted(path), f"was {_shown(old)}, is now {_shown(new)}.")
         for path, old, new in differences[:MAX_DIFFERENCES]

@@ -41,7 +41,9 @@ class Limits:
             self._latest = trial
         target = self.search.target
         score = trial.score
-        if target is not None and score is not None and trial.has_every_repeat and not self.state.unmet(trial):
+        if target is None or score is None or trial.has_provisional_scores:
+            return
+        if trial.has_every_repeat and not self.state.unmet(trial):
             self.is_on_target |= self.state.objective.reaches(score, target)
 
     @property

@@ -15,7 +15,9 @@ from tuner.record.events import (
     Evaluated,
     Event,
     FilesReleased,
+    Restarted,
     SearchEnded,
+    SeriesChosen,
     StateChanged,
 )
 from tuner.record.retention import Retention
@@ -165,7 +167,7 @@ class Planner:
                 self.state.claims[number] = files
             case CanResume():
                 self._reads_checkpoints = True
-            case Evaluated():
+            case Evaluated() | SeriesChosen() | Restarted():
                 self._write(message)
                 self._observe(trial)
                 self.retention.trim(trial)
@@ -394,6 +396,10 @@ class Planner:
         """Puts a trial that no worker holds into the queue that its state calls for."""
         if retry := faults.new_seed_if_due(trial, self.search.retries):
             self._write(retry)
+            self._observe(trial)
+        has_failed = self.halted is not None and self.halted.state is SearchState.FAILED
+        if restart := faults.restart_for_another_series(trial, self.state.series, has_search_failed=has_failed):
+            self._write(restart)
             self._observe(trial)
         if trial.was_stopped and not trial.state.is_finished:
             self._write(StateChanged(trial=trial.number, state=TrialState.PRUNED, reason=STOPPED, cause=Cause.STEERED))

@@ -42,6 +42,15 @@ def reopen_failed(state: RunState, write: Callable[[Event], None]) -> None:
             write(Restarted(trial=trial.number, repeat=trial.repeat, reason=reason, seed=trial.current.seed))
 
 
+def reopen_unscored(state: RunState, write: Callable[[Event], None]) -> None:
+    """Starts a run's trials again, after a change of its task or its objective before any score was settled."""
+    reopen_failed(state, write)
+    for trial in state.all_trials():
+        if trial.has_provisional_scores:
+            reason = "the task or the objective has changed"
+            write(Restarted(trial=trial.number, repeat=trial.repeat, reason=reason, seed=trial.current.seed))
+
+
 def _checkpoint_to_retry_from(trial: TrialRecord) -> KeptFile | None:
     checkpoint = trial.latest_checkpoint(trial.repeat)
     if trial.state is not TrialState.FAILED or checkpoint is None:

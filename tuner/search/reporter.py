@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from tuner.core.decisions import Decision, Outcome
@@ -12,7 +13,7 @@ from tuner.core.files import MediaFile, SavedFile, SharedFile
 from tuner.core.progress import Progress
 from tuner.core.states import TrialState
 from tuner.errors import missing_metric
-from tuner.record.events import CheckpointSaved, Evaluated, Numbers, RepeatEvent
+from tuner.record.events import CheckpointSaved, Evaluated, Numbers, RepeatEvent, Restarted
 from tuner.search.attempts import Attempt
 from tuner.search.messages import CanResume, Claim, Link, SetUp, Trained
 from tuner.search.outbox import Outbox
@@ -51,6 +52,7 @@ class Reporter:
         self.weights = attempt.weights
         self.latest_checkpoint = attempt.checkpoint
         self._attempt = attempt
+        self._settings = settings
         self._link = link
         self._outbox = Outbox(link)
         self._search = settings.search
@@ -127,6 +129,13 @@ class Reporter:
         """Records an event of this attempt, such as `record(CheckpointSaved, file=file, at=at)`."""
         attempt = self._attempt
         self._outbox.send(kind(trial=attempt.number, repeat=attempt.repeat, restarts=attempt.restarts, **fields))
+
+    def start_over(self, reason: str) -> tuple[Attempt, Reporter]:
+        """Wipes the repeat's scores while it trains on, and returns the attempt and the reporter for its new ones."""
+        self.record(Restarted, reason=reason, seed=self._attempt.seed, is_rescored=True)
+        restarts = self._attempt.restarts + 1
+        attempt = replace(self._attempt, restarts=restarts, recorded=(), score=None, scored_at=None, weights=None)
+        return attempt, Reporter(attempt, self._settings, self._link)
 
     def advance(self, at: Progress) -> None:
         """Notes how far training has come between two evaluations."""

@@ -157,6 +157,9 @@ class Objective(Block):
     mode: Literal["max", "min"]
     use: Literal["best", "last"] = _about("Which evaluation gives a trial its score", "best")
     pattern: Pattern | None = _about("For a command: a regular expression whose one group is the metric's value")
+    series: Annotated[str, Field(min_length=1)] | None = _about("For a command: which of several series is the score")
+    step: Annotated[str, Field(min_length=1)] | None = _about("The number beside a score that says how far training is")
+    on_nan: Literal["diverge", "skip"] = _about("What a score that is not finite does to its trial", "diverge")
     also: Annotated[list[FurtherObjective], Field(max_length=8), BeforeValidator(_listed)] = _about(
         "Further objectives; the search looks for their Pareto front", []
     )
@@ -189,6 +192,7 @@ class Halving(Block):
     """The rungs of asynchronous successive halving (ASHA)."""
 
     first: Span | None = _about("The first rung; by default the first evaluation")
+    last: Span | None = _about("No rung comes after this")
     factor: Annotated[float, Field(ge=1.5)] = _about("One trial in this many passes each rung", 3.0)
 
 
