@@ -6,11 +6,29 @@ import _thread
 import os
 
 SOCKET_VARIABLE = "TUNER_TRIAL_SOCKET"
+OTHER_RANKS_VARIABLE = "TUNER_OTHER_RANKS"  # the path of a FIFO, for the output of every rank but the first
 
-# The kinds of message. The first three are the sources of scores, besides printed lines.
+# Where launchers put a process's rank. The worker removes them, so only a launcher inside the command sets any.
+RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "NODE_RANK",
+    "GROUP_RANK",
+    "SLURM_PROCID",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "JSM_NAMESPACE_RANK",
+    "HOROVOD_RANK",
+)
+
+# The kinds of message. All but the last are sources of scores.
 REPORT = "tuner.report"
 WANDB_LOG = "wandb.log"
 WANDB_SUMMARY = "wandb.summary"
+MLFLOW = "mlflow.log_metric"
+LIGHTNING = "lightning.log"
 GET_CHECKPOINT = "tuner.get_checkpoint"
 
 
