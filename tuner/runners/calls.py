@@ -11,6 +11,8 @@ from typing import Any, Protocol
 from tuner.runners.command.startup.tuner_connection import connection
 from tuner.runners.metrics import as_metrics
 
+METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name, in a command's environment
+
 
 class TrialStopped(SystemExit):
     """Ends a trial from inside `report`. It passes through `except Exception`, and a script exits on it quietly."""
@@ -18,6 +20,8 @@ class TrialStopped(SystemExit):
 
 class Listener(Protocol):
     """Answers the two calls for a trial that runs in this process."""
+
+    _metric: str
 
     def on_report(self, metrics: Any, checkpoint: str | None) -> None:
         """Takes a report, and raises TrialStopped if the trial is to end."""
@@ -42,6 +46,14 @@ def listening(listener: Listener) -> Iterator[None]:
 def is_in_trial() -> bool:
     """Returns whether a search hears this process's reports."""
     return os.getpid() in _listeners or connection() is not None
+
+
+def is_score(metrics: Mapping[str, float]) -> bool:
+    """Returns whether an evaluation has the objective. A callback reports only those that do."""
+    if listener := _listeners.get(os.getpid()):
+        return listener._metric in metrics
+    metric = os.environ.get(METRIC_VARIABLE)
+    return metric is None or metric in metrics
 
 
 def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None = None) -> None:

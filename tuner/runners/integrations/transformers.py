@@ -13,7 +13,7 @@ from accelerate.utils import broadcast_object_list, wait_for_everyone
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from tuner.runners.calls import get_checkpoint, is_in_trial, report
+from tuner.runners.calls import get_checkpoint, is_in_trial, is_score, report
 from tuner.runners.metrics import numbers_among
 
 
@@ -33,6 +33,9 @@ def _resume_on_train(trainer: Trainer) -> None:
 class TunerCallback(TrainerCallback):
     """Reports each evaluation during training, with a checkpoint. Outside a search, it does nothing.
 
+    An evaluation without the objective is not reported. If training never gives the objective, the first `evaluate`
+    or `predict` afterwards that does gives the score.
+
     While a trial trains, its `output_dir` is a temporary folder, so that trials do not overwrite each other.
 
     Args:
@@ -47,7 +50,7 @@ class TunerCallback(TrainerCallback):
     def __init__(self, trainer: Trainer | None = None, *, checkpoints: bool = True) -> None:
         self._saves = checkpoints
         self._is_training = False
-        self._awaits_a_score = False  # training has ended without an evaluation, so the next one counts
+        self._awaits_a_score = False  # training has started, and has not given the objective yet
         self._first_step = 0
         self._output_dir: str | None = None  # the user's own
         self._pending: dict[str, float] = {}  # metrics that wait for their checkpoint
@@ -59,7 +62,7 @@ class TunerCallback(TrainerCallback):
         if not self._is_training:
             return
         self._first_step = state.global_step
-        self._awaits_a_score = args.eval_strategy == "no"
+        self._awaits_a_score = args.eval_strategy == "no" or state.global_step == 0
         self._output_dir = args.output_dir
         scratch = tempfile.mkdtemp(prefix="tuner-transformers-")
         self._remove_scratch = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
@@ -68,14 +71,20 @@ class TunerCallback(TrainerCallback):
             state.best_model_checkpoint = None  # it was in the folder of an earlier attempt
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
-        metrics = numbers_among(given["metrics"])
+        metrics = {"global_step": state.global_step} | numbers_among({"epoch": state.epoch} | given["metrics"])
         if self._is_training and state.global_step > self._first_step:
             self._pending |= metrics  # each of several evaluation sets has a call of its own
-            control.should_save |= self._saves
+            control.should_save |= self._saves and is_score(metrics)
         elif not self._is_training and self._awaits_a_score:
-            self._awaits_a_score = False
-            self._pending = metrics
-            self._report(state)
+            self._pending |= metrics
+            if is_score(metrics):
+                self._report(state)
+
+    def on_predict(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any, **_: Any
+    ) -> None:
+        if not self._is_training:
+            self.on_evaluate(args, state, control, metrics=metrics)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if not self._is_training:
@@ -102,5 +111,8 @@ class TunerCallback(TrainerCallback):
     def _report(self, state: TrainerState, checkpoint: str | None = None) -> None:
         metrics = self._pending
         self._pending = {}
-        if metrics and state.is_world_process_zero:
+        if not metrics or not is_score(metrics):
+            return
+        self._awaits_a_score = False
+        if state.is_world_process_zero:
             report(metrics, checkpoint)
