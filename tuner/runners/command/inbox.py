@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import socket
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 CHUNK_BYTES = 1 << 20
@@ -58,6 +59,7 @@ class Inbox:
         self._listener.listen()
         self._listener.setblocking(False)
         self._unfinished: dict[socket.socket, bytes] = {}
+        self._run_numbers: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
 
     @property
     def sockets(self) -> list[socket.socket]:
@@ -73,7 +75,21 @@ class Inbox:
                 self._unfinished[sender] = b""
         for sender in list(self._unfinished):
             for line in self._read_lines(sender):
-                yield Message(**json.loads(line), sender=sender)
+                fields = json.loads(line)
+                run = fields.pop("run", None)
+                message = Message(**fields, sender=sender)
+                if run:
+                    message = self._numbered(message, *run)
+                yield message
+
+    def _numbered(self, message: Message, kind: str, run_id: str) -> Message:
+        """Names a message's run in its context, as in `run 2`. Ids differ from trial to trial, and numbers do not."""
+        library = message.source.partition(".")[0]
+        numbers = self._run_numbers[library, kind]
+        number = numbers.setdefault(run_id, len(numbers) + 1)
+        if number == 1 and not message.is_part:
+            return message
+        return replace(message, context=f"{kind} {number} {message.context}".strip())
 
     def _read_lines(self, sender: socket.socket) -> list[bytes]:
         try:

@@ -1,16 +1,48 @@
-"""Shows a command what W&B's own agent would show it."""
+"""Shows a command what W&B's own agent would show it, and gives MLflow a store."""
 
 from __future__ import annotations
 
 import json
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from tuner.runners.base import WorkerContext
+from tuner.runners.command.startup.tuner_connection import (
+    MLFLOW_STORE_VARIABLE,
+    OBJECTIVE_VARIABLE,
+    SLURM_RANK_VARIABLE,
+    WANDB_DIR_VARIABLE,
+    WANDB_OFFLINE_VARIABLE,
+    WANDB_PLACEHOLDER,
+    WANDB_RUN_VARIABLE,
+)
 from tuner.search.attempts import Attempt
 from tuner.spec.macros import WANDB_FILE, tuned_values
 from tuner.spec.writer import as_yaml
+
+
+def _unless_set(environment: Mapping[str, str], defaults: dict[str, str]) -> dict[str, str]:
+    return {name: environment.get(name) or value for name, value in defaults.items()}
+
+
+def agent_variables(run_id: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that put a script's W&B run into a sweep. It is offline unless `environment` says not."""
+    variables = _unless_set(environment, {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"})
+    variables |= {"WANDB_SWEEP_ID": WANDB_PLACEHOLDER, "WANDB_RUN_ID": run_id}
+    if variables["WANDB_MODE"] in ("offline", "dryrun", "disabled"):
+        variables |= _unless_set(environment, {"WANDB_ENTITY": WANDB_PLACEHOLDER, "WANDB_PROJECT": WANDB_PLACEHOLDER})
+        variables[WANDB_OFFLINE_VARIABLE] = "1"
+    return variables
+
+
+def _mlflow_variables(trial_dir: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    variables = _unless_set(environment, {"MLFLOW_DISABLE_TELEMETRY": "true"})
+    if environment.get("MLFLOW_TRACKING_URI"):
+        return variables
+    store = (trial_dir / "mlruns").absolute().as_uri()  # files, since MLflow's lightest package has no database
+    return variables | {"MLFLOW_TRACKING_URI": store, MLFLOW_STORE_VARIABLE: store, "MLFLOW_ALLOW_FILE_STORE": "true"}
 
 
 @contextmanager
@@ -24,9 +56,22 @@ def wandb_agent(
     values = json.loads(json.dumps(tuned_values(attempt.params, attempt.config)))
     wrapped = {key: {"value": value} for key, value in values.items()}
     file = inputs / WANDB_FILE
+    was_kept = file.exists()  # by an earlier attempt
     file.write_text(as_yaml({"wandb_version": 1, **wrapped}), "utf-8")
-    defaults = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    variables = {name: environment.get(name, value) for name, value in defaults.items()}
-    yield variables | {"WANDB_DIR": str(trial_dir), "WANDB_SWEEP_PARAM_PATH": str(file)}
-    if not (trial_dir / "wandb").exists():
-        file.unlink(missing_ok=True)
+
+    run_id = f"{secrets.token_hex(4)}-{attempt.number}"
+    variables = agent_variables(run_id, environment) | _mlflow_variables(trial_dir, environment)
+    variables |= {
+        "WANDB_DIR": str(trial_dir),
+        "WANDB_SWEEP_PARAM_PATH": str(file),
+        WANDB_DIR_VARIABLE: str(trial_dir),
+        WANDB_RUN_VARIABLE: run_id,
+        OBJECTIVE_VARIABLE: context.settings.objective.metric,
+    }
+    if SLURM_RANK_VARIABLE in environment:  # the worker's own rank must not silence the command
+        variables[SLURM_RANK_VARIABLE] = "0"
+    try:
+        yield variables
+    finally:
+        if not was_kept and not (trial_dir / "wandb").exists():
+            file.unlink(missing_ok=True)

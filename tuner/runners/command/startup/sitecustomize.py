@@ -1,8 +1,7 @@
-"""Lets the worker hear `wandb.log` in a script that knows nothing of tuner.
+"""Lets the worker hear a script that knows nothing of tuner.
 
-Python imports this file as it starts, because its folder comes first on a command's PYTHONPATH. It waits for the
-script to import W&B. Offline, W&B offers no public way to hear a metric as it is logged, so two private methods of its
-`Run` are wrapped.
+Python imports this file as it starts, because its folder comes first on a command's PYTHONPATH. It imports no library
+itself, and hooks into each one when the script imports it.
 """
 
 from __future__ import annotations
@@ -10,91 +9,54 @@ from __future__ import annotations
 import os
 import sys
 
-from tuner_connection import REPORT, WANDB_LOG, WANDB_SUMMARY, connection
+from tuner_connection import REPORT, send
+from tuner_hooks.ranks import divert_other_ranks
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
-
-def _send(source: str, metrics: dict[str, float] | None = None) -> None:
-    try:
-        worker = connection()
-        if worker:
-            worker.send(source, metrics)
-    except OSError:  # the trial is over, and the script is about to be stopped
-        return
-
-
-def _numbers(values: Any, prefix: str = "") -> dict[str, float]:
-    """Returns the scalars of a mapping, with dots between nested keys as in W&B. Images and the like are left out."""
-    numbers = {}
-    for key, value in values.items():
-        if isinstance(value, dict):
-            numbers.update(_numbers(value, f"{prefix}{key}."))
-        elif hasattr(type(value), "__float__"):
-            try:
-                if hasattr(type(value), "item"):
-                    value = value.item()
-                numbers[f"{prefix}{key}"] = float(value)
-            except (TypeError, ValueError, RuntimeError, OverflowError):  # an array of several numbers, for one
-                continue
-    return numbers
-
-
-def _hear_log(data: Any, *_: Any, **__: Any) -> None:
-    _send(WANDB_LOG, _numbers(data))
-
-
-def _hear_summary(record: Any) -> None:
-    _send(WANDB_SUMMARY, _numbers({".".join(item.key): item.value for item in record.update}))
-
-
-def _call_after(owner: type, name: str, listener: Callable[..., None]) -> None:
-    """Makes a method pass its arguments to `listener` once it has returned."""
-    import functools
-
-    original = getattr(owner, name, None)
-    if original is None:
-        print(f"tuner cannot hear this version of wandb, which has no Run.{name}.", file=sys.stderr)
-        return
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        listener(*args, **kwargs)
-        return result
-
-    setattr(owner, name, method)
-
-
-def _listen_to(run_class: type) -> None:
-    _call_after(run_class, "__init__", lambda *_, **__: _send(WANDB_LOG))
-    _call_after(run_class, "_log", _hear_log)
-    _call_after(run_class, "_summary_update_callback", _hear_summary)
+# The file in `tuner_hooks` and the function that is given each module. It runs before the module's package has
+# re-exported any of its names, so every way to import them gives the hooked ones.
+HOOKS = {
+    "lightning.pytorch.trainer.trainer": ("lightning_metrics", "hook_trainer"),
+    "pytorch_lightning.trainer.trainer": ("lightning_metrics", "hook_trainer"),
+    "mlflow.store.tracking.file_store": ("mlflow_store", "hook_file_store"),
+    "mlflow.tracking._model_registry.utils": ("mlflow_store", "hook_registry_uri"),
+    "mlflow.tracking._tracking_service.utils": ("mlflow_store", "hook_tracking_uri"),
+    "mlflow.tracking.client": ("mlflow_metrics", "hook_client"),
+    "mlflow.tracking.fluent": ("mlflow_metrics", "hook_fluent"),
+    "torch.distributed.distributed_c10d": ("ranks", "hook_process_group"),
+    "tensorboard.summary.writer.event_file_writer": ("wandb_tensorboard", "hook_writer"),
+    "tensorboardX.event_file_writer": ("wandb_tensorboard", "hook_writer"),
+    "wandb": ("wandb_sweep", "hook_wandb"),
+}
 
 
 class _ImportWatcher:
-    """An entry of `sys.meta_path` that notices when tuner or W&B's `Run` is imported."""
+    """An entry of `sys.meta_path` that notices when tuner or a module in `HOOKS` is imported."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name == "tuner":
-            _send(REPORT)
-        if name != "wandb.sdk.wandb_run":
+            send(REPORT)
+        if name not in HOOKS:
             return None
-        from importlib.machinery import PathFinder
+        from importlib import import_module
 
-        spec: Any = PathFinder.find_spec(name, path)
-        if spec is None:
-            return None
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later_finders if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec is None or spec.loader is None:
+            return spec
         execute = spec.loader.exec_module
 
-        def execute_and_listen(module: Any) -> None:
+        def execute_and_hook(module: Any) -> None:
             execute(module)
-            _listen_to(module.Run)
+            if module.__name__ == name:  # the modules of a zip file share their loader
+                file, function = HOOKS[name]
+                getattr(import_module(f"tuner_hooks.{file}"), function)(module)
 
-        spec.loader.exec_module = execute_and_listen
+        spec.loader.exec_module = execute_and_hook
         return spec
 
 
@@ -112,5 +74,6 @@ def _import_hidden_sitecustomize() -> None:
         sys.modules.setdefault("sitecustomize", own_module)
 
 
+divert_other_ranks()
 sys.meta_path.insert(0, _ImportWatcher())
 _import_hidden_sitecustomize()

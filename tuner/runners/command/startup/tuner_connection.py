@@ -7,14 +7,23 @@ import os
 
 SOCKET_VARIABLE = "TUNER_TRIAL_SOCKET"
 OTHER_RANKS_VARIABLE = "TUNER_OTHER_RANKS"  # the path of a FIFO, for the output of every rank but the first
+OBJECTIVE_VARIABLE = "TUNER_OBJECTIVE"
+
+# Scripts change and delete the variables of W&B and MLflow, so the hooks are told in variables of their own.
+WANDB_OFFLINE_VARIABLE = "TUNER_WANDB_OFFLINE"
+WANDB_DIR_VARIABLE = "TUNER_WANDB_DIR"
+WANDB_RUN_VARIABLE = "TUNER_WANDB_RUN_ID"
+MLFLOW_STORE_VARIABLE = "TUNER_MLFLOW_STORE"
+WANDB_PLACEHOLDER = "tuner-local"  # stands for a sweep, an entity or a project that no server knows
 
 # Where launchers put a process's rank. The worker removes them, so only a launcher inside the command sets any.
+OBSERVED_RANK_VARIABLE = "TUNER_RANK"  # what `torch.distributed` said, for a launcher that sets nothing
 RANK_VARIABLES = (
+    OBSERVED_RANK_VARIABLE,
     "RANK",
     "LOCAL_RANK",
     "NODE_RANK",
     "GROUP_RANK",
-    "SLURM_PROCID",
     "OMPI_COMM_WORLD_RANK",
     "PMI_RANK",
     "PMIX_RANK",
@@ -22,6 +31,7 @@ RANK_VARIABLES = (
     "JSM_NAMESPACE_RANK",
     "HOROVOD_RANK",
 )
+SLURM_RANK_VARIABLE = "SLURM_PROCID"  # set to 0 instead, since libraries that see Slurm's other variables require it
 
 # The kinds of message. All but the last are sources of scores.
 REPORT = "tuner.report"
@@ -32,9 +42,10 @@ LIGHTNING = "lightning.log"
 GET_CHECKPOINT = "tuner.get_checkpoint"
 
 
-def _is_first_rank() -> bool:
-    """Under `torchrun` and its like, only the first rank speaks for the trial."""
-    return os.environ.get("RANK", "0") in ("0", "-1")
+def is_first_rank() -> bool:
+    """Returns whether this process speaks for the trial. Launchers nest, so any of them can say that it does not."""
+    ranks = [os.environ.get(name, "") for name in (*RANK_VARIABLES, SLURM_RANK_VARIABLE)]
+    return not any(rank.isdecimal() and int(rank) > 0 for rank in ranks)
 
 
 class Connection:
@@ -49,15 +60,14 @@ class Connection:
         self._socket.connect(os.environ[SOCKET_VARIABLE])
         self._answers = self._socket.makefile("rb")
 
-    def send(self, source: str, metrics: dict[str, float] | None = None) -> None:
-        """Sends metrics without waiting. Without any, announce that this source may give some."""
-        if _is_first_rank():
-            with self._lock:
-                self._write({"source": source, "metrics": metrics})
+    def send(self, **message: object) -> None:
+        """Sends a message without waiting for an answer."""
+        with self._lock:
+            self._write(message)
 
     def report(self, metrics: dict[str, float], checkpoint: str | None) -> bool:
         """Sends a report, and returns whether the trial continues."""
-        if not _is_first_rank():
+        if not is_first_rank():
             return True
         return bool(self._ask({"source": REPORT, "metrics": metrics, "checkpoint": checkpoint}))
 
@@ -93,3 +103,32 @@ def connection() -> Connection | None:
     if pid not in _connections:
         _connections[pid] = Connection()
     return _connections[pid]
+
+
+def send(
+    source: str,
+    metrics: dict[str, float] | None = None,
+    step: float | None = None,
+    context: str = "",
+    is_part: bool = False,
+    run: tuple[str, str] | None = None,
+) -> None:
+    """Sends metrics to the worker, if this is the first rank of a trial. Without any, announces the source.
+
+    Args:
+        source: The library call that was heard.
+        metrics: The numbers by name.
+        step: The step that the script gave.
+        context: Words that tell the source's series apart.
+        is_part: Whether the metrics cover only a part of the trial.
+        run: The kind and the id of the training that they belong to, such as a `run` or a `fit`. The inbox numbers
+            those of a kind, since only it sees all of a command's processes.
+    """
+    if metrics == {} or not is_first_rank():
+        return
+    try:
+        worker = connection()
+        if worker:
+            worker.send(source=source, metrics=metrics, step=step, context=context, is_part=is_part, run=run)
+    except OSError:  # the trial is over, and the script is about to be stopped
+        return
