@@ -86,10 +86,10 @@ def test_a_sweeps_own_command_keeps_text_that_is_no_macro_of_wandbs(load_sweep):
 
 def test_each_key_that_is_not_honoured_is_named_with_its_line(load_sweep, warned):
     text = SWEEP.replace("eta: 2", "strict: true").replace("target:", "impute: best, taget:")
-    load_sweep(text.replace("max: 3}", "max: 3, q: 2}") + "project: mine\ndescription: fine\n")
+    load_sweep(text.replace("max: 3}", "max: 3, q: 2}") + "controller: local\ndescription: fine\n")
     assert [warning.split("search.yaml:")[1].split(": this key is not honoured")[0] for warning in warned] == [
         *("3: metric.impute", "3: metric.taget", "5: early_terminate.strict", "10: parameters.model.depth.q"),
-        "16: project",
+        "16: controller",
     ]
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from decimal import Decimal
 from typing import Any
 
 from tuner.errors import suggest
 from tuner.spec.distributions import MAX_EXPONENT, parse_distribution
 from tuner.spec.scalars import is_number, without_quotes
 
+MAX_GRID_VALUES = 100_000
 _BOUNDS = ("min", "max")
 # The keys that each of W&B's distributions takes.
 KEYS = {
@@ -69,6 +71,17 @@ def _arguments(kind: str, parameter: dict[str, Any]) -> list[Any]:
     return arguments
 
 
+def _as_passed(value: Any) -> Any:
+    """Returns a value as W&B's server passes it on, in JSON that writes 1e6 and 2.0 as integers."""
+    if isinstance(value, dict):
+        return {key: _as_passed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_passed(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e21:  # from there on it has an exponent
+        return int(Decimal(repr(value)))
+    return value
+
+
 def _exponential(kind: str, exponent: float) -> float:
     if abs(exponent) > MAX_EXPONENT:
         raise ValueError(f"{kind} takes natural logs, and e^{exponent} is out of range. Use {kind}_values.")
@@ -93,10 +106,29 @@ def _translate_range(kind: str, low: float, high: float, step: float | None = No
         bounds = [low, high]
     if step is None:
         return {ours: bounds}
-    # W&B rounds a draw to the nearest multiple, so a rounded logarithm such as ln(256) = 5.545 still reaches its end.
-    if kind == "q_log_uniform" and step > 0:
-        bounds = [round(max(round(bound / step), 1) * step, 12) for bound in bounds]
+    if step > 0:
+        bounds = _nearest_multiples(bounds[0], bounds[1], step, has_zero=ours == "uniform")
     return {f"q{ours}": [*bounds, step]}
+
+
+def _nearest_multiples(low: float, high: float, step: float, *, has_zero: bool) -> list[float]:
+    """Returns the least and the greatest multiple that W&B rounds a draw to. They may lie outside the bounds."""
+    exact_step = Decimal(repr(step))
+    # A bound that is halfway between two multiples is never drawn itself, so it rounds inwards.
+    first = math.floor(Decimal(repr(low)) / exact_step + Decimal("0.5"))
+    last = math.ceil(Decimal(repr(high)) / exact_step - Decimal("0.5"))
+    if not has_zero:
+        first = max(first, 1)
+    return [_as_passed(float(count * exact_step)) for count in (first, max(first, last))]
+
+
+def _translate_grid(low: float, high: float, step: float) -> dict[str, Any]:
+    """Returns what W&B's grid tries for `q_uniform`, which is `numpy.arange(min, max, q)`."""
+    count = max(math.ceil((high - low) / step), 1)
+    if count > MAX_GRID_VALUES:
+        raise ValueError(f"a grid would try {count} values of this parameter. Raise `q`, or use method: random.")
+    values = [Decimal(repr(low)) + index * Decimal(repr(step)) for index in range(count)]
+    return {"choice": [_as_passed(float(value)) for value in values]}
 
 
 def _translate_prior(kind: str, first: float, second: float, step: float | None = None) -> dict[str, Any]:
@@ -106,7 +138,7 @@ def _translate_prior(kind: str, first: float, second: float, step: float | None 
     return {ours: [first, second], "step": step}
 
 
-def translate_parameter(kind: str, parameter: dict[str, Any]) -> dict[str, Any]:
+def translate_parameter(kind: str, parameter: dict[str, Any], *, is_grid: bool = False) -> dict[str, Any]:
     """Returns the value of the `allocate|` entry that stands for a parameter of this distribution.
 
     Raises:
@@ -118,14 +150,16 @@ def translate_parameter(kind: str, parameter: dict[str, Any]) -> dict[str, Any]:
     """
     arguments = _arguments(kind, parameter)
     if kind == "constant":
-        return {"value": arguments[0]}
+        return {"value": _as_passed(arguments[0])}
     if kind.startswith("categorical"):
         if not isinstance(arguments[0], list) or not arguments[0]:
             raise ValueError(f"`values` is a list of at least one value, like [16, 32]; got {arguments[0]!r:.80}.")
-        ours = dict(zip(("choice", "weights"), arguments, strict=False))
+        ours = dict(zip(("choice", "weights"), _as_passed(arguments), strict=False))
     elif "uniform" in kind:
         ours = _translate_range(kind, *arguments)
     else:
         ours = _translate_prior(kind, *arguments)
     parse_distribution(ours)
+    if is_grid and kind == "q_uniform":
+        return _translate_grid(*arguments)
     return ours

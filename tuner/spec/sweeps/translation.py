@@ -16,7 +16,8 @@ from tuner.spec.settings import LIMITS
 from tuner.spec.space import ALLOCATE
 from tuner.spec.sweeps.parameters import KEYS, kind_of, translate_parameter
 
-SWEEP_KEYS = ("program", "command", "method", "metric", "parameters", "run_cap", "early_terminate", "name")
+_VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY"}  # in which the agent passes these keys on
+SWEEP_KEYS = ("program", "command", "method", "metric", "parameters", "run_cap", "early_terminate", "name", *_VARIABLES)
 DEFAULT_TRIALS = 100
 MIN_FACTOR = 1.5
 _METHODS = {"bayes": "auto", "random": "random", "grid": "grid"}
@@ -24,8 +25,6 @@ _MODES = {"minimize": "min", "maximize": "max"}
 _DEFAULT_COMMAND = ["${interpreter}", "${program}", "${args}"]
 _WITHOUT_EFFECT = ("description", "apiVersion", "kind")
 _NOT_HONOURED = {
-    "project": "nothing is sent to W&B",
-    "entity": "nothing is sent to W&B",
     "controller": "tuner is the controller",
     "job": "W&B Launch is not used",
     "scheduler": "W&B Launch is not used",
@@ -52,6 +51,9 @@ class _Translator:
         self._warn_of_other_keys((), self._data, (*SWEEP_KEYS, *_WITHOUT_EFFECT))
         if self._data.get("name") is not None:
             self._set(("name",), re.sub(r"[/\\\x00-\x1f]", "-", str(self._data["name"])), ("name",))
+        for key, variable in _VARIABLES.items():
+            if self._data.get(key):
+                self._set(("environment", "variables", variable), str(self._data[key]), (key,))
         self._command()
         self._parameters(self._data.get("parameters"), (), ("parameters",))
         self._method()
@@ -140,7 +142,7 @@ class _Translator:
     def _distribution(self, parameter: dict[str, Any], source: KeyPath) -> dict[str, Any] | None:
         try:
             kind = kind_of(parameter)
-            distribution = translate_parameter(kind, parameter)
+            distribution = translate_parameter(kind, parameter, is_grid=self._data.get("method") == "grid")
         except ValueError as error:
             self._sweep.fault(source, str(error))
             return None
@@ -164,6 +166,7 @@ class _Translator:
             self._sweep.fault(("metric",), f"trials are ranked by a metric, so its name is required. {fix}")
         mode = self._one_of(("metric", "goal"), metric.get("goal", "minimize"), _MODES)
         self._set(("objective", "mode"), mode, ("metric", "goal"))
+        self._set(("objective", "on_nan"), "skip", ("metric",))  # W&B passes over a value that is not finite
         if metric.get("target") is not None:
             self._set(("search", "target"), metric["target"], ("metric", "target"))
 
@@ -195,25 +198,32 @@ class _Translator:
             self._sweep.warn((*source, "eta"), f"this is raised to {MIN_FACTOR}, the smallest factor between rungs.")
             factor = MIN_FACTOR
 
-        if "min_iter" in numbers:
-            first = numbers["min_iter"]
-            for key in sorted(numbers.keys() & {"max_iter", "s"}):
-                self._sweep.warn((*source, key), "this key is not honoured, since min_iter sets the rungs.")
-        elif "max_iter" in numbers and "s" in numbers:
-            first = _first_bracket(numbers["max_iter"], factor, numbers["s"])
+        if "max_iter" in numbers and "s" in numbers:
+            first, last = _outer_brackets(numbers["max_iter"], factor, numbers["s"])
+            halving = {"first": f"{first:.12g} epochs", "last": f"{last} epochs", "factor": factor}
+            unused, reason = {"min_iter"}, "max_iter and s set the rungs"
+        elif "min_iter" in numbers:
+            halving = {"first": f"{numbers['min_iter']:g} epochs", "factor": factor}
+            unused, reason = {"max_iter", "s"}, "min_iter sets the rungs"
         else:
             self._sweep.fault(source, "hyperband needs `min_iter`, or both `max_iter` and `s`. Add them.")
             return
-        self._set(("search", "halving"), {"first": f"{first:g} epochs", "factor": factor}, source)
+        for key in sorted(numbers.keys() & unused):
+            self._sweep.warn((*source, key), f"this key is not honoured, since {reason}.")
+        self._set(("search", "halving"), halving, source)
 
 
-def _first_bracket(max_iter: float, eta: float, count: float) -> int:
-    """Returns the earliest of `count` brackets, each of which comes `eta` times sooner than the next."""
-    first = max_iter
-    while count >= 1 and first / eta >= 1:
+def _outer_brackets(max_iter: float, eta: float, count: float) -> tuple[float, int]:
+    """Returns the first and the last of `count` brackets, each of which comes `eta` times sooner than the next.
+
+    The first is not rounded, or the rungs that are its multiples would come sooner than the brackets.
+    """
+    last = max(int(max_iter / eta), 1)
+    first = float(last)
+    while count >= 2 and first / eta >= 1:
         first /= eta
         count -= 1
-    return max(int(first), 1)
+    return first, last
 
 
 def as_search_file(sweep: Document, overrides: list[Override]) -> tuple[Document, list[Override]]:
