@@ -13,7 +13,7 @@ from tuner.spec.injection import InjectionTarget
 from tuner.spec.runs import RunEntry
 from tuner.spec.scalars import is_number, without_quotes
 from tuner.spec.space import Space
-from tuner.spec.spelling import foreign_distribution_fix, split_item_fix, sweep_fix, text_fix
+from tuner.spec.spelling import foreign_distribution_fix, sweep_fix, text_fix
 
 _WORDS_WITH_COMMAS = re.compile(r"[^\W\d][\w.-]*(?:, ?[\w.-]+)+")
 _KEY_WITH_VALUE = re.compile(r"([\w.|/]+) ?[:=] ?(\S+)")
@@ -30,9 +30,6 @@ def _lint_container(document: Document, container: Any, path: KeyPath) -> None:
             _lint_lone_key(document, (*path, key))
         if not _is_unquoted(document, value):
             continue
-        if not isinstance(container, dict) and (fix := split_item_fix(container, key)):
-            document.warn((*path, key), _read_as_text(value, fix))
-            return
         if fix := text_fix(value):
             document.warn((*path, key), _read_as_text(value, fix))
 

@@ -77,16 +77,6 @@ def text_fix(text: str) -> str | None:
     return None
 
 
-def split_item_fix(items: list[Any], index: int) -> str | None:
-    """Returns advice if a list's item opens a parenthesis that a later item closes, as `[(1, 2)]` is read."""
-    text = items[index]
-    if text.count("(") <= text.count(")"):
-        return None
-    if not any(isinstance(later, str) and later.endswith(")") for later in items[index + 1 : index + 100]):
-        return None
-    return "YAML splits a list at every comma, even inside ( ). Write a tuple as a list, like [[1, 2], [3, 4]]"
-
-
 def foreign_distribution_fix(written: dict[Any, Any]) -> str | None:
     """Returns our spelling of a distribution that is written as W&B, Optuna, Ray Tune or NNI would, or else None."""
     for key in ("values", "choices", "grid_search"):

@@ -136,6 +136,7 @@ class _Builder:
             self._document.places[(*path, index)] = self._place(event)
             item = self._build(event, (*path, index))
             items.append(item.value)
+            self._check_not_cut(start, event, (*path, index))
             depth = max(depth, item.depth)
         if start.tag == TUPLE_TAG:
             return tuple(items), depth + 1
@@ -155,7 +156,9 @@ class _Builder:
                 message = f"this key is repeated (first on line {first_line}). Keep one of the two."
                 self._record_fault(event, key_path, message)
             self._document.places[key_path] = self._place(event)
-            item = self._build(next(self._events), key_path)
+            value_event = next(self._events)
+            item = self._build(value_event, key_path)
+            self._check_not_cut(start, value_event, key_path)
             depth = max(depth, item.depth)
             is_quoted = getattr(event, "style", None)
             if key == "<<" and not is_quoted:
@@ -163,6 +166,16 @@ class _Builder:
             else:
                 own[key] = item.value
         return merged | own, depth + 1
+
+    def _check_not_cut(self, container: Any, event: Any, path: KeyPath) -> None:
+        """Reports a Python tuple or call within brackets or braces, which YAML has cut at its first comma."""
+        is_unquoted = isinstance(event, yaml.ScalarEvent) and not event.style
+        if container.flow_style and is_unquoted and event.value.count("(") > event.value.count(")"):
+            message = (
+                f"this is read as the text {event.value!r:.80}, since YAML splits at every comma within [ ] or {{ }}, "
+                "even inside ( ). Write a tuple as a list, like [0.9, 0.999], or put quotes around text."
+            )
+            self._record_fault(event, path, message)
 
     def _merge(self, sources: Any, merged: dict[Any, Any], event: Any, path: KeyPath) -> None:
         """Adds the keys of one or more mappings to `merged`. The first mapping that has a key wins."""
