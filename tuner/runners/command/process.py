@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import termios
 import tty
 from collections.abc import Mapping, Sequence
@@ -26,6 +29,21 @@ def _open_terminal() -> tuple[int, int]:
     tty.setraw(theirs)
     termios.tcsetwinsize(theirs, TERMINAL_SIZE)
     return ours, theirs
+
+
+def _with_stty(environment: Mapping[str, str], terminal: int, folder: Path) -> Mapping[str, str]:
+    """Puts an `stty` on the path that looks at the command's terminal, where the real one looks at its input.
+
+    Scripts ask it for their width. With a terminal as their input, they would also start to ask questions.
+    """
+    path = environment.get("PATH", os.defpath)
+    stty = shutil.which("stty", path=path)
+    if stty is None:
+        return environment
+    wrapper = folder / "stty"
+    wrapper.write_text(f'#!/bin/sh\n[ -t 0 ] || exec <{os.ttyname(terminal)}\nexec {shlex.quote(stty)} "$@"\n')
+    wrapper.chmod(0o755)
+    return {**environment, "PATH": f"{folder}{os.pathsep}{path}"}
 
 
 class ProcessTree:
@@ -53,6 +71,7 @@ class ProcessTree:
     ) -> None:
         self._program = arguments[0]
         self._is_stopping = False
+        self._programs = tempfile.TemporaryDirectory(prefix="tuner-bin-")
         self.control, their_control = socket.socketpair()
         stdout, their_stdout = _open_terminal()
         stderr, their_stderr = os.pipe()
@@ -63,7 +82,7 @@ class ProcessTree:
             self._reaper = subprocess.Popen(
                 [sys.executable, "-I", "-S", REAPER, str(their_control.fileno()), str(grace_seconds), *arguments],
                 cwd=folder,
-                env=environment,
+                env=_with_stty(environment, their_stdout, Path(self._programs.name)),
                 stdin=subprocess.DEVNULL,
                 stdout=their_stdout,
                 stderr=their_stderr,
@@ -72,6 +91,7 @@ class ProcessTree:
             )
         except BaseException:
             self._close_descriptors()
+            self._programs.cleanup()
             raise
         finally:
             their_control.close()
@@ -116,6 +136,7 @@ class ProcessTree:
         """Ends whatever still runs, and waits for that."""
         self._close_descriptors()
         self._reaper.wait()
+        self._programs.cleanup()
 
     def _close_descriptors(self) -> None:
         self.control.close()
