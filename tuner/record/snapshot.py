@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import subprocess
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +34,42 @@ _NEVER = GitIgnoreSpec.from_lines(
     ]
 )
 _NOT_A_PROJECT = (MARKER, "pyvenv.cfg", "conda-meta")
+_CODE_SUFFIX = re.compile(
+    r"\.(pyx?|(ba|z|k)?sh|r|jl|lua|m|p[lm]|rb|php|[cm]?[jt]s|go|rs|java|kts?|scala|clj|cs|swift|hs|ml|exs?|nim|zig"
+    r"|[ch](pp|xx)?|cc|cuh?|f(9[05])?|awk|sql|stan|mojo|tcl|smk|nf|mk)",
+    re.IGNORECASE,
+)
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+_CONFIG_NAME = re.compile(r"conf|configs?|cfgs?|h?params")
+
+
+def is_program(file: Path) -> bool:
+    """Returns whether the file starts as a script or a binary does that the system can run."""
+    with file.open("rb") as stream:
+        return stream.read(4).startswith((b"#!", b"\x7fELF"))
+
+
+def is_code(file: Path) -> bool:
+    """Returns whether the file is source code in any language, or a program."""
+    if file.suffix:
+        return _CODE_SUFFIX.fullmatch(file.suffix) is not None
+    return file.name == "Makefile" or is_program(file)
+
+
+def is_config(file: Path) -> bool:
+    """Returns whether the file has a format that holds settings. JSON holds results and data as often."""
+    return file.suffix in _CONFIG_SUFFIXES
+
+
+def _shapes_a_command(path: Path, file: Path, words: Sequence[str]) -> bool:
+    """Returns whether an edit of this file of the project changes what a command does, unlike a log or a result."""
+    if is_code(file):
+        return True
+    is_named = any(Path(word.rpartition("=")[2]) == path for word in words)
+    has_config_name = any(map(_CONFIG_NAME.fullmatch, path.parent.parts or [path.stem]))
+    if file.suffix == ".json":
+        return has_config_name or (is_named and _CONFIG_NAME.search(path.stem) is not None)
+    return is_config(file) and (is_named or has_config_name)
 
 
 @dataclass
@@ -50,11 +88,17 @@ class Snapshot:
             names += f" and {len(self.left_out) - 3} more"
         return f"Too large for the run's copy of the code, so read from where they are: {names}."
 
-    def source_digest(self) -> str:
-        """Returns a digest of the Python files alone, since a task may write other files beside itself."""
+    def source_digest(self, command: Sequence[str] = (), script: Path | None = None) -> str:
+        """Returns a digest of the source files alone, since logs and results may lie beside them.
+
+        For a task, those are the Python files. For a command, they are its script, code in any language, and configs.
+        """
         digest = hashlib.sha256()
         for name, file in sorted(self.files.items()):
-            if name.endswith(".py"):
+            is_source = name.endswith(".py")
+            if command and not is_source:
+                is_source = file == script or _shapes_a_command(Path(name.partition("/")[2]), file, command)
+            if is_source:
                 digest.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
         return digest.hexdigest()[:16]
 
@@ -142,12 +186,29 @@ def take_snapshot(
     return _within_limits(root, files)
 
 
+def _in_data_folders(files: dict[str, Path], sizes: dict[str, int]) -> set[str]:
+    """Returns the data files of the subfolders that pass the limits by themselves. A part of one is of no use."""
+    by_folder = defaultdict(list)
+    for name, file in files.items():
+        *folder, _ = name.split("/", 2)
+        if len(folder) == 2 and sizes[name] <= MAX_FILE_BYTES and not is_config(file) and not is_code(file):
+            by_folder[tuple(folder)].append(name)
+    data: set[str] = set()
+    for names in by_folder.values():
+        if len(names) > MAX_FILES or sum(sizes[name] for name in names) > MAX_TOTAL_BYTES:
+            data.update(names)
+    return data
+
+
 def _within_limits(root: Path, files: dict[str, Path]) -> Snapshot:
     """Keeps all Python files, and then the others from the top down, for as long as they fit."""
     sizes = {name: file.stat().st_size for name, file in files.items()}
+    data = _in_data_folders(files, sizes)
     kept: dict[str, Path] = {}
     total = 0
     for name in sorted(files, key=lambda name: (not name.endswith(".py"), name.count("/"), sizes[name])):
+        if name in data:
+            continue
         fits = total + sizes[name] <= MAX_TOTAL_BYTES and len(kept) < MAX_FILES
         if name.endswith(".py") and not fits:
             raise InputError(
