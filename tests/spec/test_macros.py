@@ -7,23 +7,24 @@ from hypothesis import strategies as st
 from tuner.errors import InputError, TaskError
 from tuner.spec.command import parse_words
 from tuner.spec.macros import ARGUMENT_FORMS, Macros
+from tuner.spec.script_parser import PYTHON, ScriptParser
 from tuner.spec.search_file import load_search
 
 VALUES = {"lr": 1e-5, "a.b": 3, "on": True, "off": False, "none": None, "v": [1, 2], "adam": {"eps": 0.1}, "s": "x y"}
 
 
-def expand(command, params, config=None):
-    macros = Macros(params, config or params, "/trial", "/inputs", {"SET": "a b"}.get)
+def expand(command, params, config=None, overrides=None):
+    macros = Macros(params, config or params, "/trial", "/inputs", {"SET": "a b"}.get, ScriptParser(overrides))
     return macros.expand(parse_words(command))
 
 
-@pytest.mark.parametrize("macro", [*ARGUMENT_FORMS, "args_json"])
+@pytest.mark.parametrize("macro", [*(form for form in ARGUMENT_FORMS if "hydra" not in form), "args_json"])
 @pytest.mark.slow
 def test_values_are_passed_as_wandbs_own_agent_passes_them(macro):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
     theirs = create_sweep_command_args({"args": {key: {"value": value} for key, value in VALUES.items()}})
-    assert expand(f"run ${{{macro}}}", VALUES) == ["run", *theirs[macro]]
+    assert expand(f"run ${{{macro}}}", VALUES, overrides=PYTHON) == ["run", *theirs[macro]]
 
 
 @given(st.text() | st.sampled_from(["${args}", "$(ls); 'a\" *", "", "\\1"]))
@@ -103,10 +104,3 @@ def test_errors_in_a_search_files_command(project, command, more, expected):
 def test_errors_in_a_pattern(project, pattern, expected):
     with pytest.raises(InputError, match=expected):
         load_search(search_file(project, "run ${lr}"), [("objective.pattern", pattern)])
-
-
-def test_a_command_that_passes_no_value_gets_a_warning(project, warned):
-    load_search(search_file(project, "python printing.py --lr ${lr}"), warn=warned.append)
-    assert warned == []
-    load_search(search_file(project, "python printing.py --out ${trial_dir}"), warn=warned.append)
-    assert "passes no tuned value" in warned[0]

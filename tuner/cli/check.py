@@ -110,7 +110,7 @@ def _sample_lines(spec: SearchFile, drawn: list[Candidate]) -> list[str]:
 def _command_lines(spec: SearchFile, candidates: list[Candidate]) -> list[str]:
     if not isinstance(spec.task, Command) or not candidates:
         return []
-    lines = ["", f"Their commands, which run in {one_line(str(spec.task.root), 400)}:"]
+    lines = ["", f"Their commands, which run in copies of {one_line(str(spec.task.root), 400)}:"]
     for number, candidate in enumerate(candidates):
         command = sample_command(spec, candidate, number) or []
         lines.append(f"  {shell_line(command)}")

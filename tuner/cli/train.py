@@ -33,6 +33,7 @@ from tuner.runners.recorded import code_and_settings, recorded_attempt
 from tuner.search.attempts import Attempt
 from tuner.spec.command import Command
 from tuner.spec.settings import Loop, Settings, validated
+from tuner.tracking.command_lines import planned_driver
 
 _LABELS = {Logged: "train", EvaluatedBefore: "before", Evaluated: "evaluation", FinalEvaluated: "final"}
 
@@ -84,7 +85,7 @@ def _job_of_file(file: str, overrides: list[str], options: Options) -> _Job:
     is_function = not spec.capabilities.leaves_model
     code = TaskCode(str(spec.task), spec.task.root, spec.folder, folders, is_function=is_function)
     if isinstance(spec.task, Command):
-        code = replace(code, command=tuple(spec.task.words), home=spec.task.root)
+        code = replace(code, command=tuple(spec.task.words), home=spec.task.root, driver=planned_driver(spec))
     os.environ.update({name: value for name, value in spec.settings.environment.variables.items() if value is not None})
     if options.trial is not None:
         run = Run(spec.location)
@@ -169,7 +170,7 @@ def _train_for_debugging(job: _Job, options: Options) -> None:
     try:
         result = _train_into(folder, job, options, _show)
     finally:
-        is_kept = options.output is not None or any(folder.glob("trials/*/files/*"))
+        is_kept = options.output is not None or any([*folder.glob("trials/*/files/*"), *folder.glob("trials/*/work")])
         if not is_kept:
             shutil.rmtree(folder, ignore_errors=True)
     if is_kept:

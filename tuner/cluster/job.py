@@ -30,6 +30,7 @@ from tuner.record.values import encode
 from tuner.record.wording import printable
 from tuner.spec.command import Command
 from tuner.spec.search_file import JOB_STORAGE, SearchFile
+from tuner.spec.unpassed import FROM_SWEEP
 from tuner.spec.writer import as_yaml
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def _pack(spec: SearchFile, snapshot: Snapshot, folder: Path) -> None:
     environment = spec.settings.environment
     packages = [f"../{PACKAGES}/{package.name}" for package in spec.packages]
     # The anchors under x- keys have been expanded, and may hold the values of variables.
-    whole = {key: value for key, value in spec.document.data.items() if not key.startswith("x-")}
+    whole = {key: value for key, value in spec.document.data.items() if not key.startswith("x-") or key == FROM_SWEEP}
     whole |= {"name": spec.name, "storage": without_secrets(spec.storage)}
     if not isinstance(spec.task, Command):
         whole["task"] = str(spec.task)

@@ -48,3 +48,10 @@ def command_folder(number: int, repeat: int) -> str:
     if repeat:
         return f"{trial_folder(number)}/files-repeat{repeat}"
     return f"{trial_folder(number)}/files"
+
+
+def written_folder(number: int, repeat: int) -> str:
+    """Returns the path, within the run, of the folder with what a command wrote to relative paths."""
+    if repeat:
+        return f"{trial_folder(number)}/work-repeat{repeat}"
+    return f"{trial_folder(number)}/work"

@@ -11,12 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 from tuner.core.states import SearchState
 from tuner.engine.interruption import Interruption, children_shielded
 from tuner.engine.loop import DriverLoop, Executor
-from tuner.engine.provenance import origin_of, package_versions, pickled_task, snapshot_of, source_digest
+from tuner.engine.provenance import (
+    has_code_changed,
+    origin_of,
+    package_versions,
+    pickled_task,
+    snapshot_of,
+    source_digest,
+)
 from tuner.engine.steering import Steering
 from tuner.errors import InputError, Interrupted, SearchFailed, StorageError
 from tuner.record.code_archive import store_snapshot
@@ -25,10 +33,13 @@ from tuner.record.recorder import Recorder
 from tuner.record.run import Run, is_run
 from tuner.record.snapshot import Snapshot
 from tuner.record.storage import is_disk_full, open_store
+from tuner.runners.code import code_of_run
+from tuner.runners.command.frozen_folder import freeze, new_scratch
 from tuner.runners.in_memory import PICKLE
 from tuner.search.header import changes_the_record, check_comparable, driver_event
 from tuner.search.planner import Planner
 from tuner.search.recovery import forget_missing_files, reopen_failed, reopen_unscored
+from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.tracking.following import following
 from tuner.tracking.report.refreshing import ReportRefresher
@@ -92,12 +103,13 @@ class Driver:
         self._store = open_store(spec.location)
         self._interruption = Interruption()
         self._has_begun = False
+        self._cleanup = ExitStack()
         self._recording = threading.RLock()  # the thread that finds the cluster lost has to write the last event
 
     def run(self) -> Run:
         """Returns the run however it ended, unless it was interrupted."""
         try:
-            with self._interruption, ExitStack() as stack:
+            with self._interruption, self._cleanup as stack:
                 self._run(stack)
         except InputError:
             self._interruption.check()  # the signal may have ended the process that tries to import the task
@@ -161,15 +173,17 @@ class Driver:
         self._has_begun = True
         drivers = self.recorder.state.drivers
         earlier = drivers[-1] if drivers else None
-        source = source_digest(self._spec, self._snapshot)
         event = replace(
             driver_event(self._spec),
             **origin_of(self._spec),
             code=store_snapshot(self._store, self._snapshot, earlier.code if earlier else None),
-            source=source,
-            code_changed=earlier is not None and earlier.source != source,
+            source=source_digest(self._spec, self._snapshot),
+            code_changed=earlier is not None and has_code_changed(self._spec, self._snapshot, earlier),
             packages=package_versions(),
         )
+        if isinstance(self._spec.task, Command):
+            scratch = self._cleanup.enter_context(new_scratch())
+            event = replace(event, arguments=self._spec.task.passing.as_json(), scratch=scratch)
         self.recorder.write(event)
         if event.code_changed:
             self._display.warn(
@@ -180,7 +194,7 @@ class Driver:
 
     def _warn_of_unused_edits(self) -> None:
         with suppress(InputError, OSError):  # code that cannot be copied does not keep a result from being shown
-            if source_digest(self._spec, self._snapshot) != self.recorder.state.drivers[-1].source:
+            if has_code_changed(self._spec, self._snapshot, self.recorder.state.drivers[-1]):
                 self._display.warn(
                     "The task's code has changed since this search ran, and these results are from the old code. "
                     "Add --name NEW to search with the new code."
@@ -207,6 +221,8 @@ class Driver:
                 stack.callback(self._store.delete, PICKLE)
             self.recorder.delete_orphans()
             self.recorder.flush(now=True)
+            if (driver := self.recorder.state.drivers[-1]).scratch:
+                freeze(code_of_run(self._store, driver), Path(driver.scratch))
             self._display.begin(planner, dashboard)
             with children_shielded():
                 stack.enter_context(following(self.recorder.run, self._spec.settings.tracking, self._display.warn))

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError, TaskError
+from tuner.record.events import DriverStarted
 from tuner.record.snapshot import Snapshot, git_state, take_snapshot
 from tuner.record.uris import is_uri
 from tuner.record.values import decode
@@ -64,9 +65,18 @@ def snapshot_of(spec: SearchFile) -> Snapshot:
 
 def source_digest(spec: SearchFile, snapshot: Snapshot) -> str:
     """Returns a digest that changes when the task's code is edited."""
+    if isinstance(spec.task, Command):
+        return snapshot.source_digest(spec.task.words, spec.task.file)
     if spec.task_object is None:
         return snapshot.source_digest()
     return in_memory.source_digest(spec.task_object)
+
+
+def has_code_changed(spec: SearchFile, snapshot: Snapshot, earlier: DriverStarted) -> bool:
+    """Returns whether the code has been edited since an earlier driver started."""
+    if earlier.command and earlier.arguments is None:  # formats 1 and 2 took a command's Python files alone
+        return earlier.source != snapshot.source_digest()
+    return earlier.source != source_digest(spec, snapshot)
 
 
 def pickled_task(spec: SearchFile) -> bytes | None:

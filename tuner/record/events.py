@@ -44,6 +44,8 @@ class DriverStarted(Event):
     objective: Objective
     settings: dict[str, Any]
     overrides: dict[str, Any] = field(default_factory=dict)  # from the command line, by their dotted keys
+    arguments: dict[str, Any] | None = None  # how a command is given its values, as `spec.passing.Passing` has it
+    scratch: str = ""  # the temporary folder, on the driver's machine, with the frozen state of a command's folder
     # Where the code came from. A simulation has none.
     folder: str = ""
     search_file: str = ""
@@ -51,7 +53,7 @@ class DriverStarted(Event):
     root_from_folder: str = "."
     git: dict[str, Any] | None = None
     code: str = ""  # the path of its archive
-    source: str = ""  # a digest of its Python files
+    source: str = ""  # a digest of its source files
     code_changed: bool = False
     packages: dict[str, str] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ import os
 import uuid
 from typing import Any
 
-from tuner.core.files import command_folder
+from tuner.core.files import command_folder, written_folder
 from tuner.core.states import SearchState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.checks import check_warnings
@@ -188,7 +188,7 @@ class Run:
         if scored and scored.weights is None:
             fix = "Pass one with tuner.report(metrics, checkpoint=path)."
             if self.state.drivers[-1].command:
-                fix = "Have the script save its model in ${trial_dir}."
+                fix = "Have the script save its model in ${trial_dir}, or under a relative path."
             raise SearchFailed(
                 f"{self.store}: {trial.label} left no checkpoint, since its best report came without one. "
                 f"{fix} `tuner best` gives the winner's config."
@@ -201,7 +201,8 @@ class Run:
     def saved_by_command(self, trial: TrialRecord, repeat: int | None = None) -> dict[str, str]:
         """Returns the files that stand for the model of a command which reported no checkpoint.
 
-        They are what it left in `${trial_dir}`, apart from W&B's logs. Each name there gives the path in the run.
+        They are what it left in `${trial_dir}` and wrote to relative paths, apart from W&B's logs. Each name gives the
+        path in the run. If the two have a name in common, those of the working folder go under `work/`.
         """
         if repeat is None:
             repeat = self.state.best_repeat(trial)
@@ -210,7 +211,13 @@ class Run:
         scored = trial.repeats[repeat].scored
         if scored is None or scored.weights is not None:
             return {}
-        folder = command_folder(trial.number, repeat)
+        own = self._files_in(command_folder(trial.number, repeat))
+        written = self._files_in(written_folder(trial.number, repeat))
+        if {name.partition("/")[0] for name in own} & {name.partition("/")[0] for name in written}:
+            written = {f"work/{name}": path for name, path in written.items()}
+        return written | own
+
+    def _files_in(self, folder: str) -> dict[str, str]:
         files = {path.removeprefix(f"{folder}/"): path for path in self.store.sizes(folder)}
         return {name: path for name, path in files.items() if not name.startswith("wandb/")}
 

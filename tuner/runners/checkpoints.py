@@ -18,6 +18,7 @@ from tuner.record.run import Run
 from tuner.record.storage import Store, checksum
 from tuner.record.trials import TrialRecord
 from tuner.search.attempts import Attempt
+from tuner.spec.passing import config_as_passed
 from tuner.spec.writer import as_yaml
 
 
@@ -98,7 +99,8 @@ def export_checkpoint(run: Run, trial: TrialRecord, folder: Path) -> list[Path]:
         config = Path(scratch, "config.yaml")
         if config.exists():  # the checkpoint's own
             config = config.with_name("tuner-config.yaml")
-        config.write_text(as_yaml(run.state.config(trial)), "utf-8")
+        passed = config_as_passed(run.state.last_trainer(trial), trial.params, run.state.config(trial))
+        config.write_text(as_yaml(passed), "utf-8")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             return [_copy_into(folder, entry) for entry in sorted(Path(scratch).iterdir())]

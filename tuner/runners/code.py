@@ -85,6 +85,14 @@ class TaskCode:
     command: tuple[str, ...] = ()  # its words, where a command takes the place of the task
     is_function: bool = False  # or a command; in any case not a Task
     store: Store | None = None  # the run, which holds a task that was given as an object
+    driver: DriverStarted | None = None  # whose code this is
+
+    @property
+    def files(self) -> list[Path]:
+        """The files of the run's copy, relative to `root`. There are none where `root` is the user's own folder."""
+        if self.root not in _roots():
+            return []
+        return [file.relative_to(self.root) for file in self.root.rglob("*") if file.is_file()]
 
     def at_home(self, text: str) -> str:
         """Returns a text, such as a traceback, with the user's files named in place of their copies."""
@@ -222,7 +230,7 @@ def _extract(store: Store, archive: str) -> Path:
     return _extracted[key]
 
 
-def _search_folder(store: Store, driver: DriverStarted) -> Path | None:
+def search_folder(store: Store, driver: DriverStarted) -> Path | None:
     """Returns the search file's folder: where it was, or in the same place relative to the run if both have moved."""
     original = Path(driver.folder)
     places = [original]
@@ -239,17 +247,18 @@ def _search_folder(store: Store, driver: DriverStarted) -> Path | None:
 def code_of_run(store: Store, driver: DriverStarted) -> TaskCode:
     """Returns the code as it was when that driver started."""
     copy = _extract(store, driver.code)
-    search_folder = _search_folder(store, driver)
+    folder = search_folder(store, driver)
     home = None
-    if search_folder:
-        home = Path(os.path.normpath(search_folder / driver.root_from_folder))
+    if folder:
+        home = Path(os.path.normpath(folder / driver.root_from_folder))
     return TaskCode(
         task=driver.task,
         root=copy / PROJECT,
-        working_folder=search_folder or copy / PROJECT,
+        working_folder=folder or copy / PROJECT,
         package_folders=tuple(filter(Path.is_dir, [copy / PACKAGES])),
         home=home,
         command=tuple(driver.command or ()),
         is_function=driver.has_own_loop,
         store=store,
+        driver=driver,
     )

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,16 @@ from tuner.spec.configs import Configs
 from tuner.spec.document import Document
 from tuner.spec.injection import InjectionTarget
 from tuner.spec.macros import ARGUMENT_FORMS, ENVVAR, MACRO, TEXT_MACROS, macros_in
+from tuner.spec.passing import Passing
 from tuner.spec.reader import missing_file_fix, resolve_path
 from tuner.spec.references import MAX_SUGGESTED_PATHS, MISSING, look_up
+from tuner.spec.scripts import entry_file, script_of
 
 KEY = ("command",)
 EXAMPLE = "`command: python train.py ${args}`"
 _SHELL_OPERATOR = re.compile(r"\|\|?|\|&|&&?|;|<|[12&]?>[>&]?\S*")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _CONTINUATION = re.compile(r"(?<=\s)\\(?:\s|$)")  # YAML may have folded the line break after it into a space
-_LAUNCHER = re.compile(r"(?:.*/)?(?:python[\d.]*|bash|sh|env)|\$\{(?:interpreter|env)\}|-u|[A-Za-z_]\w*=.*")
-_SCRIPT = re.compile(r"[^$=]+\.(?:py|sh)")
 
 
 @dataclass(frozen=True)
@@ -34,14 +33,23 @@ class Command:
     """A command line that runs one trial.
 
     Attributes:
-        root: The folder that it runs in, and that a run copies.
+        root: The folder that each trial gets a copy of to run in.
         words: The program and its arguments, with their macros.
-        file: The script that it starts, if that is plain to see and lies in the root.
+        entry: The script that it starts, if that is plain to see.
+        passing: How it is given each trial's values.
     """
 
     root: Path
     words: tuple[str, ...]
-    file: Path | None = None
+    entry: Path | None = None
+    passing: Passing = field(default_factory=Passing)
+
+    @property
+    def file(self) -> Path | None:
+        """The script that it starts, if that lies in the root."""
+        if self.entry and self.entry.is_relative_to(self.root):
+            return self.entry
+        return None
 
     @property
     def variables(self) -> list[str]:
@@ -88,16 +96,6 @@ def parse_words(written: Any) -> list[str]:
     return words
 
 
-def script_of(words: Sequence[str]) -> str | None:
-    """Returns the file in the likes of `python train.py` or `./train.sh`."""
-    for word in words:
-        if not _LAUNCHER.fullmatch(word):
-            if _SCRIPT.fullmatch(word) and ("/" in word or word != words[0]):
-                return word
-            break
-    return None
-
-
 def parse_command(document: Document, folder: Path, *, open_it: bool) -> Command | None:
     """Returns the command of a search file, or None if it cannot be parsed.
 
@@ -115,23 +113,17 @@ def parse_command(document: Document, folder: Path, *, open_it: bool) -> Command
         return None
 
     root = Path(os.path.abspath(folder))
-    script = script_of(words)
-    if script is None:
-        return Command(root, tuple(words))
+    entry = entry_file(words, root)
     # W&B's users keep sweep files in a subfolder, and name the script from where they start the agent.
-    if not (root / script).exists() and Path(script).exists():
+    if entry is None and (entry := entry_file(words, Path.cwd())):
         root = Path.cwd()
-    file = Path(os.path.normpath(root / script))
-    if not file.is_file():
-        if open_it:
-            fix = missing_file_fix(resolve_path(folder, script))
-            if script.startswith("~"):
-                fix = "No shell runs, so write ${envvar:HOME} for ~."
-            document.fault(KEY, f"there is no file {folder / script}. {fix}")
-        return Command(root, tuple(words))
-    if not file.is_relative_to(root):
-        return Command(root, tuple(words))
-    return Command(root, tuple(words), file)
+    script = script_of(words)
+    if open_it and script and not os.path.isfile(root / script):
+        fix = missing_file_fix(resolve_path(folder, script))
+        if script.startswith("~"):
+            fix = "No shell runs, so write ${envvar:HOME} for ~."
+        document.fault(KEY, f"there is no file {folder / script}. {fix}")
+    return Command(root, tuple(words), entry)
 
 
 def _unknown_macro_fix(name: str, configs: Configs) -> str:
@@ -151,15 +143,8 @@ def _has_value(name: str, configs: Configs, targets: list[InjectionTarget]) -> b
     return any(f"{name}.".startswith(path) or path.startswith(f"{name}.") for path in paths)
 
 
-def _passes_values(command: Command) -> bool:
-    macros = set(macros_in(command.words)) - {"trial_dir", "interpreter", "env"}
-    if any(not name.startswith(ENVVAR) for name in macros):
-        return True
-    return command.file is not None and b"wandb" in command.file.read_bytes()
-
-
 def check_macros(document: Document, command: Command, configs: Configs, targets: list[InjectionTarget]) -> None:
-    """Reports the macros that have no value, and warns if the tuned values have no way to reach the program."""
+    """Reports the macros that have no value."""
     for word in command.words:
         for name in macros_in([word]):
             if name in ARGUMENT_FORMS:
@@ -169,5 +154,3 @@ def check_macros(document: Document, command: Command, configs: Configs, targets
                 problem = f"${{{name}}} is neither a macro nor a key of the config."
                 fix = _unknown_macro_fix(name, configs)
                 document.fault(KEY, f"{problem} {fix} To pass it on as text, write $${{{name}}}.")
-    if configs.targets and not _passes_values(command):
-        document.warn(KEY, "this passes no tuned value. Add ${args}, unless the program reads them from wandb.config.")

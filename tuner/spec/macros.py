@@ -1,4 +1,4 @@
-"""Turns a command's words into one trial's arguments. The macros that W&B has give what its agent gives."""
+"""Turns a command's words into one trial's arguments. W&B's macros give what its agent gives, where that works."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.errors import TaskError
 from tuner.spec.injection import LOOP
 from tuner.spec.references import MISSING, Resolver, look_up
+from tuner.spec.script_parser import HYDRA, ScriptParser
 from tuner.spec.settings import Loop
 
 MACRO = re.compile(r"(?P<escape>\$)?\$\{(?P<name>[^{}]*)\}")  # `$${x}` is the text `${x}`
 ENVVAR = "envvar:"
+_NAMED_VALUE = re.compile(r"(?:(?P<key>[^=$]+)=)?\$\{(?P<name>[^{}]*)\}")  # `--lr=${lr}`, `lr=${lr}` or `${lr}`
 
 # The files that a command is given, in a folder within its trial's.
 INPUTS_FOLDER = "inputs"
@@ -23,24 +25,10 @@ CONFIG_FILE = "config.yaml"
 ARGS_FILE = "args.json"
 WANDB_FILE = "wandb.yaml"
 
-
-def _flag_if_true(key: str, value: Any) -> list[str]:
-    if value is True:
-        return [f"--{key}"]
-    if value is False:
-        return []
-    return [f"--{key}={value}"]
-
-
-# The macros that give arguments for each tuned value.
-ARGUMENT_FORMS: dict[str, Callable[[str, Any], list[str]]] = {
-    "args": lambda key, value: [f"--{key}={value}"],
-    "args_no_equals": lambda key, value: [f"--{key}", str(value)],
-    "args_no_hyphens": lambda key, value: [f"{key}={value}"],
-    "args_no_boolean_flags": _flag_if_true,
-    "args_append_hydra": lambda key, value: [f"+{key}={value}"],
-    "args_override_hydra": lambda key, value: [f"++{key}={value}"],
-}
+# The macros that give arguments for each tuned value: as options, or as overrides with a prefix.
+_OPTION_FORMS = ("args", "args_no_equals", "args_no_boolean_flags")
+_OVERRIDE_PREFIXES = {"args_no_hyphens": "", "args_append_hydra": "+", "args_override_hydra": "++"}
+ARGUMENT_FORMS = (*_OPTION_FORMS, *_OVERRIDE_PREFIXES)
 # The macros that give one piece of text, and so can also stand inside an argument.
 TEXT_MACROS = ("args_json", "args_json_file", "config_file", "trial_dir", "interpreter", "env")
 
@@ -88,6 +76,7 @@ class Macros:
         trial_dir: Its own folder.
         inputs_dir: The folder that holds its `CONFIG_FILE` and `ARGS_FILE`.
         variable: Returns the value of an environment variable, or None if it is not set.
+        parser: How the script reads its arguments.
 
     Example:
         >>> macros = Macros({"lr": 0.1}, {"lr": 0.1}, "out", "in", os.environ.get)
@@ -100,6 +89,7 @@ class Macros:
     trial_dir: str
     inputs_dir: str
     variable: Callable[[str], str | None]
+    parser: ScriptParser = field(default_factory=ScriptParser)
 
     def expand(self, words: Iterable[str]) -> list[str]:
         """Returns the arguments. Values are never split or expanded again, whatever they hold.
@@ -107,15 +97,52 @@ class Macros:
         Raises:
             TaskError: If a macro has no value in this trial.
         """
-        arguments = []
+        arguments: list[str] = []
+        previous = ""
         for word in words:
             whole = MACRO.fullmatch(word)
-            if whole and not whole["escape"] and (form := ARGUMENT_FORMS.get(whole["name"].strip())):
+            if whole and not whole["escape"] and (form := whole["name"].strip()) in ARGUMENT_FORMS:
                 for key, value in tuned_values(self.params, self.config).items():
-                    arguments += form(key, value)
+                    arguments += self._arguments(form, key, value)
+            elif (spelt := self._named_value(word, previous)) is not None:
+                if whole:
+                    del arguments[-1]  # the option's name, which is spelt with its value
+                arguments += spelt
             else:
                 arguments.append(MACRO.sub(self._replacement, word))
+            previous = word
         return arguments
+
+    def _arguments(self, form: str, key: str, value: Any) -> list[str]:
+        if form in _OVERRIDE_PREFIXES:
+            prefix = _OVERRIDE_PREFIXES[form]
+            return [f"{prefix}{key}={self.parser.override_text(value, HYDRA if prefix else None)}"]
+        flag = f"--{key}"
+        if option := self.parser.options.get(key):
+            flag = option.flag
+            if (spelt := option.arguments(value)) is not None:
+                return spelt
+        if form == "args_no_boolean_flags" and isinstance(value, bool):
+            return [flag] if value else []
+        if form == "args_no_equals":
+            return [flag, str(value)]
+        return [f"{flag}={value}"]
+
+    def _named_value(self, word: str, previous: str) -> list[str] | None:
+        """Returns the arguments for `--lr=${lr}`, `--lr ${lr}` or `lr=${lr}`, if the script's parser is known."""
+        match = _NAMED_VALUE.fullmatch(word)
+        if not match or match["name"].strip() in TEXT_MACROS:
+            return None
+        value = look_up(self.config, match["name"].strip())
+        key = match["key"] or previous
+        if value is MISSING:
+            return None
+        if key.startswith("--"):
+            option = self.parser.options.get(key.removeprefix("--"))
+            return option.arguments(value) if option else None
+        if match["key"] and not key.startswith("-") and self.parser.overrides:
+            return [f"{key}={self.parser.override_text(value)}"]
+        return None
 
     def args_json(self) -> str:
         """Returns the tuned values as a JSON object."""

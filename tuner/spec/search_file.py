@@ -36,6 +36,7 @@ from tuner.spec.settings import LIMITS, Settings, validated
 from tuner.spec.space import Space, parse_space
 from tuner.spec.sweeps.translation import as_search_file, is_sweep
 from tuner.spec.task_source import TaskSource, name_of, parse_task
+from tuner.spec.unpassed import FROM_SWEEP, with_passing
 
 logger = logging.getLogger(__name__)
 
@@ -338,6 +339,10 @@ def _parse(document: Document, file: Path, *, open_task: bool) -> SearchFile | N
     if document.faults or not task or not settings:
         return None
     targets = _all_targets(configs, entries)
+    if isinstance(task, Command):
+        task = with_passing(document, task, configs, targets, runs, joined(storage, name))
+        if document.faults:
+            return None
     return SearchFile(file, document, name, task, settings, configs, runs, storage, targets, earlier)
 
 
@@ -383,6 +388,7 @@ def load_search(
     given = recordable(overrides)
     if is_sweep(document.data):
         document, overrides = as_search_file(document, overrides)
+        document.data[FROM_SWEEP] = True
     _apply_base_and_overrides(document, file.parent, overrides)
     spec = _parse(document, file, open_task=open_task)
 

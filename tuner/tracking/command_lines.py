@@ -5,18 +5,25 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuner.core.files import command_folder, trial_folder
 from tuner.core.seeds import derived_seed
+from tuner.record.events import DriverStarted
+from tuner.record.mirror import FolderMirror
 from tuner.record.storage import LocalStore
 from tuner.record.uris import joined, without_secrets
 from tuner.record.wording import one_line, printable
+from tuner.runners.code import search_folder
 from tuner.spec.command import Command
 from tuner.spec.macros import ENVVAR, INPUTS_FOLDER, WANDB_FILE, Macros, macros_in, trial_variables
+from tuner.spec.passing import Passing, passed_params
 
 if TYPE_CHECKING:
     from tuner.record.run import Run
@@ -43,6 +50,14 @@ def shell_line(arguments: Sequence[str]) -> str:
     return printable(" ".join(words)).replace("\n", "\\n")
 
 
+def planned_driver(spec: SearchFile) -> DriverStarted:
+    """Returns what a run of this search file would record of its command and its space."""
+    from tuner.search.header import driver_event  # here, since showing a run needs none of what it imports
+
+    assert isinstance(spec.task, Command)
+    return replace(driver_event(spec), arguments=spec.task.passing.as_json())
+
+
 def sample_command(spec: SearchFile, candidate: Candidate, number: int) -> list[str] | None:
     """Returns the arguments that a config would run with as this trial, or None for a search without a command."""
     if not isinstance(spec.task, Command):
@@ -50,47 +65,68 @@ def sample_command(spec: SearchFile, candidate: Candidate, number: int) -> list[
     location = without_secrets(spec.location)
     known = trial_variables(derived_seed(spec.settings.search.seed, number), repeat=0)
     macros = Macros(
-        candidate.params,
+        passed_params(planned_driver(spec), candidate.params, candidate.config),
         candidate.config,
         trial_dir=joined(location, command_folder(number, repeat=0)),
         inputs_dir=joined(location, f"{trial_folder(number)}/{INPUTS_FOLDER}"),
         variable=lambda name: _variable_or_macro(known, name),
+        parser=spec.task.passing.parser,
     )
     return macros.expand(spec.task.words)
 
 
-def _fresh_trial_dir(run: Run, trial: TrialRecord, words: Sequence[str]) -> str:
-    """Returns a folder in place of the trial's own, whose files a second run must not overwrite."""
-    if not isinstance(run.store, LocalStore):
-        return f"trial-{trial.number}-again"
-    folder = Path(run.store.address(trial_folder(trial.number)), "again")
+def _local_folder(run: Run, trial: TrialRecord) -> Path:
+    """Returns the trial's folder or, for a run on an object store, a local one with the trial's inputs."""
+    if isinstance(run.store, LocalStore):
+        return run.store.root / trial_folder(trial.number)
+    folder = Path(tempfile.gettempdir(), f"tuner-{run.id}-{trial.number}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    FolderMirror(run.store, f"{trial_folder(trial.number)}/{INPUTS_FOLDER}", folder / INPUTS_FOLDER).download()
+    return folder
+
+
+def _fresh_trial_dir(folder: Path, words: Sequence[str]) -> str:
+    """Returns an empty folder in place of the trial's own, whose files a second run must neither find nor overwrite."""
+    names = chain(["again"], (f"again-{number}" for number in count(2)))
+    fresh = next(folder / name for name in names if not any((folder / name).glob("*")))
     if "trial_dir" in macros_in(words):
         with suppress(OSError):  # the run may be read-only
-            folder.mkdir(exist_ok=True)
-    return str(folder)
+            fresh.mkdir(exist_ok=True)
+    return str(fresh)
+
+
+def _project_folder(run: Run, driver: DriverStarted) -> str:
+    folder = search_folder(run.store, driver) or driver.folder
+    return os.path.normpath(os.path.join(folder, driver.root_from_folder))
 
 
 def repeat_command(run: Run, trial: TrialRecord) -> list[str] | None:
-    """Returns the arguments that repeat a trial, or None for a run without a command."""
-    words = run.state.drivers[-1].command
-    if not words:
+    """Returns the arguments that repeat a trial from any folder, or None for a run without a command."""
+    driver = run.state.last_trainer(trial)
+    if not driver.command:
         return None
-    inputs = f"{trial_folder(trial.number)}/{INPUTS_FOLDER}"
+    folder = _local_folder(run, trial)
     repeat = run.state.best_repeat(trial)
-    known = trial_variables(trial.repeats[repeat].seed, repeat)
+    config = run.state.config(trial, driver)
+    variables = trial_variables(trial.repeats[repeat].seed, repeat)
     macros = Macros(
-        trial.params,
-        run.state.config(trial),
-        trial_dir=_fresh_trial_dir(run, trial, words),
-        inputs_dir=run.store.address(inputs),
-        variable=lambda name: _variable_or_macro(known, name),
+        passed_params(driver, trial.params, config),
+        config,
+        trial_dir=_fresh_trial_dir(folder, driver.command),
+        inputs_dir=str(folder / INPUTS_FOLDER),
+        variable=lambda name: _variable_or_macro(variables, name),
+        parser=Passing.of(driver).parser,
     )
-    arguments = macros.expand(words)
-    if run.store.size(f"{inputs}/{WANDB_FILE}") is None:  # it is kept only if the script started W&B
-        return arguments
-    if Path(arguments[0]).name == "env":
+    arguments = macros.expand(driver.command)
+    if Path(arguments[0]).name == "env" and not "".join(arguments[1:2]).startswith("-"):
         del arguments[0]
-    return ["env", f"WANDB_SWEEP_PARAM_PATH={run.store.address(f'{inputs}/{WANDB_FILE}')}", *arguments]
+
+    if "PYTHONHASHSEED" not in driver.settings["environment"]["variables"]:
+        variables["PYTHONHASHSEED"] = "0"
+    if (wandb_file := folder / INPUTS_FOLDER / WANDB_FILE).exists():  # it is kept only if the script started W&B
+        variables["WANDB_SWEEP_PARAM_PATH"] = str(wandb_file)
+    assignments = [f"{name}={value}" for name, value in variables.items()]
+    return ["env", "-C", _project_folder(run, driver), *assignments, *arguments]
 
 
 def repeat_lines(run: Run, trial: TrialRecord) -> list[str]:
@@ -98,6 +134,7 @@ def repeat_lines(run: Run, trial: TrialRecord) -> list[str]:
     command = repeat_command(run, trial)
     if command is None:
         return []
-    driver = run.state.drivers[-1]
-    folder = os.path.normpath(os.path.join(driver.folder, driver.root_from_folder))
-    return [f"Repeat it in {one_line(folder, 400)}:", f"  {shell_line(command)}"]
+    heading = "Repeat it with your files as they are now"
+    if names := run.state.last_trainer(trial).settings["environment"]["variables"]:
+        heading += f", and with {one_line(', '.join(names))} set"
+    return [f"{heading}:", f"  {shell_line(command)}"]

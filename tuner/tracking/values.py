@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import without_empty_groups
-from tuner.spec.injection import InjectionTarget, TargetIndex
+from tuner.spec.injection import LOOP, InjectionTarget, TargetIndex
+from tuner.spec.passing import Passing, overlaps, passed_params
 from tuner.spec.references import MISSING
 
 
@@ -49,9 +51,23 @@ class TrialValues:
         keys = self.keys
         if not trial.may_be_baseline:
             keys = [key for key in keys if key in trial.params or key in self._unconditional_keys]
+        if trial.may_be_baseline and self._state.drivers and (driver := self._state.last_trainer(trial)).command:
+            keys = self._given_to_command(driver, trial, keys)
         values = {key: self.get(trial, key) for key in keys}
         known = {key: value for key, value in values.items() if value is not MISSING}
         return without_empty_groups(known | trial.params)
+
+    def _given_to_command(self, driver: DriverStarted, trial: TrialRecord, keys: list[str]) -> list[str]:
+        """Returns the keys without those whose value in the base the command was never given."""
+        passed = passed_params(driver, trial.params, self._state.config(trial))
+        named = Passing.of(driver).named_paths
+        given = []
+        for key in keys:
+            paths = target.names if (target := self._target(key)) else []
+            is_named = any(overlaps(path, name) for path in paths for name in named)
+            if key in passed or is_named or key.startswith(f"{LOOP}."):
+                given.append(key)
+        return given
 
     @cached_property
     def _unconditional_keys(self) -> set[str]:

@@ -31,6 +31,7 @@ def seen_by(project, number=0):
 
 
 def only_trial(project, command, **changes):
+    changes.setdefault("runs", COMMAND["runs"] if "${args" in str(command) else [{"name": "only"}])
     (trial,) = project.write(COMMAND, command=command, **changes).inline().status()["trials"]
     return trial
 
@@ -84,7 +85,7 @@ def test_check_shows_the_command_that_runs(project):
     script = "import json, sys; json.dump(sys.orig_argv, open('argv', 'w')); print('val_loss=1')"
     command = ["python", "-c", script, "${args}", "${text}", "${trial_dir}", "${envvar:TUNER_SEED}", "${config_file}"]
     project.write(COMMAND, command=command, base={"text": "", "kept": {"a": 1}}, runs=runs_of({"text": text})).inline()
-    received = json.loads((project.folder / "argv").read_text())
+    received = json.loads((project.run / "trials/0000/work/argv").read_text())
     assert received[3:5] == [f"--text={text}", text]
     assert project.json("check", "search.yaml")["runs"][0]["command"] == received
     assert shlex.split(project.call("tuner", "check", "search.yaml").stdout.splitlines()[-1]) == received
@@ -148,7 +149,7 @@ def test_a_pattern_reads_any_wording(project):
 )
 def test_a_conditions_metric_can_be_on_any_line(project, output):
     command = ["echo", output.replace("; ", "\n")]
-    run = project.write(COMMAND, command=command, objective={"subject_to": ["5.5 < size < 6.5"]}).inline()
+    run = project.write(COMMAND, command=command, runs=[{}], objective={"subject_to": ["5.5 < size < 6.5"]}).inline()
     assert run.best()["scores"] == [2, 1, 3]
 
 
@@ -159,7 +160,8 @@ def test_a_first_trial_without_a_score_stops_the_search_and_shows_what_it_printe
 
 
 def test_a_program_that_cannot_start_stops_the_search(project):
-    assert "cannot start './printing.py': Permission denied. Make it executable" in failure_of(project, "./printing.py")
+    message = failure_of(project, "./printing.py ${args}")
+    assert "cannot start './printing.py': Permission denied. Make it executable" in message
 
 
 @pytest.mark.parametrize(
@@ -181,8 +183,10 @@ def test_a_failure_has_its_cause_and_the_end_of_the_output(project, script, reas
 
 
 def test_a_command_that_a_signal_ends_starts_again_in_an_empty_folder(project):
-    script = 'test -z "$(ls $0)" && touch $0/old && echo val_loss=2; test -e once || { touch once; kill $$; }'
-    trial = only_trial(project, ["sh", "-c", f"{script}; echo val_loss=1", "${trial_dir}"])
+    script = 'test -z "$(ls $0)" && touch $0/old && echo val_loss=2; test -e $1 || { touch $1; kill $$; }'
+    trial = only_trial(
+        project, ["sh", "-c", f"{script}; echo val_loss=1", "${trial_dir}", str(project.folder / "once")]
+    )
     assert (trial["state"], trial["scores"]) == ("completed", [2, 1])
     assert len(list(project.run.glob("trials/0000/*/old"))) == 2
 
@@ -200,8 +204,8 @@ def test_a_script_that_reports_checkpoints_is_paused_and_resumed(project):
     assert 1 in pauses
     assert len(second["scores"]) > 1
     assert second["scores"] == [0.2 + 1 / epoch for epoch in range(1, len(second["scores"]) + 1)]
-    epochs = project.notes("epochs")
-    assert len(epochs) == len(set(map(tuple, epochs)))
+    epochs = (project.run / "trials/0001/work/.epochs").read_text().splitlines()  # it appends to this after a pause
+    assert [json.loads(line)[1] for line in epochs] == list(range(1, len(second["scores"]) + 1))
     assert (files_of(project, 7) / "unwound").read_text() == "[]"
     with open(run.best()["checkpoint"]) as checkpoint:
         assert checkpoint.read() == "9"

@@ -1,4 +1,4 @@
-"""The files that a command is given, and the folder that it writes to."""
+"""The files that a command is given, and the folders that it writes to."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.core.files import command_folder, trial_folder
+from tuner.core.files import command_folder, trial_folder, written_folder
 from tuner.record.mirror import FolderMirror
 from tuner.record.storage import LocalStore, Store
 from tuner.search.attempts import Attempt
@@ -24,10 +24,12 @@ class TrialFolders:
     Attributes:
         inputs: Holds the config, in each of the forms that a command can ask for.
         own: The folder that `${trial_dir}` names.
+        written: Keeps what the command has written to relative paths.
     """
 
     inputs: Path
     own: Path
+    written: Path
 
     def write_inputs(self, attempt: Attempt) -> None:
         """Writes the attempt's config."""
@@ -48,23 +50,29 @@ def trial_folders(store: Store, attempt: Attempt) -> Iterator[TrialFolders]:
     """Gives an attempt its folders. On an object store they are local ones, which are uploaded when it ends."""
     inputs = f"{trial_folder(attempt.number)}/{INPUTS_FOLDER}"
     own = command_folder(attempt.number, attempt.repeat)
+    written = written_folder(attempt.number, attempt.repeat)
 
     if isinstance(store, LocalStore):
-        folders = TrialFolders(store.root / inputs, store.root / own)
+        folders = TrialFolders(store.root / inputs, store.root / own, store.root / written)
         if attempt.checkpoint is None:
             _set_aside(folders.own, attempt)
+            _set_aside(folders.written, attempt)
         folders.own.mkdir(parents=True, exist_ok=True)
         yield folders
         return
 
     with tempfile.TemporaryDirectory(prefix="tuner-trial-", ignore_cleanup_errors=True) as local:
-        folders = TrialFolders(Path(local, INPUTS_FOLDER), Path(local, Path(own).name))
+        folders = TrialFolders(*(Path(local, Path(path).name) for path in (inputs, own, written)))
         folders.own.mkdir()
-        mirror = FolderMirror(store, own, folders.own)
+        mirrors = [FolderMirror(store, own, folders.own), FolderMirror(store, written, folders.written)]
         if attempt.checkpoint:
-            mirror.download()
+            for mirror in mirrors:
+                mirror.download()
+        else:
+            for path in store.sizes(written):  # or an export would mix the files of two attempts
+                store.delete(path)
         try:
             yield folders
         finally:
-            FolderMirror(store, inputs, folders.inputs).upload(follows_links=False)
-            mirror.upload(follows_links=False)  # W&B links to its own logs, and to files outside the folder
+            for mirror in (FolderMirror(store, inputs, folders.inputs), *mirrors):
+                mirror.upload(follows_links=False)  # W&B links to its own logs, and to files outside the folder

@@ -3,38 +3,38 @@
 from __future__ import annotations
 
 import os
-import stat
-from contextlib import AbstractContextManager, nullcontext
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
+from tuner.core.states import Cause, TrialState
 from tuner.runners.base import WorkerContext
-from tuner.runners.code import TaskCode
 from tuner.runners.command.execution import Launch
 from tuner.runners.command.files import TrialFolders, trial_folders
 from tuner.runners.command.follower import run_command
+from tuner.runners.command.frozen_folder import IMAGE, freeze, new_scratch, project_of
 from tuner.runners.command.wandb_agent import wandb_agent
+from tuner.runners.command.working_folder import WorkingFolder
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
-from tuner.spec.command import script_of
-from tuner.spec.macros import Macros, trial_variables
+from tuner.spec.macros import WANDB_FILE, Macros, trial_variables
+from tuner.spec.passing import Passing, passed_params
+from tuner.spec.scripts import script_of
 
 
-def _working_folder(code: TaskCode) -> Path:
-    """Returns the user's own folder where this machine has it, and otherwise the run's copy of it."""
-    script = script_of(code.command)
-    if code.home and code.home.is_dir() and (script is None or (code.home / script).exists()):
-        return code.home
-    for file in filter(Path.is_file, code.root.rglob("*")):  # an archive does not keep the permission to execute
-        with file.open("rb") as stream:
-            if stream.read(4).startswith((b"#!", b"\x7fELF")):
-                file.chmod(file.stat().st_mode | stat.S_IXUSR)
-    return code.root
+def _stop_the_search(outcome: Outcome, reason: str) -> Outcome:
+    """Returns the outcome of a trial whose score cannot be trusted, for a reason that later trials would share."""
+    return Outcome(TrialState.FAILED, reason, Cause.STORAGE, at=outcome.at)
 
 
 class CommandRunner:
-    """Runs a command with each trial's values, and reads its scores.
+    """Runs a command with each trial's values, in a working folder of the trial's own, and reads its scores.
 
     Args:
         context: The worker.
@@ -43,18 +43,31 @@ class CommandRunner:
     capabilities = OWN_LOOP
 
     def __init__(self, context: WorkerContext) -> None:
+        assert context.code.driver
         self._context = context
-        self._folder = _working_folder(context.code)
+        self._driver = context.code.driver
+        self._passing = Passing.of(self._driver)
+        self._project = project_of(context.code)
+        scratch = self._driver.scratch
+        if not scratch or not os.access(Path(scratch, IMAGE), os.W_OK):  # the driver is on another machine, or is gone
+            self._own_scratch = new_scratch()
+            scratch = self._own_scratch.name
+            freeze(context.code, Path(scratch))
+        self._scratch = Path(scratch).resolve()
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
-        with trial_folders(self._context.store, attempt) as folders:
+        attempt = replace(attempt, params=passed_params(self._driver, attempt.params, attempt.config))
+        with trial_folders(self._context.store, attempt) as folders, self._working_folder(attempt, folders) as working:
             folders.write_inputs(attempt)
-            environment = self._environment(attempt, folders)
-            macros = Macros(attempt.params, attempt.config, str(folders.own), str(folders.inputs), environment.get)
-            arguments = macros.expand(self._context.code.command)
-            with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
-                launch = Launch(arguments, self._folder, environment | variables, outputs=(folders.own,))
-                return run_command(self._context, attempt, reporter, launch)
+            outcome = self._launch(attempt, reporter, folders, working)
+            if changed := working.changed_shared_path():
+                return _stop_the_search(
+                    outcome,
+                    f"{changed} has changed during the search. Trials share it with each other and with you, since "
+                    "it is too large to copy or lies outside the project. If it is a cache that is now complete, "
+                    "nothing needs fixing. Otherwise have the script write to ${trial_dir} or to another folder",
+                )
+            return self._checked_for_values(outcome, attempt, folders)
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return nullcontext()
@@ -62,14 +75,62 @@ class CommandRunner:
     def free_memory(self) -> None:
         """A command's memory goes with its processes."""
 
-    def _environment(self, attempt: Attempt, folders: TrialFolders) -> dict[str, str]:
+    @contextmanager
+    def _working_folder(self, attempt: Attempt, folders: TrialFolders) -> Iterator[WorkingFolder]:
+        # The name stays the same from one attempt to the next, because checkpoints may hold absolute paths.
+        root = self._scratch / f"trial-{attempt.number}-{attempt.repeat}"
+        if root.exists():  # a lost worker has left it, whose processes may still be writing
+            shutil.rmtree(root.rename(tempfile.mkdtemp(dir=self._scratch)), ignore_errors=True)
+        root.mkdir()
+        try:
+            working = WorkingFolder(self._scratch, self._project, root)
+            working.restore(folders.written)
+            try:
+                yield working
+            finally:
+                working.keep(folders.written)
+        finally:
+            shutil.rmtree(root, ignore_errors=True)
+
+    def _launch(self, attempt: Attempt, reporter: Reporter, folders: TrialFolders, working: WorkingFolder) -> Outcome:
+        environment = self._environment(attempt, working)
+        own, inputs = str(folders.own), str(folders.inputs)
+        macros = Macros(attempt.params, attempt.config, own, inputs, environment.get, self._passing.parser)
+        arguments = macros.expand(self._context.code.command)
+        script = script_of(arguments)
+        if script and (own_script := working.own_version(script)):
+            arguments[arguments.index(script)] = own_script
+        with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
+            launch = Launch(arguments, working.path, environment | variables, outputs=(folders.own, working.path))
+            return run_command(self._context, attempt, reporter, launch)
+
+    def _checked_for_values(self, outcome: Outcome, attempt: Attempt, folders: TrialFolders) -> Outcome:
+        """Fails a trial whose values could have reached it only through W&B, which it never started."""
+        missed = [key for key in self._passing.left_to_wandb if key in attempt.params]
+        has_score_that_counts = outcome.state.is_trained or outcome.state is TrialState.PRUNED
+        if not missed or not has_score_that_counts or (folders.inputs / WANDB_FILE).exists():
+            return outcome
+        return _stop_the_search(
+            outcome,
+            f"the script was never given {', '.join(missed)}: the command does not pass that on, and the script did "
+            "not start W&B to read wandb.config. Add ${args} or ${config_file} to the command",
+        )
+
+    def _environment(self, attempt: Attempt, working: WorkingFolder) -> dict[str, str]:
         settings = self._context.settings
-        environment = os.environ | trial_variables(attempt.seed, attempt.repeat)
-        environment["PWD"] = str(self._folder)
+        defaults = {"PYTHONHASHSEED": "0", "GIT_OPTIONAL_LOCKS": "0"}  # `git status` would rewrite the user's index
+        if os.path.lexists(working.path / ".venv"):
+            defaults["UV_NO_SYNC"] = "1"  # or `uv run` would install this copy in the user's environment
+        environment = defaults | os.environ | trial_variables(attempt.seed, attempt.repeat)
+        environment["PWD"] = str(working.path)
         if "OMP_NUM_THREADS" not in settings.environment.variables:
             environment["OMP_NUM_THREADS"] = str(max(1, int(settings.resources.cpu)))
         if not self._context.gpus:  # Ray narrows this only for a worker that was granted some
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        paths = [*map(str, self._context.code.package_folders), environment.get("PYTHONPATH", "")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+        # What Python would import from the user's folder, as after `pip install -e .`, comes from the trial's own.
+        given = [working.own_version(path) or path for path in environment.get("PYTHONPATH", "").split(os.pathsep)]
+        installed = [working.own_version(path) for path in sys.path[1:]]
+        paths = [*map(str, self._context.code.package_folders), *given, *installed]
+        environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
         return environment

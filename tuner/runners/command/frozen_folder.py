@@ -1,0 +1,201 @@
+"""Freezes the user's folder as a `tune-run` starts, so that every trial can begin from the same files.
+
+The image stands for the whole file system. The project lies at its own path in it, and each folder above holds links
+to its real neighbours, so `../data` reads what it always did. Within the project, what is small is copied and what is
+large is linked. Scripts are always copied, since Python would follow a link back to the user's folder.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from tuner.record.run import MARKER
+from tuner.record.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
+from tuner.runners.code import TaskCode
+
+IMAGE = "image"
+SCRATCH_PREFIX = "tuner-folders-"
+_PATH_ABOVE = re.compile(r"(?<![\w./])(?:\./)?((?:\.\./)+[\w.-]*\w)")
+
+
+def is_managed(folder: Path) -> bool:
+    """Returns whether a folder belongs to a tool, such as git, Python or tuner. It is neither copied nor watched."""
+    if folder.name in (".git", "node_modules") or folder.name.startswith(SCRATCH_PREFIX):
+        return True
+    is_run = os.path.exists(folder / MARKER) and os.path.exists(folder / "ledger")
+    return is_run or os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
+
+
+def new_scratch() -> tempfile.TemporaryDirectory[str]:
+    """Returns a private folder for an image and the trials' copies of it. It is outside the run, as it holds `.env`."""
+    parent = os.environ.get("TUNER_SCRATCH")
+    return tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True)
+
+
+def inside(image: Path, path: Path) -> Path:
+    """Returns the place of an absolute path in an image, or in a copy of one."""
+    return image / path.relative_to(path.anchor)
+
+
+def project_of(code: TaskCode) -> Path:
+    """Returns the user's own folder where this machine has it, and otherwise the run's copy of it."""
+    if code.home and code.home.is_dir():
+        return code.home.resolve()
+    return code.root.resolve()
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:  # such as /home on a shared machine
+        return []
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A file to copy, a folder to make, or something that is only ever linked."""
+
+    path: Path
+    is_folder: bool = False
+    size: int | None = None  # of a file that may be copied
+
+
+class _Freezer:
+    """Fills an image, and keeps what each trial has to copy within the limits of a run's copy of the code."""
+
+    def __init__(self, image: Path, project: Path, code_folders: set[Path]) -> None:
+        self._image = image
+        self._project = project
+        self._code_folders = code_folders
+        self._bytes_left = MAX_TOTAL_BYTES
+        self._entries_left = MAX_FILES
+
+    def add(self, paths: Iterable[Path]) -> None:
+        """Adds files and folders, the smallest first.
+
+        A folder is either rebuilt to its full depth or linked as a whole, because `os.walk` and `rglob` would pass
+        over a linked folder within it.
+        """
+        listings = [list(islice(self._walk(path), self._entries_left + 1)) for path in paths]
+        for entries in sorted(listings, key=lambda entries: (len(entries), _total_bytes(entries))):
+            top = entries[0]
+            if len(entries) <= max(1, self._entries_left):
+                self._rebuild(entries)
+            elif top.path in self._code_folders:
+                inside(self._image, top.path).mkdir()
+                self.add(_children(top.path))
+            else:
+                inside(self._image, top.path).symlink_to(top.path)
+
+    def link_the_rest(self, folder: Path) -> None:
+        """Links whatever a folder above the project holds that has not been added."""
+        for path in _children(folder):
+            if not os.path.lexists(place := inside(self._image, path)):
+                place.symlink_to(path)
+
+    def _walk(self, path: Path, parents: tuple[Path, ...] = ()) -> Iterator[_Entry]:
+        if not os.access(path, os.R_OK) or (path.is_symlink() and self._stays_a_link(path, parents)):
+            yield _Entry(path)
+        elif path.is_file():
+            yield _Entry(path, size=path.stat().st_size)
+        elif not path.is_dir() or is_managed(path):
+            yield _Entry(path)
+        else:
+            yield _Entry(path, is_folder=True)
+            for child in _children(path):
+                yield from self._walk(child, (*parents, path))
+
+    def _stays_a_link(self, link: Path, parents: tuple[Path, ...]) -> bool:
+        """Returns False for a link of the user's that is treated as the file or the folder that it leads to."""
+        target = link.resolve()
+        if target.is_relative_to(self._project) or target.suffix == ".py":  # a script imports from beside its target
+            return True
+        return any(folder.resolve().is_relative_to(target) for folder in (self._project, *parents))
+
+    def _rebuild(self, entries: list[_Entry]) -> None:
+        self._entries_left = max(0, self._entries_left - len(entries))
+        copied = self._files_to_copy([entry for entry in entries if entry.size is not None])
+        self._bytes_left -= _total_bytes(copied)
+        for entry in entries:
+            place = inside(self._image, entry.path)
+            if entry.is_folder:
+                place.mkdir()
+            elif entry in copied:
+                shutil.copy2(entry.path, place)
+            else:
+                place.symlink_to(self._link_target(entry.path))
+
+    def _link_target(self, path: Path) -> str:
+        """Returns the path itself, unless it is a link within the project, which has to lead to the trial's own."""
+        target = os.path.realpath(path)
+        if path.is_symlink() and Path(target).is_relative_to(self._project) and Path(target) != path:
+            return os.path.relpath(target, path.parent)
+        return str(path)
+
+    def _files_to_copy(self, files: list[_Entry]) -> set[_Entry]:
+        """Returns all the files if they fit. Of a data folder, it returns the few small ones, or else only code."""
+        if _total_bytes(files) <= self._bytes_left:
+            return set(files)
+        small = [file for file in files if (file.size or 0) <= MAX_FILE_BYTES]
+        if _total_bytes(small) <= MAX_FILE_BYTES:
+            return set(small)
+        return {file for file in small if is_code(file.path) or is_config(file.path)}
+
+
+def _total_bytes(entries: Iterable[_Entry]) -> int:
+    return sum(entry.size or 0 for entry in entries)
+
+
+def _named_neighbours(code: TaskCode, project: Path, recorded: list[Path]) -> list[Path]:
+    """Returns what the command, the config or the code names outside the project, as in `../results/best.pt`."""
+    texts = [*code.command]
+    if code.driver:
+        texts.append(str([code.driver.base, code.driver.written_space]))
+    texts += [file.read_text(errors="replace") for file in recorded if is_code(file) or is_config(file)]
+    names = {name for text in texts for name in _PATH_ABOVE.findall(text)}
+    paths = {Path(os.path.normpath(project / name)) for name in names}
+    return sorted(path for path in paths if os.path.lexists(path) and not project.is_relative_to(path))
+
+
+def _restore_recorded(file: Path, place: Path) -> None:
+    """Puts a file of the run's copy of the code in place of the user's, if that has changed since or is gone."""
+    if place.resolve() != place:  # it would be written through a link
+        return
+    if place.is_file() and place.read_bytes() == file.read_bytes():
+        return
+    place.parent.mkdir(parents=True, exist_ok=True)
+    place.unlink(missing_ok=True)
+    shutil.copy(file, place)
+
+
+def _make_programs_executable(files: list[Path]) -> None:
+    """An archive does not keep the permission to execute."""
+    for file in filter(is_program, files):
+        file.chmod(file.stat().st_mode | stat.S_IXUSR)
+
+
+def freeze(code: TaskCode, scratch: Path) -> None:
+    """Writes the image of a command's folder into `scratch`. The run's copy of the code wins over the user's files."""
+    image = scratch.resolve() / IMAGE
+    project = project_of(code)
+    recorded = [code.root / name for name in code.files]
+    _make_programs_executable(recorded)
+    places = {file: project / file.relative_to(code.root) for file in recorded}
+    code_folders = {folder for file, place in places.items() if is_code(file) for folder in place.parents}
+    inside(image, project).mkdir(parents=True)
+
+    freezer = _Freezer(image, project, code_folders)
+    freezer.add(_children(project))
+    freezer.add(_named_neighbours(code, project, recorded))
+    for folder in project.parents:
+        freezer.link_the_rest(folder)
+    for file, place in places.items():
+        _restore_recorded(file, inside(image, place))
