@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,9 +9,8 @@ import time
 import psutil
 import pytest
 
-from tuner.runners.command.execution import Execution
-from tuner.runners.command.printed import PrintedScores
-from tuner.runners.command.sources import ScoreSources
+from tests.runners.command.listening import listener_for
+from tuner.runners.command.execution import Execution, Launch, Output
 
 # Leaves a child, a child that ignores SIGTERM, and an orphan in a session of its own. Each writes down its id.
 FAMILY = """
@@ -24,9 +24,9 @@ FAMILY = """
 """
 
 
-def start(folder, *arguments, environment=None, expected=None, **options):
-    variables = {**os.environ, "WANDB_DIR": str(folder), **(environment or {})}
-    return Execution(arguments, folder, variables, PrintedScores("loss"), ScoreSources("loss", expected), **options)
+def start(folder, *arguments, environment=None, **options):
+    offline = {"WANDB_DIR": str(folder), "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    return Execution(Launch(arguments, folder, {**os.environ, **offline, **(environment or {})}), "loss", **options)
 
 
 def python(source):
@@ -34,19 +34,24 @@ def python(source):
 
 
 def metrics_of(folder, *arguments, **options):
-    output = []
-    with start(folder, *arguments, echo=output.append, **options) as execution:
-        metrics = [evaluation.metrics for evaluation in execution.messages() if evaluation]
-        assert execution.exit_code() == 0, b"".join(output).decode()
-    return metrics
+    listener = listener_for("loss")
+    with start(folder, *arguments, **options) as execution:
+        for event in filter(None, execution.events()):
+            (listener.on_output if isinstance(event, Output) else listener.on_message)(event)
+        assert execution.exit_code() == 0, listener.transcript.last_lines(30)
+    listener.finish()
+    (chosen,) = listener.chooser.conclude()
+    return [point.metrics for point in chosen.points]
 
 
 def first_score(execution):
     deadline = time.monotonic() + 60
-    for evaluation in execution.messages():
+    output = b""
+    for event in execution.events():
         assert time.monotonic() < deadline
-        if evaluation:
-            return evaluation.metrics["loss"]
+        output += event.data if isinstance(event, Output) else b""
+        if found := re.search(rb"loss=(.+)\n", output):
+            return float(found[1])
     return None
 
 
@@ -87,7 +92,7 @@ def test_stopping_asks_first_and_then_kills_the_whole_tree(tmp_path):
         first_score(execution)
         assert len(living(tmp_path)) == 4
         execution.stop()
-        list(execution.messages())
+        list(execution.events())
         assert living(tmp_path) == []
     assert (tmp_path / "polite").exists()
 
@@ -159,11 +164,9 @@ def test_a_wandb_summary_is_the_score_where_none_is_logged(tmp_path):
             run.summary["loss"] = 9
             run.summary.update({"loss": 2})
     """
-    assert metrics_of(tmp_path, *python(script)) == [{"loss": 2}]
+    assert metrics_of(tmp_path, *python(script))[-1] == {"loss": 2}
 
 
 def test_printed_scores_count_where_a_better_source_stays_silent(tmp_path):
     script = "import tuner; print('loss=1'); print('loss=2')"
     assert metrics_of(tmp_path, *python(script)) == [{"loss": 1}, {"loss": 2}]
-    with start(tmp_path, *python(f"{script}; import time; time.sleep(300)"), expected="printed") as execution:
-        assert first_score(execution) == 1

@@ -7,16 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
 
-from tuner.runners.command.printed import PrintedScores
-
-
-def evaluations(output, metric="val_loss", pattern=None, piece=1 << 16):
-    reader = PrintedScores(metric, pattern)
-    data = output if isinstance(output, bytes) else output.encode()
-    found = []
-    for start in range(0, len(data), piece):
-        found += reader.feed("stdout", data[start : start + piece])
-    return found + reader.finish()
+from tests.runners.command.listening import evaluations, listener_for
+from tuner.runners.command.execution import Output
 
 
 def scores(output, metric="val_loss", pattern=None):
@@ -103,7 +95,7 @@ def test_nan_is_a_score(line):
 
 def test_the_other_metrics_of_the_line_come_along():
     assert evaluations("Epoch: 1/5 | train loss: 0.5 | val_loss=0.25 | val/acc: 90%") == [
-        {"train loss": 0.5, "val_loss": 0.25, "val/acc": 90}
+        {"Epoch": 1, "train loss": 0.5, "val_loss": 0.25, "val/acc": 90}
     ]
 
 
@@ -167,16 +159,13 @@ def test_a_bar_that_gains_the_score_at_its_end_always_counts():
     assert scores(epoch * 2) == [0.5, 0.5]
 
 
-def test_an_overwritten_line_counts_without_waiting_for_its_end():
-    reader = PrintedScores("val_loss")
-    assert reader.feed("stdout", b"val_loss=3\rval_loss=3\rval_loss=2\r") == [{"val_loss": 3}, {"val_loss": 2}]
+def test_an_overwritten_line_that_counts_nothing_gives_each_new_value():
+    assert scores("val_loss=3\rval_loss=3\rval_loss=2\r") == [3, 2]
 
 
 def test_the_two_streams_do_not_break_each_others_lines():
-    reader = PrintedScores("val_loss")
-    assert reader.feed("stdout", b"val_loss=0.") == []
-    assert reader.feed("stderr", b"9 warnings\nval_loss=1\n") == [{"val_loss": 1}]
-    assert reader.feed("stdout", b"25\n") == [{"val_loss": 0.25}]
+    output = [("stdout", "val_loss=0."), ("stderr", "9 warnings\nval_loss=1\n"), ("stdout", "25\n")]
+    assert evaluations(output) == [{"val_loss": 1}, {"val_loss": 0.25}]
 
 
 @given(st.floats(allow_nan=False), st.sampled_from(["{!r}", "{:e}", "{:.4f}", "{:G}"]), st.integers(1, 30))
@@ -187,27 +176,32 @@ def test_any_float_comes_back(value, style, piece):
 
 @given(st.text('val_os=: 0123.,/e-+%|[{}"\r\n\b\x1b', max_size=60))
 def test_no_output_is_an_error(text):
-    assert scores(f"val_loss{text}\nval_loss={text}\nval_loss=7\n")[-1] == 7
+    listener = listener_for("val_loss")
+    listener.on_output(Output("stdout", f"val_loss{text}\nval_loss={text}\nlast val_loss=7\n".encode()))
+    assert listener.chooser.candidates.named("printed last val_loss").points[0].metrics["val_loss"] == 7
 
 
 @pytest.mark.parametrize("filler", [b"x", b"some line\n", b"\r 5%|#| 1/20"])
 def test_memory_stays_flat(filler):
-    reader = PrintedScores("val_loss")
-    chunk = filler * (65536 // len(filler))
+    listener = listener_for("val_loss")
+    chunk = Output("stdout", filler * (65536 // len(filler)))
     tracemalloc.start()
     for _ in range(500):
-        reader.feed("stdout", chunk)
+        listener.on_output(chunk)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2e6
-    assert reader.feed("stdout", b" val_loss=1\n") == [{"val_loss": 1}]
+    listener.on_output(Output("stdout", b" val_loss=1\n"))
+    listener.finish()
+    assert [candidate.points[0].metrics["val_loss"] for candidate in listener.chooser.conclude()] == [1]
 
 
 def test_the_end_of_the_output_and_its_names_are_kept_for_errors():
-    reader = PrintedScores("val_loss")
-    reader.feed("stdout", b"lr=0.1\n" + b"filler\n" * 50_000 + b"\r1/2\r2/2\n\x1b[31mVal Loss: 3 val/acc=1\x1b[0m\n")
-    assert reader.last_lines(2) == ["2/2", "Val Loss: 3 val/acc=1"]
-    assert reader.names_seen() == ["Val Loss", "val/acc", "lr"]
+    listener = listener_for("val_loss")
+    output = b"lr=0.1\n" + b"filler\n" * 50_000 + b"\r1/2\r2/2\n\x1b[31mVal Loss: 3 val/acc=1\x1b[0m\n"
+    listener.on_output(Output("stdout", output))
+    assert listener.transcript.last_lines(2) == ["2/2", "Val Loss: 3 val/acc=1"]
+    assert listener.names == ["Val Loss", "val/acc", "lr"]
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,19 @@ import signal
 from collections.abc import Sequence
 
 from tuner.core.decisions import Outcome
+from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.errors import suggest
+from tuner.record.wording import counted
+from tuner.runners.command.scores.candidates import Candidate
+from tuner.runners.command.scores.choice import selected
+from tuner.runners.command.scores.readings import Kind, Phase
 from tuner.runners.failures import MAX_TRACEBACK_LENGTH, outcome_of
 from tuner.spec.settings import Objective
 
 SHOWN_LINES = 30
 MAX_NAMES = 30
+MAX_CANDIDATES = 12
 SHELL_SIGNAL_OFFSET = 128  # a shell exits with this plus the signal that ended its child
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ERROR_LINE = re.compile(r"\w(?:Error|Exception)\b|\b(?i:error|fatal):|(?i:out of memory)|bad_alloc")
@@ -54,12 +60,15 @@ def failure(exit_code: int, last_lines: Sequence[str]) -> Outcome:
     return Outcome(TrialState.FAILED, reason, cause, f"{_shown(last_lines)}\nThe command failed: {reason}".lstrip())
 
 
-def no_score(objective: Objective, names: Sequence[str], last_lines: Sequence[str]) -> Outcome:
+def no_score(objective: Objective, chosen: Series | None, names: Sequence[str], last_lines: Sequence[str]) -> Outcome:
     """Returns the outcome of a command that exited normally, and never gave the objective."""
     reason = f"The command ended without giving the metric {objective.metric!r}."
-    if objective.pattern:
+    names = list(dict.fromkeys(names))
+    if chosen:
+        reason = f"The command ended without giving the run's series, `{chosen.name}`, as in: {chosen.sample}"
+    elif objective.pattern:
         reason += " No line has a number where objective.pattern has its group."
-    if names:
+    if names and not chosen:
         reason += f" It gave {', '.join(names[:MAX_NAMES])}."
         if (nearest := suggest(objective.metric, names)).endswith("?"):
             reason += f" {nearest}"
@@ -68,6 +77,32 @@ def no_score(objective: Objective, names: Sequence[str], last_lines: Sequence[st
     if last_lines:
         output = f"Its last lines:\n{_shown(last_lines)}"
     return Outcome(TrialState.FAILED, reason, Cause.BAD_REPORT, f"{output}\n\n{reason}\n{fix}")
+
+
+def _what_it_is(candidate: Candidate) -> str:
+    notes = [counted(len(candidate.values), "value")]
+    if candidate.phase is Phase.TRAINING:
+        notes.append("from training")
+    if candidate.kind is Kind.PART:
+        notes.append("for a part of the data, or from several passes")
+    return ", ".join(notes)
+
+
+def undecided(objective: Objective, finalists: Sequence[Candidate], candidates: Sequence[Candidate]) -> Outcome:
+    """Returns the outcome of a command that gave the objective's name, but no series that is clearly the score."""
+    reason = f"No rule says which series of {objective.metric!r} is the score."
+    if objective.series and not selected(list(candidates), objective.series):
+        reason = f"The command gave no series of {objective.metric!r} that objective.series names."
+    listed = [*finalists, *(candidate for candidate in candidates if candidate not in finalists)]
+    lines = [f"{reason} The candidates are:", ""]
+    for candidate in listed[:MAX_CANDIDATES]:
+        lines.append(f'  objective.series="{candidate.name}"    ({_what_it_is(candidate)})')
+        lines.append(f"      {candidate.as_series().sample}")
+    if len(listed) > MAX_CANDIDATES:
+        lines.append(f"  and {len(listed) - MAX_CANDIDATES} more")
+    fix = "Run the same command again with one of these settings, or put it under `objective` in the file."
+    lines += ["", f"{fix} If the score is on only some of a series' lines, or on several kinds, set objective.pattern."]
+    return Outcome(TrialState.FAILED, reason, Cause.BAD_REPORT, "\n".join(lines))
 
 
 def cannot_start(error: OSError) -> Outcome:

@@ -1,24 +1,26 @@
-"""One run of a command: its processes, its output and its evaluations."""
+"""One run of a command: its processes, and all that they print, send and log."""
 
 from __future__ import annotations
 
 import os
 import select
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from tuner.runners.calls import METRIC_VARIABLE
 from tuner.runners.command.inbox import Inbox, Message
-from tuner.runners.command.printed import PrintedScores
-from tuner.runners.command.process import GRACE_SECONDS, ProcessTree
-from tuner.runners.command.sources import PRINTED, ScoreSources
-from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, SOCKET_VARIABLE
+from tuner.runners.command.log_files.watcher import LogFiles
+from tuner.runners.command.process import CHUNK_BYTES, GRACE_SECONDS, ProcessTree
+from tuner.runners.command.startup.tuner_connection import OTHER_RANKS_VARIABLE, RANK_VARIABLES, SOCKET_VARIABLE
 
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 POLL_SECONDS = 0.1
 MAX_FINAL_READS = 1000  # far more than a terminal or a pipe can hold
+OTHER_RANKS = "other ranks"  # the stream of every process that is not the first rank
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,20 @@ class Launch:
     outputs: Sequence[Path] = ()
 
 
+class Output(NamedTuple):
+    """A piece of what a command has written to one of its streams."""
+
+    stream: str
+    data: bytes
+
+
 def _joined(*paths: str | Path | None) -> str:
     return os.pathsep.join(str(path) for path in paths if path)
 
 
-def _with_our_variables(environment: Mapping[str, str], socket: Path) -> dict[str, str]:
-    variables = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **environment}
-    variables.pop("RANK", None)  # only a launcher inside the command may silence a process by its rank
-    variables[SOCKET_VARIABLE] = str(socket)
+def _with_our_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    # Only a launcher inside the command may silence a process by its rank.
+    variables = {name: value for name, value in environment.items() if name not in RANK_VARIABLES}
     variables["PYTHONUNBUFFERED"] = "1"
     variables["PYTHONPATH"] = _joined(STARTUP_FOLDER, environment.get("PYTHONPATH"))
     # `python` is then found even where the virtual environment was never activated.
@@ -57,38 +65,33 @@ class Execution:
     """Starts a command. Use it as a context manager, so that no process is left behind.
 
     Args:
-        arguments: The program and its arguments.
-        folder: Its working directory.
-        environment: Its environment variables, to which ours are added.
-        printed: Reads scores from its output.
-        sources: Chooses between those and the metrics that it sends.
-        echo: Called with each piece of its output.
+        launch: What to start.
+        metric: The objective's name.
         grace_seconds: How long its processes get to exit after SIGTERM.
 
+    Attributes:
+        log_files: Follows the files that it writes.
+
     Example:
-        >>> with Execution(["echo", "loss=1"], Path(), os.environ, PrintedScores("loss"), ScoreSources("loss")) as run:
-        ...     [message.metrics for message in run.messages() if message], run.exit_code()
-        ([{'loss': 1.0}], 0)
+        >>> with Execution(Launch(["echo", "loss=1"], Path(), os.environ), "loss") as execution:
+        ...     list(filter(None, execution.events())), execution.exit_code()
+        ([Output(stream='stdout', data=b'loss=1\\n')], 0)
     """
 
-    def __init__(
-        self,
-        arguments: Sequence[str],
-        folder: Path,
-        environment: Mapping[str, str],
-        printed: PrintedScores,
-        sources: ScoreSources,
-        echo: Callable[[bytes], object] = len,
-        grace_seconds: float = GRACE_SECONDS,
-    ) -> None:
-        self._printed = printed
-        self._sources = sources
-        self._echo = echo
+    def __init__(self, launch: Launch, metric: str, grace_seconds: float = GRACE_SECONDS) -> None:
+        self.log_files = LogFiles(launch.outputs, metric)
         with ExitStack() as stack:
             self._inbox = Inbox()
             stack.callback(self._inbox.close)
-            variables = _with_our_variables(environment, self._inbox.path)
-            self._tree = ProcessTree(arguments, folder, variables, grace_seconds)
+            fifo = self._inbox.path.with_name("other-ranks")
+            os.mkfifo(fifo)
+            self._other_ranks = os.open(fifo, os.O_RDWR | os.O_NONBLOCK)  # with us as a writer too, it never ends
+            stack.callback(os.close, self._other_ranks)
+
+            variables = _with_our_variables(launch.environment)
+            variables |= {SOCKET_VARIABLE: str(self._inbox.path), OTHER_RANKS_VARIABLE: str(fifo)}
+            variables[METRIC_VARIABLE] = metric
+            self._tree = ProcessTree(launch.arguments, launch.folder, variables, grace_seconds)
             stack.callback(self._tree.close)
             self._cleanup = stack.pop_all()
         self._open_streams = dict(self._tree.streams)
@@ -99,23 +102,23 @@ class Execution:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def messages(self) -> Iterator[Message | None]:
-        """Yields each evaluation and each call of `get_checkpoint`, until every process is gone. The caller answers.
+    def events(self) -> Iterator[Output | Message | None]:
+        """Yields the command's output and messages until every process is gone. The caller answers the messages.
 
         None is yielded in between, at least every `POLL_SECONDS`, so that the caller can stop a silent command.
         """
         while self._tree.control.fileno() not in self._wait(POLL_SECONDS):
             yield from self._receive()
+            yield from self.log_files.poll()
             yield None
         for _ in range(MAX_FINAL_READS):
             if self._wait(0) == {self._tree.control.fileno()}:
                 break
             yield from self._receive()
-        yield from self._chosen(self._printed.finish())
-        yield from self._sources.finish()
+        yield from self.log_files.finish()
 
     def stop(self) -> None:
-        """Begins to stop every process, politely first. `messages` ends when they are gone."""
+        """Begins to stop every process, politely first. `events` ends when they are gone."""
         self._tree.stop()
 
     def exit_code(self) -> int:
@@ -126,27 +129,17 @@ class Execution:
         """Returns the descriptors that have something to read, as soon as there are any."""
         poll = select.poll()
         sockets = [self._tree.control, *self._inbox.sockets]
-        for descriptor in (*self._open_streams.values(), *(each.fileno() for each in sockets)):
+        for descriptor in (*self._open_streams.values(), self._other_ranks, *(each.fileno() for each in sockets)):
             poll.register(descriptor, select.POLLIN)
         return {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
 
-    def _receive(self) -> Iterator[Message]:
-        printed = []
+    def _receive(self) -> Iterator[Output | Message]:
         for name in list(self._open_streams):
             data = self._tree.read(name)
             if data is None:
                 del self._open_streams[name]
             elif data:
-                self._echo(data)
-                printed += self._printed.feed(name, data)
-        # Messages are read after the output and handled before it, so that a source's announcement is never overtaken.
-        for message in self._inbox.receive():
-            if message.source == GET_CHECKPOINT:
-                yield message
-            else:
-                yield from self._sources.add(message)
-        yield from self._chosen(printed)
-
-    def _chosen(self, printed: list[dict[str, float]]) -> Iterator[Message]:
-        for metrics in printed:
-            yield from self._sources.add(Message(PRINTED, metrics))
+                yield Output(name, data)
+        with suppress(BlockingIOError):
+            yield Output(OTHER_RANKS, os.read(self._other_ranks, CHUNK_BYTES))
+        yield from self._inbox.receive()

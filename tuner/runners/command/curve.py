@@ -1,0 +1,82 @@
+"""Records one of a command's series as its trial's curve, and takes it back if a better one appears."""
+
+from __future__ import annotations
+
+from tuner.core.decisions import Outcome
+from tuner.core.series import Series
+from tuner.core.states import Cause
+from tuner.record.events import SeriesChosen
+from tuner.runners.command.scores.candidates import Candidate
+from tuner.runners.command.scores.choice import FILE_SOURCES
+from tuner.runners.command.startup.tuner_connection import WANDB_SUMMARY
+from tuner.runners.reported import ReportedAttempt
+from tuner.search.attempts import Attempt
+from tuner.search.reporter import Reporter
+
+
+class Curve:
+    """The scores that an attempt has put on record.
+
+    Attributes:
+        followed: The series that they come from, unless that is `tuner.report`.
+        is_settled: Whether no other can take its place.
+        name: The name of the series whose scores are on record, which may be those of an earlier attempt.
+    """
+
+    def __init__(self, attempt: Attempt, reported: ReportedAttempt, reporter: Reporter) -> None:
+        self._attempt = attempt
+        self._reported = reported
+        self._reporter = reporter
+        self._recorded = 0  # of the followed series' points
+        self._source = attempt.source
+        self.followed: Candidate | None = None
+        self.is_settled = False
+        self.name = attempt.source.series.name if attempt.source else None
+
+    @property
+    def latest_score(self) -> float:
+        return self._reporter.latest_score
+
+    @property
+    def has_unrecorded_points(self) -> bool:
+        return self.followed is not None and self._recorded < len(self.followed.points)
+
+    @property
+    def is_from_a_file(self) -> bool:
+        """Whether its scores arrive in batches, long after they were earned."""
+        return self.followed is not None and self.followed.source in FILE_SOURCES
+
+    def follow(self, series: Series, candidate: Candidate | None = None, *, is_settled: bool) -> None:
+        """Makes a series the trial's curve. Scores from any other are wiped."""
+        if self.name not in (None, series.name):
+            self.wipe(f"its scores now come from `{series.name}`")
+        if candidate is not self.followed:
+            self._recorded = 0
+        self.followed = candidate
+        self.is_settled = is_settled
+        self.name = series.name
+        is_the_runs = self._attempt.series is not None and self._attempt.series.name == series.name
+        if not is_the_runs or (self._source and not self._source.is_settled):
+            self._reporter.record(SeriesChosen, series=series, is_settled=is_settled)
+
+    def wipe(self, reason: str) -> None:
+        """Takes the recorded scores back, if there are any."""
+        if self.name is not None:
+            self._reporter = self._reported.start_over(reason)
+        self.followed = None
+        self.name = None
+        self._source = None
+
+    def record_next(self) -> Outcome | None:
+        """Records the followed series' next point, and returns the outcome if the attempt has to end there."""
+        assert self.followed
+        if self.followed.source == WANDB_SUMMARY:  # only its last value means anything
+            self._recorded = len(self.followed.points) - 1
+        point = self.followed.points[self._recorded]
+        self._recorded += 1
+        return self._reported.report(point.metrics, step=point.step)
+
+    def record_rest(self, outcome: Outcome) -> None:
+        """Records what a log file shows of the training that a pruned trial had already had."""
+        while self.is_from_a_file and self.has_unrecorded_points and outcome.cause in (Cause.RUNG, Cause.LIMIT):
+            self.record_next()

@@ -1,0 +1,166 @@
+"""Turns one stream of a program's output into readings, in constant memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from tuner.core.steps import step_name
+from tuner.runners.command.scores.bars import Bars
+from tuner.runners.command.scores.labels import index_in, phase_of, stable_words
+from tuner.runners.command.scores.lines import LineReader
+from tuner.runners.command.scores.readings import HEADING, INDEX, LATER, PRINTED, Kind, Others, Phase, Reading
+from tuner.runners.command.scores.tables import Columns, Rows
+from tuner.runners.command.scores.terminal import Line, Terminal, lines_of
+
+MAX_HEADING_WORDS = 8
+# Output without any of these, or the name of a metric, holds neither a heading nor a table's section.
+_CUES = (b"train", b"val", b"test", b"dev", b"epoch", b"fold", b"seed", b"run", b"split", b"repeat", b"/ ", b"step")
+_EPOCH_HEADING = re.compile(r"\W*epoch\W*(\d{1,12})(?:\s*(?:/|of)\s*\d+)?\W*", re.IGNORECASE)
+_DECIMAL = re.compile(r"\d\.\d")
+_RESULT = re.compile(r"[=:]\s*-?\d*\.\d")
+
+
+class _Headings:
+    """What the lines above have announced: an epoch, a fold or a phase."""
+
+    def __init__(self) -> None:
+        self._epoch: float | None = None
+        self._index = ""
+        self._phase = Phase.UNLABELLED
+        self._labelled: tuple[str, ...] | None = None  # the words of the first reading under that phase
+
+    def read(self, line: Line) -> None:
+        """Takes a line without the objective."""
+        if epoch := _EPOCH_HEADING.fullmatch(line.text):
+            self._epoch = float(epoch[1])
+            self._phase = Phase.UNLABELLED
+            return
+        if _RESULT.search(line.text) or (_DECIMAL.search(line.text) and not line.is_redrawn):
+            return
+        words = stable_words(line.text)
+        if len(words) > MAX_HEADING_WORDS:
+            return
+        if not line.is_redrawn:
+            self._index = index_in(line.text) or self._index
+        if (phase := phase_of(words)) is not Phase.UNLABELLED:
+            self._phase = phase
+            self._labelled = None
+
+    def renew(self) -> None:
+        """Lets the phase hold for the next reading too, since a bar's drawings are all one value."""
+        self._labelled = None
+
+    def applied_to(self, reading: Reading) -> Reading:
+        """Returns a reading with what its own line does not say."""
+        splits = {**reading.splits, INDEX: reading.splits.get(INDEX) or self._index}
+        heading = self._heading_of(reading)
+        if reading.phase is Phase.UNLABELLED:
+            splits[HEADING] = heading
+        metrics = reading.metrics
+        if self._epoch is not None and step_name(metrics) is None:
+            metrics = {"epoch": self._epoch} | metrics
+        return replace(reading, splits=splits, metrics=metrics)
+
+    def _heading_of(self, reading: Reading) -> str:
+        """Nothing marks where an evaluation's lines end, so its heading surely holds only for the first."""
+        if self._phase in (Phase.UNLABELLED, Phase.TRAINING):
+            return self._phase
+        if self._labelled is None:
+            self._labelled = reading.words
+            return self._phase
+        return LATER if reading.words == self._labelled else Phase.UNLABELLED
+
+
+class PrintedStream:
+    """Reads the objective from output that arrives in arbitrary pieces: from lines, tables and progress bars.
+
+    Args:
+        metric: The objective's name.
+        pattern: A regular expression that finds its value, in place of its name.
+        others: The names of metrics that are wanted even from lines without the objective.
+        ignored_words: Words that differ between trials, such as the names of their optimizers.
+
+    Example:
+        >>> [reading.metrics for reading in PrintedStream("val_loss").feed(b"loss=0.5 val_loss=0.3\\n")]
+        [{'loss': 0.5, 'val_loss': 0.3}]
+    """
+
+    def __init__(
+        self, metric: str, pattern: str | None = None, others: Sequence[str] = (), ignored_words: Collection[str] = ()
+    ) -> None:
+        self._has_pattern = pattern is not None
+        self._ignored_words = ignored_words
+        self._others = {name: LineReader(name) for name in others if name != metric}
+        # Colours or JSON's nesting may come between the words of a name.
+        self._cues = [*_CUES, *(re.split(rb"\W+", name.lower().encode())[-1] for name in (metric, *others))]
+        self._terminal = Terminal()
+        self._lines = LineReader(metric, pattern)
+        self._columns = Columns(metric)
+        self._rows = Rows(metric)
+        self._bars = Bars(metric)
+        self._headings = _Headings()
+        self._last_meter: Reading | None = None  # if the line before was one
+
+    def feed(self, data: bytes) -> Iterator[Reading | Others]:
+        """Yields what these bytes complete, in order."""
+        drawings = self._terminal.take(data)
+        if not self._may_matter(drawings):
+            return
+        for line in lines_of(drawings):
+            yield from map(self._without_ignored_words, self._read(line))
+            if metrics := self._others_in(line.text):
+                yield Others(PRINTED, metrics)
+
+    def finish(self) -> Iterator[Reading | Others]:
+        """Yields what the program has left unfinished."""
+        yield from self.feed(b"\n")
+        yield from map(self._without_ignored_words, [*self._rows.finish(), *self._bars.finish()])
+
+    def _may_matter(self, drawings: bytes) -> bool:
+        """Returns False for output that can be passed over, which is far quicker than reading it."""
+        if self._has_pattern or self._columns.is_open or self._rows.is_open or self._bars.is_open:
+            return True
+        lowered = drawings.lower()
+        return (b"|" in drawings and b"\n" in drawings) or any(cue in lowered for cue in self._cues)
+
+    def _read(self, line: Line) -> list[Reading]:
+        is_row = False
+        in_tables: list[Reading] = []
+        if not self._has_pattern:
+            is_row, in_tables = self._rows.read(line.text)
+            in_tables = [self._headings.applied_to(reading) for reading in in_tables]
+        readings = [] if self._has_pattern else self._columns.read(line.text)
+        if not readings and not is_row:
+            readings = self._lines.read(line.text, follows_meter=self._last_meter is not None)
+        if not readings and not is_row:
+            self._headings.read(line)
+
+        meter = self._last_meter
+        is_meter = any(reading.kind is Kind.BAR for reading in readings)
+        self._last_meter = readings[0] if is_meter else None
+        if meter and readings and not is_meter:  # the line that sums a pass up
+            readings = [_in_phase_of(meter, reading) for reading in readings]
+        readings = [self._headings.applied_to(reading) for reading in readings]
+        if line.is_redrawn or is_meter:
+            self._headings.renew()
+            return in_tables + self._bars.draw(line.text, readings, is_final=line.is_final)
+        return in_tables + readings
+
+    def _others_in(self, line: str) -> dict[str, float]:
+        metrics = {}
+        for name, reader in self._others.items():
+            for reading in reader.read(line) if name.split()[-1] in line else ():
+                if reading.phase is not Phase.TRAINING and reading.kind not in (Kind.BEST, Kind.SETTING):
+                    metrics[name] = reading.metrics[name]
+        return metrics
+
+    def _without_ignored_words(self, reading: Reading) -> Reading:
+        return replace(reading, words=tuple(word for word in reading.words if word not in self._ignored_words))
+
+
+def _in_phase_of(meter: Reading, reading: Reading) -> Reading:
+    if reading.phase is not Phase.UNLABELLED or step_name(reading.metrics):
+        return reading
+    return replace(reading, phase=meter.phase)
