@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from tuner.runners.base import WorkerContext
+from tuner.runners.command import startup
 from tuner.runners.command.startup.tuner_connection import (
     MLFLOW_STORE_VARIABLE,
     OBJECTIVE_VARIABLE,
@@ -27,7 +29,7 @@ def _unless_set(environment: Mapping[str, str], defaults: dict[str, str]) -> dic
     return {name: environment.get(name) or value for name, value in defaults.items()}
 
 
-def agent_variables(run_id: str, environment: Mapping[str, str]) -> dict[str, str]:
+def _agent_variables(run_id: str, environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that put a script's W&B run into a sweep. It is offline unless `environment` says not."""
     variables = _unless_set(environment, {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"})
     variables |= {"WANDB_SWEEP_ID": WANDB_PLACEHOLDER, "WANDB_RUN_ID": run_id}
@@ -35,6 +37,18 @@ def agent_variables(run_id: str, environment: Mapping[str, str]) -> dict[str, st
         variables |= _unless_set(environment, {"WANDB_ENTITY": WANDB_PLACEHOLDER, "WANDB_PROJECT": WANDB_PLACEHOLDER})
         variables[WANDB_OFFLINE_VARIABLE] = "1"
     return variables
+
+
+def repeat_variables(number: int, declared: Collection[str] = ()) -> dict[str, str]:
+    """Returns what a W&B script needs, besides `WANDB_SWEEP_PARAM_PATH`, to repeat a trial offline.
+
+    Args:
+        number: The trial's number.
+        declared: The variables of `environment.variables`, which the user has to set.
+    """
+    variables = _agent_variables(f"again-{number}", {})
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")]))
+    return {name: value for name, value in variables.items() if name == "PYTHONPATH" or name not in declared}
 
 
 def _mlflow_variables(trial_dir: Path, environment: Mapping[str, str]) -> dict[str, str]:
@@ -60,7 +74,7 @@ def wandb_agent(
     file.write_text(as_yaml({"wandb_version": 1, **wrapped}), "utf-8")
 
     run_id = f"{secrets.token_hex(4)}-{attempt.number}"
-    variables = agent_variables(run_id, environment) | _mlflow_variables(trial_dir, environment)
+    variables = _agent_variables(run_id, environment) | _mlflow_variables(trial_dir, environment)
     variables |= {
         "WANDB_DIR": str(trial_dir),
         "WANDB_SWEEP_PARAM_PATH": str(file),

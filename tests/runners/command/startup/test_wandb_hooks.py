@@ -1,6 +1,11 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests.support import free_port
+from tuner.runners.command.wandb_agent import repeat_variables
 
 slow = pytest.mark.slow
 
@@ -18,7 +23,7 @@ def test_a_script_sees_the_run_of_an_agent_and_needs_no_account(script, no_serve
         def train():
             run = wandb.init(mode="online", id="mine", project="mine", dir="out", config={"lr": 9, "kept": 1})
             assert wandb.init() is run
-            assert run.sweep_id == os.environ["WANDB_SWEEP_ID"] == sweep_id
+            assert run.sweep_id == run.settings.sweep_id == os.environ["WANDB_SWEEP_ID"] == sweep_id
             assert run.id == os.environ["WANDB_RUN_ID"]
             assert run.path.split("/") == [os.environ["WANDB_ENTITY"], "vision", run.id]
             assert run.name.endswith("-3")
@@ -128,3 +133,24 @@ def test_synced_scalars_are_heard_only_where_the_worker_reads_no_files(script):
         ({"loss": 0.5}, 10, "elsewhere"),
         ({"loss": 0.25}, 20, "elsewhere"),
     ]
+
+
+@slow
+def test_a_repeat_outside_the_search_is_in_the_sweep_too(tmp_path, no_server):
+    (tmp_path / "wandb.yaml").write_text("lr: {value: 0.1}")
+    source = "import wandb; run = wandb.init(mode='online'); print(bool(run.sweep_id), run.name, run.config.lr)"
+    variables = os.environ | no_server | repeat_variables(3) | {"WANDB_SWEEP_PARAM_PATH": "wandb.yaml"}
+    printed = subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, env=variables, text=True)
+    assert "True run-again-3 0.1" in printed.splitlines()
+
+
+@slow
+def test_a_users_own_server_is_not_told_of_a_sweep_that_it_does_not_know(script, no_server):
+    source = """
+        import os, wandb
+        wandb.login(prompt=False, verify=False)
+        assert os.environ["WANDB_SWEEP_ID"] and "WANDB_ENTITY" not in os.environ
+        settings = wandb.setup().settings
+        assert (settings.mode, settings.sweep_id) == ("online", None)
+    """
+    script.run(source, WANDB_MODE="online", **no_server)

@@ -72,3 +72,6 @@ def replace_server(wandb: Any, run_class: Any) -> None:
     run_class.project_url = property(_project_url)
     run_class.url = property(lambda run: f"{_project_url(run)}/runs/{run.id}")
     run_class.sweep_url = property(lambda run: run.sweep_id and f"{_project_url(run)}/sweeps/{run.sweep_id}")
+    for name in ("url", "project_url", "sweep_url"):
+        if hasattr(run_class, f"get_{name}"):  # as older versions spell them
+            setattr(run_class, f"get_{name}", getattr(run_class, name).fget)

@@ -37,7 +37,7 @@ def _without_placeholders() -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def _setup(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call_without_placeholders(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _without_placeholders():
         return original(*args, **kwargs)
 
@@ -53,6 +53,9 @@ def _start_run(init: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 def _init(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     options = by_name(original, args, kwargs)
+    for option in ("entity", "project"):
+        if options.get(option) == WANDB_PLACEHOLDER:  # a logger has copied it from the environment
+            del options[option]
     is_in_sweep = os.environ.get("WANDB_SWEEP_ID") == WANDB_PLACEHOLDER
     if WANDB_DIR_VARIABLE in os.environ:
         folder = os.environ[WANDB_DIR_VARIABLE]
@@ -76,11 +79,19 @@ def _init(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _show_sweep_id(run_class: Any) -> None:
     recorded = run_class.sweep_id.fget
+    recorded_settings = run_class.settings.fget
 
     def sweep_id(run: Any) -> str | None:
         return recorded(run) or (WANDB_PLACEHOLDER if run.id in _sweep_runs else None)
 
+    def settings(run: Any) -> Any:
+        copy = recorded_settings(run)
+        if hasattr(copy, "model_copy"):  # older settings are frozen
+            copy = copy.model_copy(update={"sweep_id": run.sweep_id})
+        return copy
+
     run_class.sweep_id = property(sweep_id)
+    run_class.settings = property(settings)
 
 
 def hook_wandb(wandb: Any) -> None:
@@ -88,7 +99,8 @@ def hook_wandb(wandb: Any) -> None:
     if not hasattr(wandb, "sdk"):  # a file of the user's that has the same name
         return
     run_class = wandb.sdk.wandb_run.Run
-    wrap(wandb, "setup", _setup)
+    for owner, name in ((wandb, "setup"), (wandb, "login"), (wandb.Api, "__init__")):  # each reads the environment
+        wrap(owner, name, _call_without_placeholders)
     wrap(wandb, "init", _init)
     _show_sweep_id(run_class)
     wandb_metrics.listen_to(run_class)
