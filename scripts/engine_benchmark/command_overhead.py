@@ -17,10 +17,10 @@ import psutil
 RUNS = 200
 WARM_UP_RUNS = 10
 STAMPS = Path("stamps.txt")
-SCRIPT = f"""
+SCRIPT = """
 import time
 print("loss=1")
-with open({str(STAMPS)!r}, "a") as file:
+with open({stamps!r}, "a") as file:
     print(time.time(), file=file)
 """
 
@@ -79,7 +79,7 @@ def _search() -> tuple[float, float]:
 
 def scripts() -> None:
     """Runs one script at a time under the default method. The CPU time is that of the driver and all of Ray."""
-    Path("script.py").write_text(SCRIPT)
+    Path("script.py").write_text(SCRIPT.format(stamps=str(STAMPS.absolute())))
     plain_seconds, plain_cpu = _plain_loop()
     our_seconds, our_cpu = _search()
     print(
