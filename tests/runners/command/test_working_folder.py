@@ -80,6 +80,21 @@ def test_relative_paths_read_what_they_did_and_large_data_is_not_copied(project)
     assert not (project.folder / "data/cache").exists()
 
 
+@pytest.mark.slow
+def test_a_large_file_that_a_trial_saves_over_is_protected(project):
+    write_large(project.folder / "models/best")
+    run = search(project, "before=$(head -n1 models/best); echo $1 > models/best; echo loss=$before$(cat models/best)")
+    assert scores(run) == [72, 71]
+    assert (project.folder / "models/best").stat().st_size == 200_000_000
+    assert (tuner.load_best(run) / "models/best").read_text() == "1\n"
+
+
+def test_what_every_trial_downloads_is_stored_once(project):
+    search(project, "truncate -s 11000000 download model; echo $1 >> model; echo loss=$1")
+    first, second = project.run.glob("trials/*/work")
+    assert [(first / name).samefile(second / name) for name in ("download", "model")] == [True, False]
+
+
 def test_an_edit_during_a_search_does_not_reach_later_trials(project, monkeypatch):
     script = "import sys, scale; print('loss:', scale.SCALE * int(sys.argv[1]) + int(open('.offset').read()))"
     write(project, {"train.py": script, "src/scale.py": "SCALE = 1", ".offset": "0"})

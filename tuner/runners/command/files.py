@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.core.files import command_folder, trial_folder, written_folder
 from tuner.record.mirror import FolderMirror
+from tuner.record.snapshot import MAX_FILE_BYTES
 from tuner.record.storage import LocalStore, Store
 from tuner.search.attempts import Attempt
 from tuner.spec.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, tuned_values
@@ -45,6 +47,19 @@ def _set_aside(folder: Path, attempt: Attempt) -> None:
         folder.rename(folder.with_name(f"{folder.name}-before-{attempt.id}"))
 
 
+def _store_downloads_once(first: Path, written: Path) -> None:
+    """Replaces each large file that the first trial has too, such as a data set, with a hard link to that trial's."""
+    if written == first:
+        return
+    for file in list(written.rglob("*")):
+        twin = first / file.relative_to(written)
+        with suppress(OSError):  # there is no twin, or the disk has no hard links
+            if file.lstat().st_size > MAX_FILE_BYTES and filecmp.cmp(file, twin, shallow=False):
+                link = file.with_name(f"{file.name}.tuner-link")
+                link.hardlink_to(twin)
+                link.replace(file)
+
+
 @contextmanager
 def trial_folders(store: Store, attempt: Attempt) -> Iterator[TrialFolders]:
     """Gives an attempt its folders. On an object store they are local ones, which are uploaded when it ends."""
@@ -59,6 +74,7 @@ def trial_folders(store: Store, attempt: Attempt) -> Iterator[TrialFolders]:
             _set_aside(folders.written, attempt)
         folders.own.mkdir(parents=True, exist_ok=True)
         yield folders
+        _store_downloads_once(store.root / written_folder(0, 0), folders.written)
         return
 
     with tempfile.TemporaryDirectory(prefix="tuner-trial-", ignore_cleanup_errors=True) as local:

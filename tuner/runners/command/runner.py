@@ -86,7 +86,8 @@ class CommandRunner:
             working = WorkingFolder(self._scratch, self._project, root)
             working.restore(folders.written)
             try:
-                yield working
+                with working.protecting_linked_files():
+                    yield working
             finally:
                 working.keep(folders.written)
         finally:

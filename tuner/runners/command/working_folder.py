@@ -6,9 +6,11 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 
+from tuner.runners.command.copy_on_write import copied_on_write
 from tuner.runners.command.frozen_folder import IMAGE, inside, is_managed
 
 ABOVE = "_parent"  # stands for `..` among the files that are kept
@@ -100,6 +102,17 @@ class WorkingFolder:
                     self._shared[place] = Path(target)
                     os.utime(place, ns=(0, 0), follow_symlinks=False)
             self._stamps[place] = _stamp(place)
+
+    def protecting_linked_files(self) -> AbstractContextManager[None]:
+        """Returns a context in which a write to a linked file goes to a copy, where the system allows that."""
+        above = self._project.parents
+        files = {link: target for link, target in self._shared.items() if target.parent not in above}
+        return copied_on_write({link: file for link, file in files.items() if os.path.isfile(file)}, self._make_own)
+
+    def _make_own(self, link: str) -> None:
+        if os.path.islink(link):
+            os.replace(shutil.copy2(self._shared[link], self._root / ".tuner-copy"), link)
+            self._stamps[link] = _stamp(link)
 
     def own_version(self, path: str) -> str | None:
         """Returns the copy's place for an absolute path in the user's folder, or None if it has no copy of that."""
