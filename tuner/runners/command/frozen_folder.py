@@ -13,6 +13,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,10 +21,12 @@ from pathlib import Path
 from tuner.record.run import MARKER
 from tuner.record.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
 from tuner.runners.code import TaskCode
+from tuner.spec.scripts import entry_file, python_sources
 
 IMAGE = "image"
 SCRATCH_PREFIX = "tuner-folders-"
 _PATH_ABOVE = re.compile(r"(?<![\w./])(?:\./)?((?:\.\./)+[\w.-]*\w)")
+_JOINED_ABOVE = re.compile(r"""(?:["']\.\.["']\)?|\.parent\.parent) *[,/] *["']([\w.-]*\w)""")  # join("..", "out")
 
 
 def is_managed(folder: Path) -> bool:
@@ -69,7 +72,13 @@ class _Entry:
 
 
 class _Freezer:
-    """Fills an image, and keeps what each trial has to copy within the limits of a run's copy of the code."""
+    """Fills an image, and keeps what each trial has to copy within the limits of a run's copy of the code.
+
+    Args:
+        image: The folder to fill, which has the project's own folder already.
+        project: The user's folder.
+        code_folders: The folders around the script and its modules, which are entered however much they hold.
+    """
 
     def __init__(self, image: Path, project: Path, code_folders: set[Path]) -> None:
         self._image = image
@@ -85,7 +94,7 @@ class _Freezer:
         over a linked folder within it.
         """
         listings = [list(islice(self._walk(path), self._entries_left + 1)) for path in paths]
-        for entries in sorted(listings, key=lambda entries: (len(entries), _total_bytes(entries))):
+        for entries in sorted(listings, key=_share_of_the_limits):
             top = entries[0]
             if len(entries) <= max(1, self._entries_left):
                 self._rebuild(entries)
@@ -129,7 +138,8 @@ class _Freezer:
             if entry.is_folder:
                 place.mkdir()
             elif entry in copied:
-                shutil.copy2(entry.path, place)
+                with suppress(FileNotFoundError):  # the user's other work has just removed it
+                    shutil.copy2(entry.path, place)
             else:
                 place.symlink_to(self._link_target(entry.path))
 
@@ -141,26 +151,35 @@ class _Freezer:
         return str(path)
 
     def _files_to_copy(self, files: list[_Entry]) -> set[_Entry]:
-        """Returns all the files if they fit. Of a data folder, it returns the few small ones, or else only code."""
+        """Returns all the files if they fit. Of a data folder, it returns the code, the configs and the smallest."""
         if _total_bytes(files) <= self._bytes_left:
             return set(files)
-        small = [file for file in files if (file.size or 0) <= MAX_FILE_BYTES]
-        if _total_bytes(small) <= MAX_FILE_BYTES:
-            return set(small)
-        return {file for file in small if is_code(file.path) or is_config(file.path)}
+        copied = set()
+        allowance = min(MAX_FILE_BYTES, self._bytes_left)
+        for file in sorted(files, key=lambda file: file.size or 0):
+            size = file.size or 0
+            allowance -= size
+            if allowance >= 0 or (size <= MAX_FILE_BYTES and (is_config(file.path) or is_code(file.path))):
+                copied.add(file)
+        return copied
 
 
 def _total_bytes(entries: Iterable[_Entry]) -> int:
     return sum(entry.size or 0 for entry in entries)
 
 
-def _named_neighbours(code: TaskCode, project: Path, recorded: list[Path]) -> list[Path]:
+def _share_of_the_limits(entries: list[_Entry]) -> float:
+    return max(len(entries) / MAX_FILES, _total_bytes(entries) / MAX_TOTAL_BYTES)
+
+
+def _named_neighbours(code: TaskCode, project: Path, files: list[Path]) -> list[Path]:
     """Returns what the command, the config or the code names outside the project, as in `../results/best.pt`."""
     texts = [*code.command]
     if code.driver:
         texts.append(str([code.driver.base, code.driver.written_space]))
-    texts += [file.read_text(errors="replace") for file in recorded if is_code(file) or is_config(file)]
+    texts += [file.read_text(errors="replace") for file in files if is_code(file) or is_config(file)]
     names = {name for text in texts for name in _PATH_ABOVE.findall(text)}
+    names |= {f"../{name}" for text in texts for name in _JOINED_ABOVE.findall(text)}
     paths = {Path(os.path.normpath(project / name)) for name in names}
     return sorted(path for path in paths if os.path.lexists(path) and not project.is_relative_to(path))
 
@@ -189,12 +208,14 @@ def freeze(code: TaskCode, scratch: Path) -> None:
     recorded = [code.root / name for name in code.files]
     _make_programs_executable(recorded)
     places = {file: project / file.relative_to(code.root) for file in recorded}
-    code_folders = {folder for file, place in places.items() if is_code(file) for folder in place.parents}
+    entry = entry_file(code.command, code.root)
+    sources = [entry, *python_sources(entry, code.root)] if entry else []
+    code_folders = {folder for source in sources for folder in places.get(source, source).parents}
     inside(image, project).mkdir(parents=True)
 
     freezer = _Freezer(image, project, code_folders)
     freezer.add(_children(project))
-    freezer.add(_named_neighbours(code, project, recorded))
+    freezer.add(_named_neighbours(code, project, recorded or sources))
     for folder in project.parents:
         freezer.link_the_rest(folder)
     for file, place in places.items():

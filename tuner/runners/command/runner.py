@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
@@ -33,6 +35,24 @@ def _stop_the_search(outcome: Outcome, reason: str) -> Outcome:
     return Outcome(TrialState.FAILED, reason, Cause.STORAGE, at=outcome.at)
 
 
+def _own_paths(environment: dict[str, str], name: str, working: WorkingFolder) -> list[str]:
+    paths = filter(None, environment.get(name, "").split(os.pathsep))
+    return [working.own_version(path) or path for path in paths]
+
+
+def _editable_folders() -> list[str]:
+    """Returns the folders from which Python imports what `pip install -e` has installed."""
+    folders = []
+    for site in filter(os.path.isdir, sys.path):
+        for record in Path(site).glob("*.dist-info/direct_url.json"):
+            origin = json.loads(record.read_bytes())
+            if origin.get("dir_info", {}).get("editable"):
+                folder = Path(unquote(urlsplit(origin["url"]).path))
+                has_src_layout = (folder / "src").is_dir() and not (folder / "src/__init__.py").exists()
+                folders.append(str(folder / "src" if has_src_layout else folder))
+    return folders
+
+
 class CommandRunner:
     """Runs a command with each trial's values, in a working folder of the trial's own, and reads its scores.
 
@@ -48,6 +68,7 @@ class CommandRunner:
         self._driver = context.code.driver
         self._passing = Passing.of(self._driver)
         self._project = project_of(context.code)
+        self._editable_folders = _editable_folders()
         scratch = self._driver.scratch
         if not scratch or not os.access(Path(scratch, IMAGE), os.W_OK):  # the driver is on another machine, or is gone
             self._own_scratch = new_scratch()
@@ -129,9 +150,9 @@ class CommandRunner:
         if not self._context.gpus:  # Ray narrows this only for a worker that was granted some
             environment["CUDA_VISIBLE_DEVICES"] = ""
 
-        # What Python would import from the user's folder, as after `pip install -e .`, comes from the trial's own.
-        given = [working.own_version(path) or path for path in environment.get("PYTHONPATH", "").split(os.pathsep)]
-        installed = [working.own_version(path) for path in sys.path[1:]]
-        paths = [*map(str, self._context.code.package_folders), *given, *installed]
-        environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
+        # What would be imported or run from the user's folder comes from the trial's own.
+        imported = [*map(str, self._context.code.package_folders), *_own_paths(environment, "PYTHONPATH", working)]
+        imported += filter(None, map(working.own_version, self._editable_folders))
+        environment["PYTHONPATH"] = os.pathsep.join(imported)
+        environment["PATH"] = os.pathsep.join(_own_paths(environment, "PATH", working)) or os.defpath
         return environment
