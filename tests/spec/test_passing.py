@@ -16,6 +16,7 @@ from tuner.spec.override_syntax import dotlist_text, hydra_text
 from tuner.spec.search_file import load_search
 from tuner.spec.writer import as_yaml
 
+PLAIN = ["cuda:0", "../data", "s3://a/b"]
 AWKWARD = ["a,b", "a b", "it's", '"', "a=b", "7", "1e-3", "null", "None", "True", "no", "", "\\", "\\'", "[1,2]", "é"]
 TEXTS = st.sampled_from(AWKWARD) | st.text("ab1 ,.=:'\"\\[]{}()#-+_/*@é", max_size=8)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXTS
@@ -26,7 +27,7 @@ SEARCH = {"objective": {"metric": "loss", "mode": "min"}, "search": {"trials": 3
 
 @pytest.mark.slow
 @given(VALUES)
-@example(AWKWARD)
+@example(AWKWARD + PLAIN)
 def test_hydra_and_omegaconf_read_each_value_as_it_was(value):
     override = OverridesParser.create().parse_override(f"key={hydra_text(value)}")
     assert not override.is_sweep_override()

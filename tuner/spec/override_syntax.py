@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-_PLAIN = re.compile(r"[A-Za-z_/][\w./+@-]*", re.ASCII)
+_PLAIN = re.compile(r"([A-Za-z_/]|\.\.?/)(:?[\w./+@-])*", re.ASCII)
 _KEYWORDS = ("null", "true", "false", "inf", "nan", "yes", "no", "on", "off")  # of either parser, in any case
 
 
