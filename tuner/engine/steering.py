@@ -15,9 +15,11 @@ from tuner.record.storage import Store
 from tuner.record.wording import params_text
 from tuner.search.planner import Planner
 from tuner.spec.assignments import check_loop, parse_added
+from tuner.spec.command import Command
 from tuner.spec.configs import Candidate
 from tuner.spec.injection import Assignment
 from tuner.spec.references import MISSING, BadReference
+from tuner.spec.unpassed import check_added_keys
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +98,8 @@ class Steering:
     def _candidate(self, values: list[str]) -> Candidate:
         configs = self._planner.spec.configs
         name, assignments = parse_added(values, self._state)
+        if isinstance(command := self._planner.spec.task, Command):
+            check_added_keys(command, configs, assignments)
         candidate = configs.assign(assignments, name=name)
         if filled := self._values_of_the_leader(candidate):
             candidate = configs.assign([*filled, *assignments], name=name)

@@ -201,8 +201,8 @@ class Run:
     def saved_by_command(self, trial: TrialRecord, repeat: int | None = None) -> dict[str, str]:
         """Returns the files that stand for the model of a command which reported no checkpoint.
 
-        They are what it left in `${trial_dir}` and wrote to relative paths, apart from W&B's logs. Each name gives the
-        path in the run. If the two have a name in common, those of the working folder go under `work/`.
+        They are what it left in `${trial_dir}` and wrote to relative paths, apart from trackers' logs. Each name gives
+        the path in the run. If the two have a name in common, those of the working folder go under `work/`.
         """
         if repeat is None:
             repeat = self.state.best_repeat(trial)
@@ -219,7 +219,7 @@ class Run:
 
     def _files_in(self, folder: str) -> dict[str, str]:
         files = {path.removeprefix(f"{folder}/"): path for path in self.store.sizes(folder)}
-        return {name: path for name, path in files.items() if not name.startswith("wandb/")}
+        return {name: path for name, path in files.items() if not name.startswith(("wandb/", "mlruns/"))}
 
     def front(self) -> list[dict[str, Any]]:
         """Returns the Pareto front, best score first. A trial's `checkpoint` is None if its weights were not kept."""

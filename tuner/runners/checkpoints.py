@@ -99,8 +99,10 @@ def export_checkpoint(run: Run, trial: TrialRecord, folder: Path) -> list[Path]:
         config = Path(scratch, "config.yaml")
         if config.exists():  # the checkpoint's own
             config = config.with_name("tuner-config.yaml")
-        passed = config_as_passed(run.state.last_trainer(trial), trial.params, run.state.config(trial))
-        config.write_text(as_yaml(passed), "utf-8")
+        values = run.state.config(trial)
+        if (driver := run.state.last_trainer(trial)).command:
+            values = config_as_passed(driver, trial.params, run.state.config(trial, driver))
+        config.write_text(as_yaml(values), "utf-8")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             return [_copy_into(folder, entry) for entry in sorted(Path(scratch).iterdir())]

@@ -9,14 +9,14 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from tuner.errors import TunerError
+from tuner.errors import InputError, TunerError
 from tuner.record.snapshot import is_code, take_snapshot
 from tuner.record.values import KeyPath, dotted, walk
 from tuner.spec.command import KEY, Command
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.distributions import Choice
 from tuner.spec.document import Document
-from tuner.spec.injection import BASE, LOOP, InjectionTarget
+from tuner.spec.injection import BASE, LOOP, Assignment, InjectionTarget
 from tuner.spec.macros import ARGUMENT_FORMS, ENVVAR, TEXT_MACROS, macros_in
 from tuner.spec.passing import Passing, overlaps
 from tuner.spec.reader import read_file
@@ -95,6 +95,20 @@ def _unpassed_base_keys(command: Command, base: dict[str, Any], reached: list[st
     ]
 
 
+def _passes_every_key(command: Command) -> bool:
+    return any(name in (*ARGUMENT_FORMS, "args_json", "args_json_file") for name in macros_in(command.words))
+
+
+def check_added_keys(command: Command, configs: Configs, assignments: list[Assignment]) -> None:
+    """Raises InputError if `tuner add` sets a key that the command has no way to pass."""
+    if _passes_every_key(command) or command.passing.left_to_wandb:
+        return
+    for target in (assignment.target for assignment in assignments):
+        is_named = any(overlaps(name, path) for name in target.names for path in command.passing.named_paths)
+        if not is_named and target.key not in configs.targets and target.paths[0][0] != LOOP:
+            raise InputError(f"the command does not pass {target.key}, so the script would never see it. Leave it out.")
+
+
 def _may_read_wandb(command: Command) -> bool:
     """Returns False only if the script lies in the project, and no code of the project mentions W&B."""
     if command.file is None:
@@ -160,7 +174,7 @@ def with_passing(
     tuned = [target for target in targets if target.paths[0][0] != LOOP]
 
     unpassed = []
-    if not any(name.startswith("args") and name in (*ARGUMENT_FORMS, *TEXT_MACROS) for name in macros):
+    if not _passes_every_key(command):
         through = [*used, *referenced]
         unpassed = [each.key for each in tuned if not any(overlaps(a, b) for a in each.names for b in through)]
     if unpassed and not is_sweep and not _may_read_wandb(command):

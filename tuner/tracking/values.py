@@ -51,7 +51,8 @@ class TrialValues:
         keys = self.keys
         if not trial.may_be_baseline:
             keys = [key for key in keys if key in trial.params or key in self._unconditional_keys]
-        if trial.may_be_baseline and self._state.drivers and (driver := self._state.last_trainer(trial)).command:
+        has_base_values = any(key not in trial.params for key in keys)
+        if has_base_values and self._state.drivers and (driver := self._state.last_trainer(trial)).command:
             keys = self._given_to_command(driver, trial, keys)
         values = {key: self.get(trial, key) for key in keys}
         known = {key: value for key, value in values.items() if value is not MISSING}

@@ -1,5 +1,6 @@
 """Each trial of a command runs in a folder of its own, and the record shows what it was given."""
 
+import json
 import os
 import subprocess
 
@@ -10,6 +11,7 @@ import tuner
 from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.support import runs_of
 from tuner.api import export_best
+from tuner.cli import steer
 from tuner.tracking.results import open_run
 
 SEARCH = {
@@ -95,10 +97,16 @@ def test_what_every_trial_downloads_is_stored_once(project):
     assert [(first / name).samefile(second / name) for name in ("download", "model")] == [True, False]
 
 
-def test_an_edit_during_a_search_does_not_reach_later_trials(project, monkeypatch):
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_an_edit_during_a_search_does_not_reach_later_trials(project, monkeypatch, is_installed):
     script = "import sys, scale; print('loss:', scale.SCALE * int(sys.argv[1]) + int(open('.offset').read()))"
     write(project, {"train.py": script, "src/scale.py": "SCALE = 1", ".offset": "0"})
-    monkeypatch.setenv("PYTHONPATH", str(project.folder / "src"))
+    if is_installed:
+        origin = json.dumps({"url": project.folder.as_uri(), "dir_info": {"editable": True}})
+        write(project, {"../site/scale-1.dist-info/direct_url.json": origin})
+        monkeypatch.syspath_prepend(project.folder.parent / "site")
+    else:
+        monkeypatch.setenv("PYTHONPATH", str(project.folder / "src"))
     project.write(SEARCH, command=["python", str(project.folder / "train.py"), "${x}"])
     edits = {"train.py": "print('loss: 0')", "src/scale.py": "SCALE = 10", ".offset": "5"}
     assert scores(project.inline(spy=lambda _: write(project, edits))) == [2, 1]
@@ -113,6 +121,7 @@ def test_a_write_to_a_folder_that_is_too_large_to_protect_stops_the_search(proje
     assert str(project.folder / "images/train") in run.status()["reason"]
 
 
+@pytest.mark.slow
 def test_the_users_other_work_and_pythons_caches_stop_no_search(project):
     write(project, {"../library/shared.py": "", "../notes": ""})
     write_large(project.folder / "logs/large")
@@ -152,6 +161,21 @@ def test_the_tables_and_the_export_leave_out_a_branch_that_the_script_was_not_to
     assert (project.folder / "best/given").read_text() == "--kind=adam\n"
     assert yaml.safe_load((project.folder / "best/config.yaml").read_text()) == {"kind": "adam"}
     assert open_run(run).trials()["momentum"].dropna().tolist() == [0.5]
+
+
+def test_a_key_that_the_space_gains_is_not_shown_for_the_trials_that_never_had_it(project):
+    changes = {"command": "sh train.sh ${args}", "base": {"x": 0}}
+    search(project, "echo loss=$#", **changes)
+    changes |= {"base": {"x": 0, "y": 5}, "space": {"allocate|y": [6]}, "search": {"method": "grid"}}
+    run = search(project, "echo loss=$#", **changes)
+    assert open_run(run).trials().query("score == 1")["y"].isna().tolist() == [True, True]
+
+
+def test_an_added_trial_with_a_key_that_the_command_lacks_is_refused(project, capsys):
+    run = search(project, "echo loss=$1", command="sh train.sh ${x} --epochs 3", base={"x": 0, "epochs": 3})
+    steer.add(open_run(run), ["x=3", "epochs=5"])
+    assert scores(project.inline()) == [2, 1]
+    assert "does not pass epochs" in capsys.readouterr().out
 
 
 def test_a_script_that_could_read_wandbs_config_and_does_not_stops_the_search(project):
