@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner.runners.calls import METRIC_VARIABLE
 from tuner.runners.command.inbox import Inbox, Message
 from tuner.runners.command.log_files.watcher import LogFiles
 from tuner.runners.command.process import CHUNK_BYTES, GRACE_SECONDS, ProcessTree
@@ -90,7 +89,7 @@ class Execution:
 
             variables = _with_our_variables(launch.environment)
             variables |= {SOCKET_VARIABLE: str(self._inbox.path), OTHER_RANKS_VARIABLE: str(fifo)}
-            variables[METRIC_VARIABLE] = metric
+            variables["TUNER_METRIC"] = metric
             self._tree = ProcessTree(launch.arguments, launch.folder, variables, grace_seconds)
             stack.callback(self._tree.close)
             self._cleanup = stack.pop_all()

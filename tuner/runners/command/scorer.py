@@ -1,0 +1,193 @@
+"""Scores one attempt by one of its command's series, and says when that calls for the attempt's end.
+
+Until a run's series is settled, a trial follows the best series so far. A better one may come at any time, as the
+first validation does after an epoch of training losses. So the choice is settled only when the trial has to end.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tuner.core.decisions import Outcome
+from tuner.core.series import Series
+from tuner.core.states import Cause, TrialState
+from tuner.runners.command import endings
+from tuner.runners.command.curve import Curve
+from tuner.runners.command.scores.candidates import Candidate
+from tuner.runners.command.scores.chooser import Chooser
+from tuner.runners.command.startup.tuner_connection import REPORT
+from tuner.runners.reported import ReportedAttempt
+from tuner.search.attempts import Attempt
+from tuner.search.reporter import Reporter
+from tuner.spec.settings import Settings
+
+# Before an unlabelled series ends a first trial, the command runs on for this many times as long, to show any better.
+WATCH_FACTOR = 5
+MIN_WATCH_SECONDS = 2.0
+MAX_WATCH_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class _Watch:
+    """An ending that waits until the series that called for it is settled. A score on target has no outcome yet."""
+
+    outcome: Outcome | None
+    until: float
+
+
+class Scorer:
+    """Puts an attempt's scores on record.
+
+    Attributes:
+        outcome: How the attempt ends, once the search has decided that and not the command.
+    """
+
+    def __init__(
+        self, settings: Settings, attempt: Attempt, chooser: Chooser, reported: ReportedAttempt, reporter: Reporter
+    ) -> None:
+        self._settings = settings
+        self._attempt = attempt
+        self._chooser = chooser
+        self._reported = reported
+        self._reporter = reporter
+        self._curve = Curve(attempt, reported, reporter)
+        self._began = time.monotonic()
+        self._watch: _Watch | None = None
+        # Only a report can have left a checkpoint.
+        self._is_reporting = bool(attempt.checkpoint or (attempt.series and attempt.series.source == REPORT))
+        self.outcome: Outcome | None = None
+
+    @property
+    def calls_for_a_stop(self) -> bool:
+        """Whether to stop the command now. One that has just reached `loop.length` may still save its model."""
+        if self.outcome is None or self._is_reporting:
+            return False
+        return self.outcome.state is not TrialState.COMPLETED or self._curve.has_unrecorded_points
+
+    def on_report(self, metrics: Mapping[str, float], checkpoint: str | None) -> None:
+        """Takes a call of `tuner.report`, which says what the score is, unless the run already has another series."""
+        if not self.outcome and not self._curve.is_settled and (self._is_reporting or not self._attempt.series):
+            sample = ", ".join(f"{name}={value:g}" for name, value in metrics.items())[:200]
+            self._switch(Series(REPORT, REPORT, "reported", sample), is_settled=True)
+            self._is_reporting = True
+        if not self.outcome and self._is_reporting:
+            self.outcome = self._reported.report(metrics, checkpoint)
+
+    def update(self) -> None:
+        """Records the scores that the chooser has gained."""
+        if self.outcome or self._is_reporting:
+            return
+        if not self._curve.is_settled:
+            self._follow_the_leader()
+        self._record_points()
+        if self._watch and self._is_watch_over(self._watch):
+            self._settle()
+
+    def on_order(self, ending: Outcome) -> bool:
+        """Takes the planner's order or the trial's time limit, and returns whether to stop the command for it."""
+        waiting = self._watch.outcome if self._watch else None
+        if waiting and waiting.cause is ending.cause is Cause.LIMIT:
+            return False  # it is the very order that is being watched
+        if waiting:
+            self._settle()  # the training had already ended, and is not to be lost
+        if not self.outcome:
+            self._end(ending)
+        return True
+
+    def finish(self, *, has_failed: bool) -> None:
+        """Records the last scores of a command whose processes are gone."""
+        if has_failed:  # the series that would still have come are unknown, so this alone settles nothing
+            self.update()
+        if not self.outcome and not self._is_reporting and (self._watch or not has_failed):
+            self._settle()
+        if self.outcome:
+            self._curve.record_rest(self.outcome)
+
+    def _follow_the_leader(self) -> None:
+        if exact := self._chooser.exact():
+            self._switch(exact.as_series(), exact, is_settled=True)
+            return
+        followed = self._curve.followed
+        if not followed and self._curve.name and not self._chooser.candidates.named(self._curve.name):
+            return  # an earlier attempt has shown what is still to come
+        if not self._chooser.has_news():
+            return
+        leader = self._chooser.leader(followed)
+        if self._chooser.is_undecidable():
+            self._settle()
+        elif leader and leader is not followed:
+            self._switch(leader.as_series(), leader, is_settled=False)
+        elif followed and not leader:
+            self._switch(None)
+
+    def _switch(self, series: Series | None, candidate: Candidate | None = None, *, is_settled: bool = False) -> None:
+        """Takes the scores from this series from now on, or from none."""
+        if self._curve.followed not in (None, candidate):
+            self._watch = None
+            decision = self._reporter.decision
+            if decision and decision.cause in (Cause.RUNG, Cause.LIMIT):
+                # The order was given for scores that are about to be wiped, and an attempt gets only one.
+                self.outcome = Outcome(TrialState.PAUSED, "it was judged by the wrong series", Cause.RESTART)
+        if series is None:
+            self._curve.wipe("no series stands for the whole training")
+            return
+        self._curve.follow(series, candidate, is_settled=is_settled)
+        if is_settled and candidate:
+            self._chooser.candidates.keep_only(candidate)
+        if is_settled and self._watch:
+            self.outcome = self._watch.outcome
+            self._watch = None
+
+    def _record_points(self) -> None:
+        while self._curve.has_unrecorded_points and not self.outcome and not self._watch:
+            outcome = self._curve.record_next()
+            if not self._curve.is_settled and self._rests_on_the_series(outcome):
+                now = time.monotonic()
+                seconds = min(max(MIN_WATCH_SECONDS, WATCH_FACTOR * (now - self._began)), MAX_WATCH_SECONDS)
+                self._watch = _Watch(outcome, until=now + seconds)
+            elif outcome:
+                self._end(outcome)
+
+    def _rests_on_the_series(self, outcome: Outcome | None) -> bool:
+        """Returns whether the latest score calls for an ending that another series might not call for."""
+        search = self._settings.search
+        if outcome is None:
+            objective = self._settings.objective.primary
+            return search.target is not None and objective.reaches(self._curve.latest_score, search.target)
+        if outcome.state is TrialState.COMPLETED:
+            return self._attempt.loop.length.unit != "seconds"
+        if outcome.cause is Cause.LIMIT:
+            return search.budget is not None and search.budget.unit != "seconds" and search.timeout is None
+        return outcome.state in (TrialState.PLATEAUED, TrialState.DIVERGED)
+
+    def _is_watch_over(self, watch: _Watch) -> bool:
+        followed = self._curve.followed
+        assert followed
+        if self._chooser.is_trusted(followed):
+            return True
+        may_be_a_banner = not followed.is_curve and not followed.has_steps and self._reporter.decision is None
+        return time.monotonic() >= watch.until and not may_be_a_banner
+
+    def _settle(self) -> None:
+        """Makes the choice final, or fails the trial with the series between which the user has to choose."""
+        field = self._chooser.conclude()
+        if len(field) == 1:
+            self._switch(field[0].as_series(rivals=list(self._chooser.candidates)), field[0], is_settled=True)
+            self._record_points()
+        elif field or (any(self._chooser.candidates) and not self._attempt.series):
+            self._give_up(field)
+        else:
+            self._switch(None)
+
+    def _end(self, outcome: Outcome) -> None:
+        """A trial that is cut short keeps its provisional scores, unless they were one of several equal choices."""
+        self.outcome = outcome
+        keeps_scores = outcome.cause in (Cause.RUNG, Cause.LIMIT, Cause.STEERED)
+        if keeps_scores and not self._curve.is_settled and len(field := self._chooser.conclude()) > 1:
+            self._give_up(field)
+
+    def _give_up(self, field: list[Candidate]) -> None:
+        self._switch(None)
+        self.outcome = endings.undecided(self._settings.objective, field, list(self._chooser.candidates))
