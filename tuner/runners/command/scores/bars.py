@@ -26,6 +26,7 @@ class _Position:
     label: str = ""
     done: int = 0
     total: int | None = None
+    is_by_step: bool = False  # it is no bar, but a line that each step overwrites
 
 
 def _position(line: str) -> _Position:
@@ -37,7 +38,7 @@ def _position(line: str) -> _Position:
     if progress is None:
         title = tuple(stable_words(line)[:1])
         if counter := epoch or _STEP.search(line):
-            return _Position(title, counter[1])
+            return _Position(title, counter[1], is_by_step=not epoch)
         if counter := _WHOLE_NUMBER.search(line):  # a batch's, most likely
             return _Position(title, done=int(counter[1]))
         return _Position(title, line)  # nothing counts up, so each new text is a result
@@ -91,15 +92,19 @@ class Bars:
             bar = self._bars[position.title] = _Bar(position)
 
         ended = []
+        if position.is_by_step:
+            # The lines that are left standing, such as every hundredth, are a series of their own.
+            ended = readings if is_final else []
+            readings = [replace(reading, words=("redrawn", *reading.words)) for reading in readings]
         before = bar.position
         if (position.label, position.total) != (before.label, before.total) or position.done < before.done:
-            ended = self._end_pass(bar)
+            ended = ended + self._end_pass(bar)
         bar.position = position
         bar.pending = readings or bar.pending
         bar.is_fresh |= self._values(readings) != bar.counted
         # A message from elsewhere can break a bar's line in the middle of its pass.
         if is_final and _is_complete(position):
-            ended += self._end_pass(bar)
+            ended = ended + self._end_pass(bar)
             bar.counted = []  # a new bar starts empty
         return ended
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -87,6 +86,7 @@ class Candidate:
     others: dict[str, float] = field(default_factory=dict)  # that join the next reading
     _labels: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     _counters: dict[int, _Counter] = field(default_factory=lambda: defaultdict(_Counter))
+    _value_at: dict[tuple[float, ...], float] = field(default_factory=dict)
     _latest_splits: Mapping[str, str] | None = None
     _is_by_step: bool = True
     _repeats: int = 0
@@ -143,13 +143,11 @@ class Candidate:
         return Series(self.source, self.name, role, self.first.sample[:MAX_SAMPLE_LENGTH], names)
 
     def observe(self, reading: Reading, value: float, order: int) -> bool:
-        """Takes note of a reading, and returns False if it only repeats the last, as a second log handler does."""
+        """Takes note of a reading, and returns False if it only repeats an earlier one."""
         position = _position_of(reading)
         if self.values:
             last = self.positions[-1]
-            is_same = math.isclose(value, self.values[-1][0]) or (math.isnan(value) and math.isnan(self.values[-1][0]))
-            is_printed_again = reading.source == PRINTED and reading.splits == self._latest_splits
-            if position and position == last and is_same and is_printed_again:
+            if reading.source == PRINTED and reading.splits == self._latest_splits and self._is_recap(position, value):
                 return False
             self._repeats += bool(position) and position == last
             self._has_restarted |= bool(position) and position < last and position <= self.positions[0]
@@ -159,6 +157,7 @@ class Candidate:
         self.span = (self.span[0] if self.values else order, order)
         self.values.append((value, reading.tolerance))
         self.positions.append(position)
+        self._value_at[position] = value
         self._latest_splits = reading.splits
         for kind, label in reading.splits.items():
             if len(self._labels[kind]) <= len(Phase):
@@ -166,6 +165,12 @@ class Candidate:
         for place, number in enumerate(reading.counters):
             self._counters[place].add(number)
         return True
+
+    def _is_recap(self, position: tuple[float, ...], value: float) -> bool:
+        """Returns whether a value is given again: by a second log handler, or for the best model at the end."""
+        if self.is_by_epoch and position == self.positions[-1]:
+            return any(value == earlier for earlier, _ in self.values)
+        return bool(position) and self._value_at.get(position) == value
 
 
 def _split_off(reading: Reading, kinds: Collection[str]) -> Reading:

@@ -12,6 +12,7 @@ from tuner.runners.command.startup.tuner_connection import LIGHTNING, MLFLOW, RE
 
 SOURCES = (REPORT, WANDB_LOG, MLFLOW, LIGHTNING, TENSORBOARD, CSV, JSON_LINES, WANDB_SUMMARY, PRINTED)  # best first
 FILE_SOURCES = (TENSORBOARD, CSV, JSON_LINES)
+TELLING_PRECISION = 1e-3  # relative; numbers with fewer digits are too often equal by chance
 
 
 def _prefer(field: list[Candidate], is_preferred: Callable[[Candidate], bool]) -> list[Candidate]:
@@ -46,6 +47,15 @@ def _came_before(candidate: Candidate, field: list[Candidate]) -> bool:
         return False
     curves = [other for other in field if other.is_curve and other.source == candidate.source]
     return bool(curves) and all(candidate.span[0] < curve.span[0] for curve in curves)
+
+
+def _sums_up(single: Candidate, field: list[Candidate]) -> bool:
+    """Returns whether a single value is a curve's last or best again. Its label then only says what the curve is."""
+    value, tolerance = single.values[0]
+    if single.is_curve or tolerance > abs(value) * TELLING_PRECISION or value in (0, 1, 100):
+        return False
+    curves = [other.values for other in field if other.is_curve and is_whole(other) and other.phase is Phase.UNLABELLED]
+    return any(_agree(single.values[0], end) for values in curves for end in (values[-1], min(values), max(values)))
 
 
 def _in_best_phase(field: list[Candidate]) -> list[Candidate]:
@@ -123,7 +133,9 @@ def finalists(candidates: list[Candidate], *, has_ended: bool) -> list[Candidate
     """
     field = _from_best_source([candidate for candidate in candidates if candidate.kind is not Kind.SETTING])
     early = [candidate for candidate in field if has_ended and _came_before(candidate, field)]
-    field = _in_best_phase([candidate for candidate in field if candidate not in early])
+    field = _in_best_phase(
+        [candidate for candidate in field if candidate not in early and not _sums_up(candidate, field)]
+    )
     # An unlabelled curve after one validation may be either the training loss or more of the same.
     began_with_validation = any(each.phase is Phase.VALIDATION and each.kind is Kind.PLAIN for each in early)
     if began_with_validation and all(candidate.phase is not Phase.VALIDATION for candidate in field):

@@ -36,6 +36,7 @@ _WHOLE_CELL = re.compile(rf"\s* {_VALUE} \s* %? \s* \*? \s*", re.VERBOSE)
 _NEXT_FIELD = rf"[ ] (?:{_ANY_NAME}[ ])? {_ANY_NAME} [ :=]++ (?: -?\.?\d | nan )"
 _ENDS_FIELD = re.compile(rf"%? (?: [ ]? (?: [,;|(±\t] | :?$ | :[ ] ) | [ ]{{2}} | {_NEXT_FIELD} )", re.VERBOSE)
 _PROSE = re.compile(r"[:\w]|[ ](?:is|are|was|will|would|should|means)\b")
+_ROUND = re.compile(r"\[?(\d{1,12})[\]:]\t")  # as XGBoost, LightGBM and CatBoost start their lines
 _NEXT_ITEM = re.compile(r"\s*,?\s*[-+]?\.?\d")
 _QUALIFIER = re.compile(r"(?<![\w./=:-])([^\W\d][\w'-]*) $")
 _SECOND_VALUE = re.compile(rf"%?[ ]?/[ ]?(?=[-+]?\d*\.\d) {_VALUE}", re.VERBOSE)
@@ -159,6 +160,8 @@ def metrics_in(line: str) -> dict[str, float]:
     """
     metrics = {name: value for name, value in json_values(line).items() if isinstance(value, float)}
     if not metrics:
+        if boosting_round := _ROUND.match(line):
+            metrics["iteration"] = float(boosting_round[1])
         for field in ANY_FIELD.find(line):
             name = field.name
             is_counter = step_name([name]) or name.lower() in ("batch", "fold")

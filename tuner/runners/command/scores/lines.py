@@ -41,6 +41,16 @@ def _own_words(line: str, field: Field) -> list[str]:
     return stable_words(re.split(r"(?<![\w'])\d[\w.%]*|\|", line[: field.start])[-1])
 
 
+def _kind_of(own_words: list[str], labels: list[str]) -> Kind:
+    """Returns what a field covers. Only `batch` and a first word such as `Namespace` speak for a whole line."""
+    if kind_of(labels[:1]) is Kind.SETTING:
+        return Kind.SETTING
+    kind = kind_of(own_words)
+    if kind in (Kind.PLAIN, Kind.MEAN) and kind_of(labels) is Kind.BATCH:
+        return Kind.BATCH
+    return kind
+
+
 class LineReader:
     """Looks for one metric in lines.
 
@@ -92,11 +102,8 @@ class LineReader:
         if prefix.isspace():  # as in a printed config
             words.insert(0, "indented")
 
-        kind = kind_of(_own_words(line, field))
-        if kind in (Kind.PLAIN, Kind.MEAN) and (of_line := kind_of(_labels_before(prefix))) is Kind.BATCH:
-            kind = of_line
-        if kind_of(stable_words(prefix)[:1]) is Kind.SETTING:
-            kind = Kind.SETTING
+        labels = _labels_before(prefix)
+        kind = _kind_of(_own_words(line, field), labels)
         number = field.number
         if (follows_meter or _BATCH_COUNTER.search(prefix)) and (average := _average_after(line, field)):
             number = average
@@ -107,7 +114,7 @@ class LineReader:
             tuple(words),
             others | {self._metric: number.value},
             line,
-            self._phase_of(_labels_before(prefix), text_fields, own_labels),
+            self._phase_of(labels, text_fields, own_labels),
             kind,
             tolerance=number.tolerance,
             counters=tuple(map(int, _COUNTER.findall(_CLOCK.sub("", prefix)))),
