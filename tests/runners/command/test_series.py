@@ -160,6 +160,12 @@ def test_logged_folds_and_tables_of_predictions_are_not_taken_for_the_score():
     assert curve([*rows, ("stdout", twice("acc: {true}\n"))]) is None
 
 
+def test_metrics_that_are_logged_one_by_one_stay_with_their_step():
+    calls = [("loss", 5, 9), ("acc", 0.6, 10), ("size", 1, 10), ("size", 2, 20), ("acc", 0.7, 20), ("f1", 3, 20)]
+    output = [Message("mlflow.log_metric", {name: value}, step=step) for name, value, step in calls]
+    assert evaluations(output, "acc") == [{"loss": 5, "acc": 0.6, "size": 1}, {"size": 2, "acc": 0.7, "f1": 3}]
+
+
 def shell(script):
     return ["sh", "-c", script, "${x}"]
 

@@ -79,6 +79,7 @@ class Scorer:
         """Records the scores that the chooser has gained."""
         if self.outcome or self._is_reporting:
             return
+        self._chooser.candidates.release_due()
         if not self._curve.is_settled:
             self._follow_the_leader()
         self._record_points()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from tuner.runners.command.scores.readings import HEADING, INDEX, LATER, PRINTED
 MAX_CANDIDATES = 200  # and as many parts of them; a script whose every line is different has no series
 MAX_METRICS = 1000  # in one evaluation
 MAX_SAMPLE_LENGTH = 300
+SAME_STEP_SECONDS = 0.2  # a script may log the metrics of one step in several calls, one right after the other
 
 
 class Point(NamedTuple):
@@ -82,7 +84,8 @@ class Candidate:
     positions: list[tuple[float, ...]] = field(default_factory=list)
     span: tuple[int, int] = (0, 0)
     is_by_epoch: bool = True  # each reading has a later epoch than the one before
-    waiting: Point | None = None  # for a required metric
+    waiting: Point | None = None  # for a required metric, or for the rest of its step's
+    waiting_since: float = 0.0
     others: dict[str, float] = field(default_factory=dict)  # that join the next reading
     _labels: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     _counters: dict[int, _Counter] = field(default_factory=lambda: defaultdict(_Counter))
@@ -115,6 +118,11 @@ class Candidate:
     @property
     def is_curve(self) -> bool:
         return len(self.values) > 1
+
+    @property
+    def latest_step(self) -> float | None:
+        """The source's own step of the last reading."""
+        return (self.waiting or self.points[-1]).step
 
     @property
     def has_steps(self) -> bool:
@@ -232,6 +240,11 @@ class Candidates:
             for chosen in combinations(kinds, size):
                 self._add_to(None, _split_off(item, chosen), whole, chosen)
 
+    def release_due(self) -> None:
+        """Completes the evaluations that have waited long enough for the rest of their step's metrics."""
+        for candidate in self._by_name.values():
+            self._release(candidate)
+
     def finish(self) -> None:
         """Lets the scores that still wait for a required metric do without it."""
         for candidate in self._by_name.values():
@@ -268,6 +281,7 @@ class Candidates:
         if self._only in (None, candidate) and candidate.observe(reading, reading.metrics[self._metric], self.readings):
             self._release(candidate, force=True)
             candidate.waiting = Point(candidate.others | reading.metrics, reading.step)
+            candidate.waiting_since = time.monotonic()
             candidate.others = {}
             self._release(candidate)
         return candidate
@@ -277,10 +291,12 @@ class Candidates:
         for candidate in [self._only] if self._only else self._by_name.values():
             if candidate.source != others.source:
                 continue
-            if candidate.waiting:
-                self._join(candidate.waiting.metrics, others.metrics | candidate.waiting.metrics)
+            point = candidate.waiting
+            is_of_last_step = others.step is not None and others.step == candidate.latest_step
+            if point and (is_of_last_step or not self._required <= point.metrics.keys()):
+                self._join(point.metrics, others.metrics | point.metrics)
                 self._release(candidate)
-            else:
+            elif not is_of_last_step:
                 self._join(candidate.others, others.metrics)
 
     def _join(self, metrics: dict[str, float], more: dict[str, float]) -> None:
@@ -289,8 +305,12 @@ class Candidates:
         metrics |= more
 
     def _release(self, candidate: Candidate, *, force: bool = False) -> None:
-        if candidate.waiting and (force or self._required <= candidate.waiting.metrics.keys()):
-            candidate.points.append(candidate.waiting)
+        point = candidate.waiting
+        if point is None:
+            return
+        may_get_more = point.step is not None and time.monotonic() - candidate.waiting_since < SAME_STEP_SECONDS
+        if force or (self._required <= point.metrics.keys() and not may_get_more):
+            candidate.points.append(point)
             candidate.waiting = None
 
 

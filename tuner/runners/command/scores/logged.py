@@ -18,7 +18,7 @@ def logged_reading(message: Message, metric: str, step: str | None = None) -> Re
     """Returns a message's value of the objective, or else its other numbers. `step` is `objective.step`."""
     metrics = message.metrics or {}
     if metric not in metrics:
-        return Others(message.source, metrics)
+        return Others(message.source, metrics, message.step)
 
     if step and message.step is not None and step_name([step]) and not epoch_name([step]):
         metrics = {step: message.step} | metrics  # such as `global_step`, which TensorBoard keeps apart from the tags

@@ -61,10 +61,11 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Others:
-    """Numbers that a source gave without the objective. They join its next value."""
+    """Numbers that a source gave without the objective. They join its value of the same step, or else its next."""
 
     source: str
     metrics: dict[str, float]
+    step: float | None = None
 
 
 # The kinds of split.
