@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from tuner.runners.command.startup.tuner_connection import connection
+from tuner.runners.command.startup.tuner_connection import connection, send
 from tuner.runners.metrics import as_metrics
 
 METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name, in a command's environment
+UNSCORED = "tuner.unscored"  # the source of a callback's evaluations that lack the objective
 
 
 class TrialStopped(SystemExit):
@@ -48,12 +49,18 @@ def is_in_trial() -> bool:
     return os.getpid() in _listeners or connection() is not None
 
 
-def is_score(metrics: Mapping[str, float]) -> bool:
-    """Returns whether an evaluation has the objective. A callback reports only those that do."""
+def is_score(metrics: dict[str, float]) -> bool:
+    """Returns whether an evaluation has the objective. A callback reports only those that do.
+
+    The search hears the names of the others, to list them if the objective never comes.
+    """
     if listener := _listeners.get(os.getpid()):
         return listener._metric in metrics
     metric = os.environ.get(METRIC_VARIABLE)
-    return metric is None or metric in metrics
+    if metric is None or metric in metrics:
+        return True
+    send(UNSCORED, metrics)
+    return False
 
 
 def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None = None) -> None:

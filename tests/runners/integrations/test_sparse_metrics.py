@@ -2,8 +2,6 @@
 
 import pytest
 
-from tuner.runners import calls
-
 pytestmark = pytest.mark.slow
 
 
@@ -54,7 +52,7 @@ def test_a_report_says_how_far_training_is(project, library, trainer, progress):
 def test_a_command_leaves_the_same_evaluations_out(project):
     pytest.importorskip("lightning")
     file = {
-        "command": f"env {calls.METRIC_VARIABLE}=weight python sparse_metrics.py [1,3]",
+        "command": "python sparse_metrics.py [1,3]",
         "objective": {"metric": "weight", "mode": "min"},
         "search": {"method": "grid"},
     }
