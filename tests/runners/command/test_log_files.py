@@ -156,6 +156,13 @@ def test_rows_from_before_the_command_are_not_read(tmp_path, ending):
     assert reader.poll().finish().scores == [0.9, 0.7]
 
 
+def test_the_only_line_of_an_old_json_log_is_not_read(tmp_path):
+    append(tmp_path / "log.txt", '{"val_loss": 0.1}\n')
+    reader = Reader(tmp_path)
+    append(tmp_path / "log.txt", '{"val_loss": 0.9}\n{"val_loss": 0.7}\n')
+    assert reader.finish().scores == [0.9, 0.7]
+
+
 @pytest.mark.parametrize("polls", [True, False])
 @pytest.mark.parametrize("curve", [CURVE, CURVE[:2], [0.9, 0.6, 0.7, 0.25, 0.1]])
 def test_an_old_log_that_is_started_over_counts_whole_even_with_the_same_rows(tmp_path, curve, polls):

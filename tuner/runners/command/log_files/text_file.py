@@ -61,6 +61,7 @@ class TextFile:
         if self.is_behind:
             self._skip_to_end()
         self._parse_last_line()
+        self._lone_object = None
         self._new_rows.inherit()
 
     def read(self) -> list[Message]:
