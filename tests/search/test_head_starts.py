@@ -41,7 +41,10 @@ def test_the_first_rung_is_passed_only_while_the_past_holds_up(tmp_path):
 
 
 def test_a_first_rung_that_the_file_sets_is_kept(tmp_path):
-    assert 1 in lengths(trials_after(tmp_path, steady, halving={"first": "1 epoch"})[:15])
+    def poor_third(number, config, epoch):
+        return steady(number, config, epoch) - (number == 2)
+
+    assert 1 in lengths(trials_after(tmp_path, poor_third, halving={"first": "1 epoch"})[:15])
 
 
 @pytest.mark.parametrize("budget", [35, 45])

@@ -97,7 +97,7 @@ def test_halving_stops_those_outside_the_top_third(play):
     result = play(
         workers=1,
         runs=runs_of({"x": 0.4}, {"x": 0.9}, {"x": 0.3}, {"x": 0.35}),
-        search={"method": "queue", "halving": True},
+        search={"method": "queue", "halving": {"first": "1 epoch"}},
     )
     assert [len(trial["scores"]) for trial in result["trials"]] == [27, 1, 27, 3]
 

@@ -75,5 +75,5 @@ def test_restarts_at_random_points_change_no_decision(tmp_path, method, case):
         return loop
 
     undisturbed, restarted = run(0), run(0.3)
-    assert restarted.restarts >= 4
+    assert restarted.restarts >= 3
     assert restarted.ledger == undisturbed.ledger

@@ -69,9 +69,9 @@ def test_a_plateau_really_ends_the_trial(project):
 )
 def test_which_trials_get_a_final_evaluation(project, final, expected):
     search = {"method": "auto", "trials": 3}
-    run = project.write(runs=runs_of({"x": 1}, {"x": 3}, {"x": 2}), loop={"final": final}, search=search).inline()
+    run = project.write(runs=runs_of({"x": 2}, {"x": 3}, {"x": -9}), loop={"final": final}, search=search).inline()
     assert [trial["final"] is not None for trial in run.status()["trials"]] == expected
-    assert [trial["state"] for trial in run.status()["trials"]] == ["pruned", "completed", "completed"]
+    assert [trial["state"] for trial in run.status()["trials"]] == ["completed", "completed", "pruned"]
 
 
 def test_relative_paths_and_git_ignored_data_are_found(project):

@@ -35,9 +35,10 @@ def test_a_search_cut_again_and_again_ends_as_one_left_alone(project, changes):
 
 @pytest.mark.parametrize("method", ["auto", "tpe", "random"])
 def test_a_larger_limit_extends_the_run_with_its_rungs_intact(project, method):
-    project.write(space={"allocate|x": {"uniform": [0, 1]}}, search={"method": method, "trials": 9})
+    runs = [{"name": "baseline", "allocate|x": 0.5}]
+    project.write(space={"allocate|x": {"uniform": [0, 1]}}, runs=runs, search={"method": method, "trials": 9})
     before = outcomes(project.inline().status())
-    after = project.inline(("search.trials", 12), ("runs", [{"name": "poor", "allocate|x": 0.001}])).status()
+    after = project.inline(("search.trials", 12), ("runs", [*runs, {"name": "poor", "allocate|x": 0.001}])).status()
     assert outcomes(after)[:9] == before
     assert len({trial["params"]["x"] for trial in after["trials"]}) == 12
     assert (after["trials"][9]["name"], after["trials"][9]["state"], len(after["trials"][9]["scores"])) == (

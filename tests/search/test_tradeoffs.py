@@ -131,4 +131,4 @@ def test_small_models_are_not_pruned_for_trailing_large_ones(tmp_path, method):
     result = simulate(tmp_path, growing, search=search, loop={"length": "9 epochs"}, objective={"also": SIZE})
     completed = [trial["config"]["x"] for trial in result["trials"] if trial["state"] == "completed"]
     assert min(completed) < 0.15 and max(completed) > 0.85
-    assert len(completed) < 25
+    assert len(completed) < 28

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from dataclasses import dataclass
 
 
@@ -12,7 +14,7 @@ class Objective:
     Args:
         metric: The name of a number that each evaluation gives.
         mode: `max` or `min`.
-        use: `best` or `last`, which says which of a trial's evaluations gives it its score.
+        use: `best`, `last` or `{"mean_of_last": N}`, which says how a trial's evaluations give it its score.
 
     Example:
         >>> Objective("loss", "min").is_better(0.2, than=0.3)
@@ -21,12 +23,17 @@ class Objective:
 
     metric: str
     mode: str
-    use: str = "best"
+    use: str | dict[str, int] = "best"
 
     @property
     def sign(self) -> int:
         """The factor that makes higher better."""
         return 1 if self.mode == "max" else -1
+
+    @property
+    def window(self) -> int:
+        """The number of evaluations that a score is the mean of."""
+        return self.use["mean_of_last"] if isinstance(self.use, dict) else 1
 
     def signed(self, score: float) -> float:
         """Returns the score on a scale on which higher is better."""
@@ -38,10 +45,47 @@ class Objective:
     def reaches(self, score: float, target: float) -> bool:
         return self.signed(score) >= self.signed(target)
 
-    def replaces(self, score: float, held: float | None) -> bool:
-        """Returns whether a trial's new evaluation takes the place of the one that gave its score so far."""
-        return held is None or self.use == "last" or self.is_better(score, than=held)
-
     def sort_key(self, score: float | None) -> tuple[bool, float]:
         """Returns a key that sorts the best score first, and no score last."""
         return score is None, -self.signed(score or 0)
+
+
+class RunningScore:
+    """A training's score so far. Ranking, halving, the surrogate and the saving of weights all go by this one rule.
+
+    Example:
+        >>> running = RunningScore()
+        >>> [running.add(Objective("loss", "min"), value) for value in (0.5, 0.3, 0.4)], running.score
+        ([True, True, False], 0.3)
+    """
+
+    __slots__ = ("_latest", "has_returned", "is_partial", "score")
+
+    def __init__(self) -> None:
+        self.score: float | None = None
+        self.is_partial = False  # it is a mean over fewer evaluations than `mean_of_last` asks for
+        self.has_returned = False
+        self._latest: deque[float] | None = None
+
+    def add(self, objective: Objective, value: float | None, *, is_returned: bool = False) -> bool:
+        """Takes the next evaluation, and returns whether the score and the weights now go with that one.
+
+        Args:
+            objective: Says how evaluations give a score.
+            value: The objective's value, or None if that was not finite.
+            is_returned: Whether a function returned it. It then stands, whatever was reported before.
+        """
+        if value is None:
+            return False
+        if is_returned:
+            self.has_returned = True
+            self.is_partial = False
+        elif objective.window > 1:
+            self._latest = self._latest or deque(maxlen=objective.window)
+            self._latest.append(value)
+            self.is_partial = len(self._latest) < objective.window
+            value = math.fsum(each / len(self._latest) for each in self._latest)
+        elif objective.use == "best" and self.score is not None and not objective.is_better(value, than=self.score):
+            return False
+        self.score = value
+        return True

@@ -73,6 +73,14 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
+class Phase(StrEnum):
+    """Where a task's learning-rate schedule stands."""
+
+    WARMUP = "warm-up"
+    CHANGING = "changing"  # the rate has yet to make its last change
+    SETTLED = "settled"
+
+
 class AttemptKind(StrEnum):
     """What a worker does with a trial."""
 

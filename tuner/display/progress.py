@@ -23,13 +23,14 @@ from tuner.record.events import (
     FinalEvaluated,
     ModelBuilt,
     Restarted,
+    RungsChanged,
     SeriesChosen,
     StateChanged,
     TrialEvent,
 )
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import counts_text, one_line, params_text, printable, score_text, trained_text
+from tuner.record.wording import counts_text, one_line, params_text, printable, rungs_text, score_text, trained_text
 from tuner.search.faults import signature
 from tuner.tracking.values import TrialValues
 
@@ -110,6 +111,8 @@ class ProgressDisplay:
             self._live = None
 
     def show(self, event: Event) -> None:
+        if isinstance(event, RungsChanged):
+            self.say(rungs_text(event))
         if self._state is None or not isinstance(event, TrialEvent):
             return
         trial = self._state.trial(event.trial)

@@ -76,6 +76,8 @@ def with_overrides(run: Run, trial: TrialRecord, attempt: Attempt, settings: Set
     changed_paths = {path for override in overrides for path in override.target.paths}
     kept = {key: value for key, value in trial.params.items() if not changed_paths.issuperset(index.find(key).paths)}
     attempt = replace(attempt, params=kept | candidate.params)
+    if plateau:
+        attempt = replace(attempt, has_default_plateau=False)
     return Changed(attempt, _changed_settings(settings, plateau))
 
 

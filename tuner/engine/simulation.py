@@ -15,6 +15,7 @@ from tuner.core.decisions import COMPLETED, Decision, Outcome
 from tuner.core.files import SavedFile
 from tuner.core.progress import Progress
 from tuner.core.states import AttemptKind, TrialState
+from tuner.core.steps import rate_name
 from tuner.engine.loop import DirectLink, DriverLoop, Report
 from tuner.errors import InputError, suggest
 from tuner.record.events import Event, FinalEvaluated
@@ -99,11 +100,12 @@ class SimulatedExecutor:
             done = min((reporter.evaluations + 1) * interval, length.value)
             yield (done - before) * pace
             metrics = self._metrics(attempt, reporter.evaluations + 1)
-            counters: dict[str, Any] = {"seconds": done * pace, length.unit: done}
+            counters: dict[str, Any] = {"steps": reporter.evaluations + 1, "seconds": done * pace, length.unit: done}
             at = Progress(**counters, fraction=done / length.value)
             if length.has_passed(at):
                 at = replace(at, fraction=1.0)
-            if decision := reporter.report(metrics, at, save_weights=lambda: weights):
+            rate = metrics.get(rate_name(metrics) or "")
+            if decision := reporter.report(metrics, at, save_weights=lambda: weights, rate=rate):
                 return _as_simulated(decision, reporter.latest_score)
             if at.is_complete:
                 return COMPLETED
@@ -125,6 +127,7 @@ class SimulatedExecutor:
             ("loop", "evaluate_every"): attempt.loop.evaluate_every,
             ("search", "budget"): search.budget,
             ("search", "halving", "first"): search.halving and search.halving.first,
+            ("search", "halving", "last"): search.halving and search.halving.last,
             ("plateau", "after"): plateau and plateau.after,
         }
         for path, amount in amounts.items():

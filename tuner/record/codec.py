@@ -14,7 +14,7 @@ from tuner.core.files import MediaFile, SavedFile, SharedFile
 from tuner.core.objective import Objective
 from tuner.core.progress import Progress
 from tuner.core.series import Series
-from tuner.core.states import AttemptKind, Cause, CheckKind, CheckOutcome, SearchState, TrialState
+from tuner.core.states import AttemptKind, Cause, CheckKind, CheckOutcome, Phase, SearchState, TrialState
 from tuner.record import events, values
 from tuner.record.events import Event
 
@@ -24,6 +24,7 @@ _KINDS: dict[str, type[Event]] = {
     "driver": events.DriverStarted,
     "end": events.SearchEnded,
     "confirm": events.ConfirmationStarted,
+    "rungs": events.RungsChanged,
     "request": events.RequestAnswered,
     "trial": events.TrialCreated,
     "leg": events.AttemptStarted,
@@ -54,18 +55,22 @@ class _Form:
 
 def encode_progress(at: Progress) -> Json:
     """Returns a position as the ledger holds it."""
-    return {
+    encoded = {
         "steps": at.steps,
         "examples": at.examples,
         "epochs": at.epochs,
         "seconds": at.seconds,
         "progress": at.fraction,
     }
+    if at.own_epochs:
+        encoded["own_epochs"] = at.own_epochs
+    return encoded
 
 
 def decode_progress(at: Json) -> Progress:
     """Reads what `encode_progress` wrote."""
-    return Progress(at["steps"], at["examples"], at["epochs"], at["seconds"], at["progress"])
+    counters = at["steps"], at["examples"], at["epochs"], at["seconds"]
+    return Progress(*counters, at["progress"], own_epochs=at.get("own_epochs", 0))
 
 
 def _write_file(file: SavedFile) -> Json:
@@ -126,6 +131,7 @@ _FORMS: dict[str | tuple[type[Event], str], _Form] = {
     "changes": _CONFIG,
     "loop": _CONFIG,
     "cause": _Form(str, _read_cause),
+    "phase": _Form(str, Phase),
     "outcome": _Form(str, CheckOutcome),
     "repeat_ended": _Form(str, TrialState),
     (events.StateChanged, "state"): _Form(str, TrialState),

@@ -9,7 +9,7 @@ from tuner.core.files import MediaFile, SavedFile
 from tuner.core.objective import Objective
 from tuner.core.progress import START, Progress
 from tuner.core.series import Series
-from tuner.core.states import AttemptKind, Cause, CheckKind, CheckOutcome, SearchState, TrialState
+from tuner.core.states import AttemptKind, Cause, CheckKind, CheckOutcome, Phase, SearchState, TrialState
 
 Numbers = dict[str, float | None]  # None stands for a number that is not finite
 
@@ -77,6 +77,14 @@ class ConfirmationStarted(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RungsChanged(Event):
+    """Finished curves have changed the rungs at which halving judges trials. Each is given as a share of the length."""
+
+    dropped: list[float]  # ranks there have misled
+    kept: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RequestAnswered(Event):
     """The driver has acted on a `tuner stop` or a `tuner add`, or has refused it."""
 
@@ -105,6 +113,7 @@ class TrialCreated(TrialEvent):
     loop: dict[str, Any]
     seeds: list[int]  # one for each repeat
     confirms: int | None = None  # the trial whose config this one retrains on a fresh seed
+    has_default_plateau: bool = False  # the search file had no `plateau` key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +178,7 @@ class ModelBuilt(RepeatEvent):
     parameters: int  # that are trainable
     warm_starts: list[dict[str, Any]]
     device: str | None = None  # like `cuda:0 (NVIDIA H100)`
+    rate: float | None = None  # the learning rate before training, under a schedule that the config does not declare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +208,9 @@ class Evaluated(Measured):
 
     score: float | None
     weights: SavedFile | None = None  # saved if this evaluation now gives the trial its score
+    is_returned: bool = False  # a function returned the score, which then stands whatever it reported before
+    rate: float | None = None  # the learning rate, where that is known
+    phase: Phase | None = None  # of the schedule, where a task says
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any
 from tuner.core.conditions import Condition
 from tuner.core.objective import Objective
 from tuner.core.pareto import pareto_front
+from tuner.core.states import TrialState
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.record import events
 from tuner.record.confirmation import Confirmation, Finalist
@@ -26,13 +27,27 @@ class Standings:
         self.rounds: list[events.ConfirmationStarted] = []
         self.objective = UNKNOWN_OBJECTIVE
         self.tradeoffs = Tradeoffs()
+        self.returns_other_scores = False  # a function has returned another score than its reports gave
 
     def standing(self, trial: TrialRecord) -> tuple[Any, ...]:
-        """Returns a key that sorts the best first. A mean over some folds does not compete with a mean over all."""
+        """Returns a key that sorts the best first."""
         has_no_score, badness = self.objective.sort_key(trial.score)
         if not self.drivers:
             return has_no_score, False, False, 0, trial.number
-        return has_no_score, bool(self.unmet(trial)), not trial.has_every_repeat, badness, trial.number
+        return has_no_score, bool(self.unmet(trial)), not self.has_whole_score(trial), badness, trial.number
+
+    def has_whole_score(self, trial: TrialRecord) -> bool:
+        """Returns whether the trial's score is all there. One that is not does not compete with one that is.
+
+        A mean over some of the folds is not, nor one over fewer than `mean_of_last` evaluations, nor a report of a
+        function that goes on to return something else.
+        """
+        first = trial.repeats[0]
+        if not trial.has_every_repeat:
+            return False
+        if self.returns_other_scores and not first.running.has_returned:
+            return first.ended is TrialState.COMPLETED
+        return not first.running.is_partial or first.ended is not None
 
     def unmet(self, trial: TrialRecord) -> list[Condition]:
         """Returns the conditions of `objective.subject_to` that keep the trial from winning."""

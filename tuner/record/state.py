@@ -12,7 +12,7 @@ from tuner.core.series import Series
 from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.record import events
-from tuner.record.lengths import LengthEstimate
+from tuner.record.lengths import LengthEstimate, with_fraction
 from tuner.record.standings import Standings
 from tuner.record.trials import AttemptRecord, KeptFile, Repeat, RestartRecord, TrialRecord
 from tuner.record.values import copied, with_changes
@@ -51,7 +51,8 @@ class RunState(Standings):
         self.ending: events.SearchEnded | None = None
         self.base: dict[str, Any] = {}
         self.series: Series | None = None  # that gives a command's scores, once it is settled
-        self.length = LengthEstimate()  # of trials that have no `loop.length`
+        self.length = LengthEstimate()  # of a function or a command
+        self.rungs: events.RungsChanged | None = None  # the latest
         self.unknown_kinds: Counter[str] = Counter()  # events that this release cannot read
         self.released: list[KeptFile] = []  # files that the record has let go of, for the recorder to delete
         self.claims: dict[int, frozenset[SharedFile]] = {}  # of running attempts, by trial; only the driver knows them
@@ -116,6 +117,8 @@ class RunState(Standings):
                 self.pause_running("the search stopped")
             case events.ConfirmationStarted():
                 self.rounds.append(event)
+            case events.RungsChanged():
+                self.rungs = event
             case events.RequestAnswered():
                 self._on_request_answered(event)
             case events.TrialCreated():
@@ -156,7 +159,7 @@ class RunState(Standings):
 
     def _apply_report(self, trial: TrialRecord, event: events.TrialEvent) -> None:
         if isinstance(event, Positioned) and event.at and trial.is_open_ended:
-            event = replace(event, at=self.length.applied_to(event.at))
+            event = replace(event, at=with_fraction(event.at, self.length.usual))
         match event:
             case events.Evaluated():
                 self._on_evaluated(trial, event)
@@ -175,6 +178,7 @@ class RunState(Standings):
             case events.ModelBuilt():
                 trial.parameters = event.parameters
                 trial.device = event.device
+                trial.first_rate = event.rate
             case events.EvaluatedBefore():
                 trial.repeats[event.repeat].before = event
             case events.FinalEvaluated():
@@ -234,23 +238,29 @@ class RunState(Standings):
     def _on_evaluated(self, trial: TrialRecord, event: events.Evaluated) -> None:
         repeat = trial.repeats[event.repeat]
         self._advance(repeat, event.at)
+        if not event.at.steps and not event.at.is_complete and repeat.untrained == len(repeat.evaluations):
+            repeat.untrained += 1
         repeat.evaluations.append(event)
         repeat.latest |= event.metrics or {}
         repeat.final = None
         trial.faults.clear()
-        if not self._gives_the_score(event, repeat):
+        if event.is_returned and repeat.score is not None and event.score != repeat.score:
+            self.returns_other_scores = True
+        gives_the_score = self._adds_to_the_score(event, repeat)
+        repeat.scores_so_far.append(repeat.score)
+        if not gives_the_score:
             return
         repeat.scored = event
+        if repeat.weights and repeat.weights.saved == event.weights:  # a returned score keeps a report's checkpoint
+            return
         if repeat.weights and not trial.has_checkpoint(repeat.weights.path):
             self.released.append(repeat.weights)
         repeat.weights = self._kept(event.weights, event.repeat, event.at) if event.weights else None
 
-    def _gives_the_score(self, evaluation: events.Evaluated, repeat: Repeat) -> bool:
-        if evaluation.score is None:
-            return False
-        if not self.drivers:
-            return evaluation.weights is not None  # the worker knew the objective, and saved only improvements
-        return self.objective.replaces(evaluation.score, repeat.score)
+    def _adds_to_the_score(self, evaluation: events.Evaluated, repeat: Repeat) -> bool:
+        if not self.drivers:  # the objective is lost, but the worker knew it, and saved only improvements
+            return bool(evaluation.weights) and repeat.running.add(self.objective, evaluation.score, is_returned=True)
+        return repeat.running.add(self.objective, evaluation.score, is_returned=evaluation.is_returned)
 
     def _on_checked(self, trial: TrialRecord, event: events.Checked) -> None:
         driver = len(self.drivers) - 1
@@ -263,26 +273,27 @@ class RunState(Standings):
         if event.at:
             self._advance(trial.repeats[trial.repeat if event.repeat is None else event.repeat], event.at)
         if event.repeat_ended:
-            if trial.is_open_ended:
-                self._learn_length(event.repeat_ended, trial.current.at.steps)
+            if trial.is_open_ended or (self.drivers and self.drivers[-1].has_own_loop):
+                self._learn_length(event.repeat_ended, trial.current)
             trial.current.ended = event.repeat_ended
         if event.cause:
             trial.faults[event.cause] += 1
         self._set_state(trial, event.state, event.reason, event.cause, event.traceback)
 
-    def _learn_length(self, ending: TrialState, reports: int) -> None:
-        """Updates the estimated length. The first estimate also gives every earlier evaluation its fraction."""
-        was_known = self.length.reports is not None
-        self.length.add(ending, reports)
-        if was_known:
+    def _learn_length(self, ending: TrialState, ended: Repeat) -> None:
+        """Updates the estimated length. A new estimate gives every earlier evaluation a new fraction."""
+        before = self.length.usual
+        self.length.add(ending, [evaluation.at for evaluation in ended.evaluations])
+        if self.length.usual is before:
             return
         for trial in self.trials.values():
             if trial.is_open_ended:
                 trial.repeats = [self._with_fractions(repeat) for repeat in trial.repeats]
 
     def _with_fractions(self, repeat: Repeat) -> Repeat:
-        evaluations = [replace(each, at=self.length.applied_to(each.at)) for each in repeat.evaluations]
-        return replace(repeat, evaluations=evaluations, at=self.length.applied_to(repeat.at))
+        length = self.length.usual
+        evaluations = [replace(each, at=with_fraction(each.at, length)) for each in repeat.evaluations]
+        return replace(repeat, evaluations=evaluations, at=with_fraction(repeat.at, length))
 
     def _on_restarted(self, trial: TrialRecord, event: events.Restarted) -> None:
         repeat = trial.repeats[event.repeat]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.core.files import SavedFile
+from tuner.core.objective import RunningScore
 from tuner.core.progress import START, Progress
 from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.record.events import (
@@ -81,7 +82,10 @@ class Repeat:
 
     seed: int
     evaluations: list[Evaluated] = field(default_factory=list)
-    scored: Evaluated | None = None  # the evaluation that gives the score
+    running: RunningScore = field(default_factory=RunningScore, compare=False)
+    scores_so_far: list[float | None] = field(default_factory=list)  # the score as of each evaluation
+    untrained: int = 0  # how many evaluations came first at step 0
+    scored: Evaluated | None = None  # the evaluation that gives the score, or the last of those that do
     weights: KeptFile | None = None
     snapshots: list[KeptFile] = field(default_factory=list)
     before: EvaluatedBefore | None = None
@@ -105,7 +109,7 @@ class Repeat:
 
     @property
     def score(self) -> float | None:
-        return self.scored.score if self.scored else None
+        return self.running.score
 
     @property
     def scores(self) -> list[float | None]:
@@ -133,6 +137,7 @@ class TrialRecord:
     restarts: list[RestartRecord] = field(default_factory=list)
     parameters: int | None = None  # that are trainable
     device: str | None = None  # on which it started
+    first_rate: float | None = None  # its learning rate before training
     faults: Counter[Cause] = field(default_factory=Counter)  # how its attempts have ended since it last made progress
     was_stopped: bool = False  # by `tuner stop`
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.core.states import TrialState
 
 if TYPE_CHECKING:
+    from tuner.record.events import RungsChanged
     from tuner.record.state import RunState
     from tuner.record.trials import TrialRecord
 
@@ -113,8 +114,19 @@ def counts_text(state: RunState) -> str:
     return total
 
 
+def rungs_text(changed: RungsChanged) -> str:
+    """Returns what halving does, now that finished curves have shown whether early ranks hold."""
+    if not changed.dropped:
+        return "Early ranks have held in the latest finished trials, so halving judges at every rung again."
+    dropped, kept = (listed([f"{share:.0%}" for share in shares]) for shares in (changed.dropped, changed.kept))
+    found = f"Early ranks mislead: the order of trials at {dropped} of training did not hold to the end."
+    if changed.kept:
+        return f"{found} Halving now judges only at {kept}."
+    return f"{found} Halving has stopped pruning."
+
+
 def trained_text(trial: TrialRecord) -> str:
     """Returns how far the trial has come: as a share of its length, or in reports if it has none."""
     if trial.is_open_ended:
-        return counted(trial.spent("steps"), "report")
+        return counted(len(trial.scores), "report")
     return f"{trial.progress:.0%}"

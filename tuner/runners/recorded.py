@@ -20,6 +20,7 @@ def recorded_attempt(run: Run, trial: TrialRecord, repeat: int) -> Attempt:
         seed=own.seed,
         repeat=repeat,
         snapshots=tuple(snapshot.saved for snapshot in own.snapshots),
+        has_default_plateau=trial.origin.has_default_plateau,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import time
 from collections.abc import Mapping
@@ -12,13 +13,18 @@ from tuner.core.decisions import Outcome
 from tuner.core.files import SavedFile
 from tuner.core.progress import START, Progress
 from tuner.core.states import Cause, TrialState
+from tuner.core.steps import epoch_name, rate_name, step_name
 from tuner.errors import ReportError, suggest
+from tuner.record.lengths import with_fraction
 from tuner.runners.base import WorkerContext
 from tuner.runners.checkpoints import store_checkpoint, unpack_checkpoint
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 
-ASSUMED_REPORTS = 40  # the length that the plateau rule assumes until a training has ended
+
+def _finite(metrics: Mapping[str, float], name: str | None) -> float | None:
+    value = metrics[name] if name else math.nan
+    return value if math.isfinite(value) else None
 
 
 class ReportedAttempt:
@@ -58,7 +64,7 @@ class ReportedAttempt:
     @property
     def has_scores(self) -> bool:
         """Whether the training has reported anything, in this attempt or before its checkpoint."""
-        return self._at.steps > 0
+        return self._at.epochs > 0
 
     def resume(self) -> Path | None:
         """Returns a folder with the checkpoint to resume from, if there is one. Reports then count on from there.
@@ -75,7 +81,7 @@ class ReportedAttempt:
             self._latest_checkpoint = checkpoint
             self._start = self._attempt.checkpoint_at
             self._at = self._start
-            self._reporter.skip_to(self._start.steps)
+            self._reporter.skip_to(int(self._start.epochs))
         if self._unpacked:
             return Path(self._unpacked.name)
         return None
@@ -98,16 +104,22 @@ class ReportedAttempt:
             step: Its source's own step, if that has one.
 
         Raises:
-            ReportError: If the objective is missing, or the checkpoint does not exist.
+            ReportError: If the objective or `objective.step` is missing, or the checkpoint does not exist.
         """
         self._check_has_objective(metrics)
+        self._check_has_step(metrics)
+        at = self._position(metrics, step)
         self._latest_checkpoint = None
         if checkpoint:
-            self._latest_checkpoint = store_checkpoint(self._store, self._attempt, self._at.steps + 1, Path(checkpoint))
-        self._at = self._position(self._at.steps + 1)
+            self._latest_checkpoint = store_checkpoint(self._store, self._attempt, int(at.epochs), Path(checkpoint))
+        self._at = at
         self._reporter.advance(self._at)
         decision = self._reporter.report(
-            metrics, self._at, save_weights=lambda: self._latest_checkpoint, checkpoint=self._latest_checkpoint
+            metrics,
+            self._at,
+            save_weights=lambda: self._latest_checkpoint,
+            checkpoint=self._latest_checkpoint,
+            rate=_finite(metrics, rate_name(metrics)),
         )
         if decision:
             return decision.outcome(self._at)
@@ -119,13 +131,14 @@ class ReportedAttempt:
         """Returns the outcome of code that has run to its end.
 
         Args:
-            metrics: A last report. It shares the checkpoint of the report before it.
+            metrics: What a function has returned. Its score stands, whatever was reported before.
         """
         if metrics is None:
             return Outcome(TrialState.COMPLETED, at=replace(self._at, fraction=1.0))
         self._check_has_objective(metrics)
-        self._at = replace(self._position(self._at.steps + 1), fraction=1.0)
-        if decision := self._reporter.report(metrics, self._at, save_weights=lambda: self._latest_checkpoint):
+        weights = self._checkpoint_for(metrics[self._settings.objective.metric])
+        self._at = replace(self._position(metrics, None), fraction=1.0)
+        if decision := self._reporter.report(metrics, self._at, save_weights=lambda: weights, is_returned=True):
             return decision.outcome(self._at)
         return Outcome(TrialState.COMPLETED, at=self._at)
 
@@ -148,12 +161,41 @@ class ReportedAttempt:
             f"Every report needs the objective. {suggest(metric, metrics)}"
         )
 
-    def _position(self, reports: int) -> Progress:
-        seconds = self._start.seconds + time.monotonic() - self._began
-        at = Progress(steps=reports, epochs=reports, seconds=seconds)
+    def _check_has_step(self, metrics: Mapping[str, float]) -> None:
+        name = self._settings.objective.step
+        if name and name not in metrics:
+            raise ReportError(
+                f"objective.step names {name!r}, but a score came with only {', '.join(metrics)}. "
+                f"Give that number beside every score, or remove objective.step. {suggest(name, metrics)}"
+            )
+
+    def _checkpoint_for(self, returned: float) -> SavedFile | None:
+        """Returns the checkpoint that goes with a returned score: the last if it scored that, or else the best."""
+        if self._latest_checkpoint and math.isclose(returned, self._reporter.latest_score):
+            return self._latest_checkpoint
+        return self._reporter.weights or self._latest_checkpoint
+
+    def _step(self, metrics: Mapping[str, float], own: float | None) -> float:
+        """Returns the step of the next report. One that comes without any follows on from the report before."""
+        objective = self._settings.objective
+        beside = {name: value for name, value in metrics.items() if name != objective.metric}
+        named = _finite(metrics, objective.step if objective.step in metrics else None)
+        for step in (named, own, _finite(beside, step_name(beside))):
+            if step is not None and math.isfinite(step):
+                return int(step) if step == int(step) else step
+        return self._at.steps + 1
+
+    def _position(self, metrics: Mapping[str, float], step: float | None) -> Progress:
+        """Returns where training is at its next report."""
+        at = Progress(
+            steps=self._step(metrics, step),
+            epochs=self._at.epochs + 1,
+            seconds=self._start.seconds + time.monotonic() - self._began,
+            own_epochs=_finite(metrics, epoch_name(metrics)) or self._at.own_epochs,
+        )
         length = self._attempt.loop.length
         if length.is_unlimited:
-            return at.with_estimated_length(self._attempt.expected_reports or ASSUMED_REPORTS)
+            return with_fraction(at, self._attempt.length)
         if length.has_passed(at):
             return replace(at, fraction=1.0)
-        return replace(at, fraction=length.share(at))
+        return replace(at, fraction=max(0.0, length.share(at)))

@@ -7,6 +7,7 @@ from tuner.core.states import AttemptKind, Cause
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.search.attempts import Attempt, RecordedScore
+from tuner.search.plateau import has_default_plateau
 from tuner.search.safety_net import SafetyNet
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings import SCORING_KEYS, Loop
@@ -66,7 +67,7 @@ class AttemptBuilder:
             restarts=trial.times_wiped(index),
             recorded=tuple(RecordedScore(each.score, each.at) for each in repeat.evaluations),
             has_before=repeat.before is not None,
-            score=repeat.score,
+            score=repeat.scored.score if repeat.scored else None,
             scored_at=repeat.scored.at if repeat.scored else None,
             weights=repeat.weights.saved if repeat.weights else None,
             snapshots=tuple(snapshot.saved for snapshot in repeat.snapshots),
@@ -75,7 +76,9 @@ class AttemptBuilder:
             source=repeat.source,
             series=self._state.series,
             seconds_left=self._seconds_left(trial, kind),
+            length=self._state.length.usual,
             expected_reports=self._state.length.reports,
+            has_default_plateau=has_default_plateau(self._spec),
             delay=delay,
             follows_crash=trial.faults[Cause.LOST_WORKER] > 0,
             checks_restore=checkpoint is not None and self._safety_net.can_compare(checkpoint),

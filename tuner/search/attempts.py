@@ -10,6 +10,7 @@ from tuner.core.progress import START, Progress
 from tuner.core.series import Series
 from tuner.core.states import AttemptKind
 from tuner.record.events import DriverStarted, SeriesChosen
+from tuner.record.lengths import Length
 from tuner.spec.settings import Loop
 
 
@@ -37,7 +38,7 @@ class Attempt:
     # What earlier attempts left.
     recorded: tuple[RecordedScore, ...] = ()  # these scores stand if their evaluations are replayed
     has_before: bool = False  # whether the evaluation before training is on record
-    score: float | None = None
+    score: float | None = None  # of the evaluation that the weights are from
     scored_at: Progress | None = None
     weights: SavedFile | None = None  # that gave the score
     snapshots: tuple[SavedFile, ...] = ()
@@ -48,7 +49,9 @@ class Attempt:
     # How to go about it.
     series: Series | None = None  # that gives the run its scores, once that is settled
     seconds_left: float | None = None  # of `search.trial_timeout`
-    expected_reports: int | None = None  # in a whole training, as learnt from others that had no length
+    length: Length | None = None  # of a function's or a command's training, as those that have ended show it
+    expected_reports: int | None = None  # in a whole training, for the plateau rule of a file that sets one
+    has_default_plateau: bool = False  # the file has no `plateau` key, so a flat score ends nothing by itself
     delay: float = 0.0  # seconds to wait first, so that a transient fault can pass
     follows_crash: bool = False
     checks_restore: bool = False  # whether to compare the restored task with the checkpoint's fingerprint

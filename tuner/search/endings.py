@@ -28,6 +28,8 @@ def state_change(state: RunState, trial: TrialRecord, repeat: int, outcome: Outc
     )
     if not outcome.state.is_trained:
         return change
+    if trial.repeats[repeat].evaluations and trial.repeats[repeat].score is None:
+        return replace(change, state=TrialState.DIVERGED, reason=f"{state.objective.metric} was never finite")
     change = replace(change, repeat_ended=outcome.state)
     done = trial.repeat + 1
     if outcome.cause is Cause.STOPPED or all(later.ended for later in trial.repeats[done:]):

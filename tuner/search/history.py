@@ -59,18 +59,18 @@ class _CurveReader:
     repeat: Repeat
     points: list[CurvePoint] = field(default_factory=list)
     evaluations_read: int = 0
-    score: float | None = None
     next_progress: float = MIN_RUNG_PROGRESS
 
     def read(self, state: RunState) -> tuple[CurvePoint, ...]:
-        for evaluation in self.repeat.evaluations[self.evaluations_read :]:
-            self.evaluations_read += 1
-            score = evaluation.score
+        repeat = self.repeat
+        unread = range(max(self.evaluations_read, repeat.untrained), len(repeat.evaluations))
+        self.evaluations_read = len(repeat.evaluations)
+        for index in unread:
+            evaluation = repeat.evaluations[index]
+            score = repeat.scores_so_far[index]
             progress = evaluation.at.fraction
-            if score is not None and state.objective.replaces(score, self.score):
-                self.score = score
-            if self.score is not None and self.next_progress * 0.999 <= progress < MAX_RUNG_PROGRESS:
-                self.points.append(CurvePoint(progress, state.objective.sign * self.score, evaluation.time))
+            if score is not None and self.next_progress * 0.999 <= progress < MAX_RUNG_PROGRESS:
+                self.points.append(CurvePoint(progress, state.objective.sign * score, evaluation.time))
                 self.next_progress = progress * CURVE_SPACING
         return tuple(self.points)
 

@@ -43,7 +43,7 @@ class Limits:
         score = trial.score
         if target is None or score is None or trial.has_provisional_scores:
             return
-        if trial.has_every_repeat and not self.state.unmet(trial):
+        if self.state.has_whole_score(trial) and not self.state.unmet(trial):
             self.is_on_target |= self.state.objective.reaches(score, target)
 
     @property

@@ -31,13 +31,18 @@ class CanResume:
 
 
 @dataclass(frozen=True)
+class Flat:
+    """The score has stopped moving. The file has no `plateau` key, so the planner says whether that ends the trial."""
+
+
+@dataclass(frozen=True)
 class Claim:
     """The attempt's next files need these shared files, so they must stay until its next claim or its end."""
 
     files: frozenset[SharedFile]
 
 
-Message = RepeatEvent | SetUp | Trained | CanResume | Claim  # an event is recorded as it is
+Message = RepeatEvent | SetUp | Trained | CanResume | Flat | Claim  # an event is recorded as it is
 
 
 class Link(Protocol):

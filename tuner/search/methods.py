@@ -11,6 +11,7 @@ from tuner.record.trials import TrialRecord
 from tuner.search.base_config import nearest_to_base
 from tuner.search.history import History
 from tuner.search.limits import Limits
+from tuner.search.reference import Reference
 from tuner.search.samplers.base import GridSampler, RandomSampler, Sampler
 from tuner.search.schedulers.asha import StoppingAsha
 from tuner.search.schedulers.base import FifoScheduler, Scheduler
@@ -30,9 +31,12 @@ class Method:
     sampler: Sampler
     history: History
     scheduler: Scheduler
+    reference: Reference
+    rungs: Rungs | None  # which the scheduler keeps up to date
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""
+        self.reference.observe(trial)
         self.history.observe(trial)
         self.scheduler.observe(trial)
 
@@ -50,48 +54,44 @@ def build_method(spec: SearchFile, state: RunState, limits: Limits, retention: R
     return replace(method, sampler=TransferSampler(method.sampler, past))
 
 
-def _auto_with_tradeoffs(history: History, state: RunState, limits: Limits, retention: Retention) -> Method:
-    from tuner.search.samplers.tradeoffs import TradeoffSampler
-    from tuner.search.surrogate.model import Surrogate
-    from tuner.search.surrogate.tradeoffs import TradeoffModel
-
-    model = TradeoffModel(Surrogate(history), state)
-    scheduler: Scheduler = FifoScheduler()
-    if limits.search.halving:
-        scheduler = PromotionAsha(TradeoffRungs(state, limits.search), model.predict_trials, state, limits, retention)
-    return Method(TradeoffSampler(model), history, scheduler)
-
-
 def _plain_method(
     spec: SearchFile, state: RunState, limits: Limits, retention: Retention, past: Past | None, *, is_live: bool
 ) -> Method:
     search = spec.settings.search
     history = History(spec.configs, state)
-    if state.tradeoffs and search.method == "auto":
-        return _auto_with_tradeoffs(history, state, limits, retention)
-    scheduler: Scheduler = FifoScheduler()
+    reference = Reference(state)
+    rungs = None
+    if search.halving:
+        rungs = (TradeoffRungs if state.tradeoffs else Rungs)(state, search, reference)
+    scheduler: Scheduler = StoppingAsha(rungs) if rungs else FifoScheduler()
+    sampler: Sampler
     # SciPy and Optuna take a second to import, so only the methods that use them do.
-    if search.method == "auto":
+    if search.method == "auto" and state.tradeoffs:
+        from tuner.search.samplers.tradeoffs import TradeoffSampler
+        from tuner.search.surrogate.model import Surrogate
+        from tuner.search.surrogate.tradeoffs import TradeoffModel
+
+        model = TradeoffModel(Surrogate(history), state)
+        sampler = TradeoffSampler(model)
+        if rungs:
+            scheduler = PromotionAsha(rungs, model.predict_trials, state, limits, retention)
+    elif search.method == "auto":
         from tuner.search.samplers.auto import AutoSampler
         from tuner.search.schedulers.head_starts import HeadStarts
         from tuner.search.surrogate.model import Surrogate
 
         surrogate = Surrogate(history)
-        if search.halving:
+        sampler = AutoSampler(surrogate, limits, nearest_to_base(spec.configs), past)
+        if rungs:
             head_starts = HeadStarts(past, history, limits) if past else None
-            predict = surrogate.predict_trials
-            scheduler = PromotionAsha(Rungs(state, search), predict, state, limits, retention, head_starts)
-        return Method(AutoSampler(surrogate, limits, nearest_to_base(spec.configs), past), history, scheduler)
-    if search.halving:
-        rungs = TradeoffRungs if state.tradeoffs else Rungs
-        scheduler = StoppingAsha(rungs(state, search))
-    if search.method in ("tpe", "gp"):
+            scheduler = PromotionAsha(rungs, surrogate.predict_trials, state, limits, retention, head_starts)
+    elif search.method in ("tpe", "gp"):
         from tuner.search.samplers.optuna_sampler import OptunaSampler
         from tuner.search.tradeoff_history import TradeoffHistory
 
         if state.tradeoffs:
             history = TradeoffHistory(spec.configs, state)
-        return Method(OptunaSampler(search.method, history.space, works_ahead=is_live), history, scheduler)
-    if search.method == "grid":
-        return Method(GridSampler(spec.configs), history, scheduler)
-    return Method(RandomSampler(), history, scheduler)
+        sampler = OptunaSampler(search.method, history.space, works_ahead=is_live)
+    else:
+        sampler = GridSampler(spec.configs) if search.method == "grid" else RandomSampler()
+    return Method(sampler, history, scheduler, reference, rungs)

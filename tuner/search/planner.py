@@ -16,6 +16,7 @@ from tuner.record.events import (
     Event,
     FilesReleased,
     Restarted,
+    RungsChanged,
     SearchEnded,
     SeriesChosen,
     StateChanged,
@@ -27,9 +28,10 @@ from tuner.search import endings, faults
 from tuner.search.attempt_builder import AttemptBuilder
 from tuner.search.attempts import Attempt
 from tuner.search.confirmer import Confirmer
+from tuner.search.default_plateau import ends_flat_trial
 from tuner.search.fail_fast import FailFast
 from tuner.search.limits import Limits
-from tuner.search.messages import CanResume, Claim, Message, SetUp, Trained
+from tuner.search.messages import CanResume, Claim, Flat, Message, SetUp, Trained
 from tuner.search.methods import build_method
 from tuner.search.proposer import Proposer
 from tuner.search.safety_net import SafetyNet
@@ -88,6 +90,7 @@ class Planner:
         self._at_rungs: dict[int, TrialRecord] = {}  # paused at a rung, and resumes if it is promoted
         self._owed_final: dict[int, TrialRecord] = {}
         self._trained: dict[int, Outcome] = {}  # how training ended, for attempts that do something after it
+        self._flat: set[int] = set()  # trials that are about to ask whether their plateau ends them
         self._reads_checkpoints = False  # whether code with its own loop has shown that it can resume
         for trial in state.all_trials():
             self._observe(trial)
@@ -165,6 +168,8 @@ class Planner:
                 self._trained[number] = outcome
             case Claim(files):
                 self.state.claims[number] = files
+            case Flat():
+                self._flat.add(number)
             case CanResume():
                 self._reads_checkpoints = True
             case Evaluated() | SeriesChosen() | Restarted():
@@ -194,12 +199,17 @@ class Planner:
             is_asking: Whether its worker has just evaluated, and waits for the answer.
         """
         trial = self.state.trial(number)
+        is_flat = is_asking and number in self._flat
+        if is_flat:
+            self._flat.remove(number)
         if self.halted:
             return Decision.pause(self.halted.reason, Cause.INTERRUPTED)
         if self.active[number].kind is not AttemptKind.TRAIN or number in self._trained:
             return None
         if trial.was_stopped:
             return Decision(TrialState.PRUNED, STOPPED, Cause.STEERED)
+        if is_flat and ends_flat_trial(self.spec, self.state, self.method.reference, trial):
+            return Decision(TrialState.PLATEAUED, f"{self.state.objective.metric} stopped changing")
         if trial.is_retraining and not self.state.is_stopping:
             return None  # the limits and the rungs are the search's
         if reason := self.limits.reason_to_stop_now():
@@ -247,13 +257,15 @@ class Planner:
         if self.spec.capabilities.can_pause:
             return True
         checkpoint = trial.latest_checkpoint(trial.repeat)
-        return self._reads_checkpoints and checkpoint is not None and checkpoint.at.steps == trial.current.at.steps
+        return self._reads_checkpoints and checkpoint is not None and checkpoint.at.epochs == trial.current.at.epochs
 
     def _pruned_if_unable_to_resume(self, trial: TrialRecord, outcome: Outcome) -> Outcome:
         """A limit prunes a trial that could only start over. An interrupted one stays paused, and is replayed."""
         if self.spec.capabilities.can_pause or outcome.cause is not Cause.LIMIT or trial.score is None:
             return outcome
         if trial.is_retraining:  # an early score would count in its finalist's mean
+            return outcome
+        if self.state.is_stopping:  # `tuner stop` is an interruption, and no verdict
             return outcome
         if self._reads_checkpoints and trial.latest_checkpoint(trial.repeat):
             return outcome
@@ -343,14 +355,18 @@ class Planner:
         if outcome.cause is Cause.STORAGE:
             self.halt(SearchState.FAILED, outcome.reason or "")
         outcome = self._pruned_if_unable_to_resume(trial, faults.retried_if_transient(trial, outcome))
-        was_length_known = self.state.length.reports is not None
+        self._flat.discard(trial.number)
+        length = self.state.length.usual
         self._record_ending(trial, attempt, outcome)
-        if self.state.length.reports and not was_length_known:  # every evaluation so far has just got its fraction
+        if self.state.length.usual is not length:  # every evaluation so far has just got a new fraction
+            self.method.reference.forget()
             for other in self.state.trials.values():
                 self._observe(other)
         self.safety_net.on_attempt_ended(trial)
         self._observe(trial)
         self._enqueue(trial)
+        if outcome.state.is_trained:
+            self._record_rungs()
         for surplus in self.method.scheduler.surplus(self._at_rungs.values()):
             self._prune(surplus)
         if reason := self._fail_fast.reason_to_give_up(trial, owes_final=trial.number in self._owed_final):
@@ -360,7 +376,7 @@ class Planner:
         trained = self._trained.pop(trial.number, None)
         if attempt.kind is AttemptKind.TRAIN:
             # Whatever befell a final evaluation or a check, the training before it stands.
-            prunes = self.search.halving is not None
+            prunes = self.search.halving is not None and not self.method.reference.protects(trial)
             self._write(endings.state_change(self.state, trial, attempt.repeat, trained or outcome, prunes=prunes))
             if outcome.damaged_path and not trained:
                 self._write(FilesReleased(trial=trial.number, paths=[outcome.damaged_path]))
@@ -374,6 +390,14 @@ class Planner:
             failure = endings.failed_final(trial, attempt.repeat, outcome)
         if failure:
             self._write(failure)
+
+    def _record_rungs(self) -> None:
+        """Records that finished curves have shown a rung to mislead, or have cleared one."""
+        if self.method.rungs is None:
+            return
+        dropped, kept = self.method.rungs.verdicts()
+        if len(dropped) != len(self.state.rungs.dropped if self.state.rungs else ()):
+            self._write(RungsChanged(dropped=dropped, kept=kept))
 
     def _prune(self, trial: TrialRecord) -> None:
         del self._at_rungs[trial.number]

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from tuner.core.progress import Progress
 from tuner.spec.settings import Plateau
+
+if TYPE_CHECKING:
+    from tuner.spec.search_file import SearchFile
 
 # The default tolerances, as shares of the scores' own scale.
 EWMA_SHARE = 0.004
@@ -14,6 +18,12 @@ STEP_SHARE = 0.008
 GRACE_FRACTION = 0.25  # no trial plateaus before this
 NEVER_MOVED_FRACTION = 0.5  # nor before this, if its score has never changed
 ZERO_SHARE = 1e-6  # of the range of the scores
+ASSUMED_REPORTS = 40  # the length that a file's own `plateau` assumes until a training has ended
+
+
+def has_default_plateau(spec: SearchFile) -> bool:
+    """Returns whether the rule is on without the file's asking for it. It then waits for the schedule's last change."""
+    return spec.settings.plateau is not None and spec.document.data.get("plateau") is None
 
 
 class PlateauDetector:

@@ -12,6 +12,7 @@ from tuner.record.trials import TrialRecord
 from tuner.record.values import changes_between, copied, with_changes
 from tuner.search.base_config import base_candidate
 from tuner.search.history import RANDOM_SOURCE, History
+from tuner.search.plateau import has_default_plateau
 from tuner.search.samplers.base import Sampler
 from tuner.spec.configs import Candidate, identity
 from tuner.spec.search_file import EXHAUSTIVE, SearchFile
@@ -140,4 +141,5 @@ class Proposer:
             changes=copied(changes),
             loop=candidate.loop,
             seeds=[seed + repeat for repeat in range(self._spec.settings.repeats.count)],
+            has_default_plateau=has_default_plateau(self._spec),
         )

@@ -10,16 +10,21 @@ from typing import Any
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.files import MediaFile, SavedFile, SharedFile
+from tuner.core.objective import RunningScore
 from tuner.core.progress import Progress
-from tuner.core.states import TrialState
+from tuner.core.states import Phase, TrialState
 from tuner.errors import missing_metric
 from tuner.record.events import CheckpointSaved, Evaluated, Numbers, RepeatEvent, Restarted
+from tuner.record.lengths import MAX_ESTIMATED_FRACTION
 from tuner.search.attempts import Attempt
-from tuner.search.messages import CanResume, Claim, Link, SetUp, Trained
+from tuner.search.curves import has_stalled
+from tuner.search.messages import CanResume, Claim, Flat, Link, SetUp, Trained
 from tuner.search.outbox import Outbox
-from tuner.search.plateau import PlateauDetector
+from tuner.search.plateau import ASSUMED_REPORTS, PlateauDetector
 from tuner.search.schedulers.rungs import rungs_passed
 from tuner.spec.settings import Settings
+
+FLAT_SPACING = 1.02  # a long flat curve is looked at again each time that it has grown by this factor
 
 
 def as_recorded(metrics: Mapping[str, float]) -> Numbers:
@@ -47,7 +52,6 @@ class Reporter:
     def __init__(self, attempt: Attempt, settings: Settings, link: Link) -> None:
         self.evaluations = 0
         self.latest_score = math.nan
-        self.score = attempt.score
         self.scored_at = attempt.scored_at
         self.weights = attempt.weights
         self.latest_checkpoint = attempt.checkpoint
@@ -59,6 +63,17 @@ class Reporter:
         self._objective = settings.objective.primary
         self._plateau = PlateauDetector(settings.plateau) if settings.plateau else None
         self._rung = 0
+        self._running = RunningScore()
+        for recorded in attempt.recorded:
+            self._running.add(self._objective, recorded.score)
+        self._curve: list[float] = []  # the finite scores, signed so that higher is better
+        self._trained = 0  # the evaluations, less those that came first at step 0
+        self._flat_at = 0  # the evaluation at which a flat curve was last looked at
+
+    @property
+    def score(self) -> float | None:
+        """The repeat's score so far."""
+        return self._running.score
 
     @property
     def decision(self) -> Decision | None:
@@ -73,9 +88,9 @@ class Reporter:
     def skip_to(self, evaluations: int) -> None:
         """Catches up with a checkpoint that was saved after this many evaluations."""
         for score, at in self._attempt.recorded[:evaluations]:
-            self.evaluations += 1
+            self._count(at)
             if score is not None:
-                self._has_plateaued(score, at)
+                self._is_flat(score, at)
                 self._reaches_new_rung(at)
         self.evaluations = evaluations
 
@@ -87,6 +102,9 @@ class Reporter:
         files: Mapping[str, MediaFile] | None = None,
         save_weights: Callable[[], SavedFile | None] = lambda: None,
         checkpoint: SavedFile | None = None,
+        is_returned: bool = False,
+        rate: float | None = None,
+        phase: Phase | None = None,
     ) -> Decision | None:
         """Takes one evaluation.
 
@@ -96,31 +114,40 @@ class Reporter:
             files: What it gave besides numbers.
             save_weights: Saves the model. It is called only if this evaluation gives the trial its score.
             checkpoint: What the trial could resume from after this evaluation, if that has been saved already.
+            is_returned: Whether it is a function's result, which stands as the score whatever came before.
+            rate: The learning rate, if that is known.
+            phase: Where the schedule stands, if that is known.
 
         Returns:
             The decision that ends the attempt, or None if it continues or has reached its length.
         """
         metric = self._objective.metric
-        if self.is_replaying:  # the recorded score stands, since the recorded weights belong to it
+        if self.is_replaying and not is_returned:  # the recorded score stands, since the recorded weights belong to it
             recorded = self._attempt.recorded[self.evaluations].score
             score = math.nan if recorded is None else recorded
         elif metric in metrics:
             score = metrics[metric]
-            self._record_evaluation(metrics, at, files or {}, save_weights)
+            fields = {"files": dict(files or {}), "is_returned": is_returned, "rate": rate, "phase": phase}
+            self._record_evaluation(metrics, at, save_weights, fields)
         else:
             raise missing_metric(metric, metrics)
-        self.evaluations += 1
+        self._count(at)
         self.latest_score = score
 
-        if not math.isfinite(score):
+        is_finite = math.isfinite(score)
+        if not is_finite and (is_returned or self._settings.objective.on_nan == "diverge"):
             return Decision(TrialState.DIVERGED, f"{metric} was {score}")
         if checkpoint:
             self.record(CheckpointSaved, file=checkpoint, at=at)
         if at.is_complete:
             return None
-        if self._has_plateaued(score, at):
+        is_flat = is_finite and self._is_flat(score, at)
+        if is_flat and (not self._attempt.has_default_plateau or self._would_never_end(at)):
             return Decision(TrialState.PLATEAUED, f"{metric} stopped changing")
-        if self._should_ask(score, at):
+        if is_flat and not self.is_replaying:
+            self.wait_for_save()
+            self._link.send(Flat())
+        if self._should_ask(score, at, is_flat=is_flat):
             self.wait_for_save()
             self._link.ask()
         return self.decision
@@ -179,33 +206,58 @@ class Reporter:
         self,
         metrics: Mapping[str, float],
         at: Progress,
-        files: Mapping[str, MediaFile],
         save_weights: Callable[[], SavedFile | None],
+        fields: dict[str, Any],
     ) -> None:
         numbers = as_recorded(metrics)
         score = numbers[self._objective.metric]
         weights = None
-        if score is not None and self._objective.replaces(score, self.score):
+        if self._running.add(self._objective, score, is_returned=fields["is_returned"]):
             weights = save_weights()
-            self.score = score
             self.scored_at = at
             self.weights = weights
-        self.record(Evaluated, score=score, metrics=numbers, files=dict(files), at=at, weights=weights)
+        self.record(Evaluated, score=score, metrics=numbers, at=at, weights=weights, **fields)
 
-    def _has_plateaued(self, score: float, at: Progress) -> bool:
-        return self._plateau is not None and self._plateau.ends_trial(score, at)
+    def _count(self, at: Progress) -> None:
+        self.evaluations += 1
+        if at.steps or self._trained:
+            self._trained += 1
+
+    def _is_flat(self, score: float, at: Progress) -> bool:
+        """Takes the next finite score, and returns whether the EWMA rule calls it a plateau."""
+        if self._plateau is None:
+            return False
+        attempt = self._attempt
+        if not attempt.has_default_plateau:
+            if at.is_open_ended:
+                at = replace(at, fraction=at.epochs / (attempt.expected_reports or ASSUMED_REPORTS))
+            return self._plateau.ends_trial(score, at)
+        self._curve.append(self._objective.signed(score))
+        if self._has_no_known_end(at):  # so there is no share of the length to wait for
+            at = replace(at, fraction=1.0)
+        if not self._plateau.ends_trial(score, at) or self.evaluations < FLAT_SPACING * self._flat_at:
+            return False
+        self._flat_at = self.evaluations
+        return True
+
+    def _has_no_known_end(self, at: Progress) -> bool:
+        length = self._attempt.length
+        return at.is_open_ended and (not length or not length.has_an_end or at.fraction >= MAX_ESTIMATED_FRACTION)
+
+    def _would_never_end(self, at: Progress) -> bool:
+        return self._has_no_known_end(at) and has_stalled(self._curve)
 
     def _reaches_new_rung(self, at: Progress) -> bool:
-        rung = rungs_passed(self._search, self.evaluations, at)
+        rung = rungs_passed(self._search, self._trained, at, self._attempt.length, self._objective.window)
         is_new = rung > self._rung
         self._rung = max(rung, self._rung)
         return is_new
 
-    def _should_ask(self, score: float, at: Progress) -> bool:
+    def _should_ask(self, score: float, at: Progress, *, is_flat: bool) -> bool:
         """Returns whether the planner may have something to say now. Otherwise, training goes right on."""
-        is_on_new_rung = self._reaches_new_rung(at)
+        is_on_new_rung = math.isfinite(score) and self._reaches_new_rung(at)
         if self.is_replaying:
             return False
         target = self._search.target
-        is_on_target = target is not None and self._objective.reaches(score, target)
-        return is_on_new_rung or is_on_target or self._search.budget is not None
+        is_on_target = target is not None and self.score is not None and self._objective.reaches(self.score, target)
+        return is_on_new_rung or is_on_target or is_flat or self._search.budget is not None

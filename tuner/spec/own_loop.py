@@ -32,6 +32,7 @@ def check_own_loop(document: Document, task: object, settings: Settings, loop: d
         ("loop", "length"): loop["length"],
         ("search", "budget"): search.budget,
         ("search", "halving", "first"): search.halving and search.halving.first,
+        ("search", "halving", "last"): search.halving and search.halving.last,
         ("plateau", "after"): settings.plateau and settings.plateau.after,
     }
     for path, amount in amounts.items():

@@ -100,6 +100,16 @@ def _pattern(text: str) -> str:
     return text
 
 
+def _use(value: Any) -> Any:
+    if value in ("best", "last"):
+        return value
+    if isinstance(value, dict) and list(value) == ["mean_of_last"]:
+        count = _whole(value["mean_of_last"])
+        if type(count) is int and 1 <= count < 2**63:
+            return {"mean_of_last": count}
+    raise ValueError(f"expected best, last, or a count of evaluations like {{mean_of_last: 20}}, got {value!r:.80}.")
+
+
 def _length_text(length: Amount) -> str | None:
     if length.is_unlimited:
         return None
@@ -118,6 +128,13 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Positive = Annotated[float, Field(gt=0)]
+_MEAN_OF_LAST = {
+    "type": "object",
+    "properties": {"mean_of_last": {"type": "integer", "minimum": 1}},
+    "required": ["mean_of_last"],
+    "additionalProperties": False,
+}
+Use = Annotated[Any, PlainValidator(_use), WithJsonSchema({"anyOf": [{"enum": ["best", "last"]}, _MEAN_OF_LAST]})]
 Gpus = Annotated[Any, PlainValidator(_gpus), WithJsonSchema({"anyOf": [{"type": "number"}, {"const": "auto"}]})]
 
 
@@ -155,7 +172,7 @@ class Objective(Block):
 
     metric: str = Field(min_length=1, description="A number that the evaluation returns")
     mode: Literal["max", "min"]
-    use: Literal["best", "last"] = _about("Which evaluation gives a trial its score", "best")
+    use: Use = _about("Which evaluations give a trial its score", "best")
     pattern: Pattern | None = _about("For a command: a regular expression whose one group is the metric's value")
     series: Annotated[str, Field(min_length=1)] | None = _about("For a command: which of several series is the score")
     step: Annotated[str, Field(min_length=1)] | None = _about("The number beside a score that says how far training is")

@@ -159,7 +159,7 @@ class Journal:
     def _add_log(self, event: events.Logged) -> None:
         key = (event.trial, self._series(event))
         if event.at.steps > self._logged_to.get(key, -1):
-            self._logged_to[key] = event.at.steps
+            self._logged_to[key] = int(event.at.steps)
             self.logs[event.trial].append(Entry(event, event.at))
 
 

@@ -12,7 +12,16 @@ from tuner.record.confirmation import CONFIDENCE, Confirmation, Estimate
 from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import counted, listed, number_text, one_line, score_text, trained_text, trials_text
+from tuner.record.wording import (
+    counted,
+    listed,
+    number_text,
+    one_line,
+    rungs_text,
+    score_text,
+    trained_text,
+    trials_text,
+)
 
 SAME_SCORE = 1e-6  # a smaller relative difference is the rounding of 32-bit floats
 
@@ -48,8 +57,13 @@ def _baseline_label(baseline: TrialRecord) -> str:
     return one_line(baseline.label).removesuffix(" (baseline)")
 
 
+def _first_trained(state: RunState) -> TrialRecord | None:
+    """Returns the reference trial, which is the baseline of a search whose file gives no config of its own."""
+    return next((trial for trial in state.trials.values() if trial.state.is_trained), None)
+
+
 def _against_baseline(state: RunState, winner: TrialRecord) -> list[str]:
-    baseline = state.baseline()
+    baseline = state.baseline() or _first_trained(state)
     if baseline is None or len(state.trials) == 1:
         return []
     label = _baseline_label(baseline)
@@ -112,9 +126,10 @@ def outcome_sentences(state: RunState) -> list[str]:
     winner = state.winner()
     if winner is None:
         return _tradeoffs(state)
+    rungs = [rungs_text(state.rungs)] if state.rungs and state.rungs.dropped else []
     if confirmation := state.confirmation:
-        return [*_confirmed(state, confirmation), *_tradeoffs(state)]
-    return [*_tie(state, winner), *_against_baseline(state, winner), *_tradeoffs(state)]
+        return [*_confirmed(state, confirmation), *_tradeoffs(state), *rungs]
+    return [*_tie(state, winner), *_against_baseline(state, winner), *_tradeoffs(state), *rungs]
 
 
 class ModelCommands(NamedTuple):

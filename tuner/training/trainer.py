@@ -265,7 +265,7 @@ class Trainer:
         results = self.evaluate()
         score = self._callback.on_evaluation(results, parts.evaluator.score_of(results), at)
         counters.evaluations += 1
-        if not math.isfinite(score):
+        if not math.isfinite(score) and self.config.objective.on_nan == "diverge":
             self.divergence = f"{self.config.objective.metric} was {score}"
             return results
         parts.stepper.after_evaluation(score, counters.evaluations)

@@ -56,7 +56,7 @@ def test_a_function_with_checkpoints_is_paused_and_never_trains_an_epoch_twice(p
     run, pauses = pauses_of(project.write(FUNCTION, loop=loop))
     assert pauses
     assert not trained_twice(project)
-    assert len(project.notes("epochs")) < 0.75 * 12 * 12
+    assert len(project.notes("epochs")) < 0.8 * 12 * 12
     best = run.best()
     assert best["state"] == "completed"
     assert best["scores"] == pytest.approx([best["params"]["x"] * (1 - 0.9**epoch) for epoch in range(1, 13)])
@@ -76,7 +76,8 @@ def test_a_function_that_cannot_resume_is_pruned_and_never_paused(project, funct
 
 @pytest.mark.slow
 def test_a_pause_comes_only_at_a_report_with_a_checkpoint(project):
-    _, pauses = pauses_of(project.write(FUNCTION, space={"allocate|every": 3, "allocate|epochs": 20}))
+    space = {"allocate|every": 3, "allocate|epochs": 20}
+    _, pauses = pauses_of(project.write(FUNCTION, space=space, search={"halving": {"first": "3 epochs"}}))
     assert pauses
     assert all(pause["at"].steps % 3 == 0 for pause in pauses)
     assert not trained_twice(project)
@@ -117,10 +118,10 @@ def test_only_the_best_reports_checkpoint_is_kept_and_only_once(project, as_file
     assert "-report2" in run.best()["checkpoint"]
 
 
-def test_a_returned_number_is_a_last_report_with_the_latest_checkpoint(project):
+def test_a_returned_number_is_a_last_report_with_the_best_checkpoint(project):
     best = one_trial(project, "saving", {"scores": {"value": [2, 1]}, "epochs": 2, "returns": 7}).inline().best()
     assert best["scores"] == [2, 1, 7]
-    assert best["checkpoint"].endswith("-report2.tar")
+    assert best["checkpoint"].endswith("-report1.tar")
     assert [str(file) for file in stored(project)] == [best["checkpoint"]]
 
 

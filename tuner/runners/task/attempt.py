@@ -10,7 +10,7 @@ from typing import Any
 from tuner.core.decisions import COMPLETED, Outcome
 from tuner.core.files import MediaFile, SavedFile
 from tuner.core.progress import Progress
-from tuner.core.states import AttemptKind, Cause, TrialState
+from tuner.core.states import AttemptKind, Cause, Phase, TrialState
 from tuner.errors import DamagedFile
 from tuner.record.events import CheckpointSaved, EvaluatedBefore, FinalEvaluated, Logged, ModelBuilt, SnapshotSaved
 from tuner.runners.failures import outcome_of
@@ -56,7 +56,7 @@ class TaskAttempt(TrainerCallback):
         self._is_debugging = is_debugging
         self._plateaued: Outcome | None = None
         self._weights_step: float | None = None  # at which this attempt has last saved its best weights
-        self._saved_step = 0
+        self._saved_step: float = 0
         self._saved_elapsed = 0.0
         self._save_seconds = 0.0
 
@@ -102,7 +102,15 @@ class TaskAttempt(TrainerCallback):
             metrics = {}
         numbers, files = self._save_media(metrics, f"step{at.steps}")
         numbers[self._settings.objective.metric] = score
-        decision = reporter.report(numbers, at, files=files, save_weights=self._write_best_weights)
+        optimization = self.trainer.parts.optimization
+        decision = reporter.report(
+            numbers,
+            at,
+            files=files,
+            save_weights=self._write_best_weights,
+            rate=optimization.rate(),
+            phase=optimization.phase(),
+        )
         if decision and decision.state is TrialState.PLATEAUED:
             self._plateaued = decision.outcome()
         self._synchronize()  # the planner's decisions reach rank 0 alone
@@ -127,7 +135,10 @@ class TaskAttempt(TrainerCallback):
             trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
             warm_starts = trainer.parts.warm_starter.reports
             device = describe(trainer.device)
-            self._reporter.record(ModelBuilt, parameters=trainable, warm_starts=warm_starts, device=device)
+            optimization = trainer.parts.optimization
+            # A declared warm-up may be over by the first evaluation, which the rates alone would not show.
+            rate = None if optimization.phase() is Phase.WARMUP else optimization.rate()
+            self._reporter.record(ModelBuilt, parameters=trainable, warm_starts=warm_starts, device=device, rate=rate)
         self._saver.note_frozen(trainer)
         self._reporter.set_up(time.monotonic() - self._clock.began)
         if self._loop.evaluate_first and not checkpoint:
@@ -224,7 +235,7 @@ class TaskAttempt(TrainerCallback):
         state = self.trainer.state_dict()  # every rank takes part, since it holds the random state of each
         if self._ranks.rank == 0:
             state = self._checks.with_fingerprint(state, self.trainer.task)
-            file = self._saver.save("checkpoint", at.steps, state, wait=wait)
+            file = self._saver.save("checkpoint", int(at.steps), state, wait=wait)
             self.artifacts.publish()
             self._reporter.latest_checkpoint = file
             self._reporter.record(CheckpointSaved, file=file, at=at)
@@ -240,7 +251,7 @@ class TaskAttempt(TrainerCallback):
     def _write_weights(self, kind: str, *, wait: bool = False) -> SavedFile:
         def write() -> SavedFile:
             weights = self._checks.with_fingerprint(self.trainer.weights(), self.trainer.task)
-            return self._saver.save(kind, self.trainer.progress.steps, weights, wait=wait)
+            return self._saver.save(kind, self.trainer.parts.counters.steps, weights, wait=wait)
 
         return self._ranks.from_first(write)
 

@@ -37,6 +37,6 @@ class StoppingAsha(FifoScheduler):
         self._rungs.update(trial)
 
     def on_result(self, trial: TrialRecord) -> Decision | None:
-        if self._rungs.is_on_a_rung(trial) and not self._rungs.makes_the_cut(trial):
+        if self._rungs.should_prune(trial):
             return stop_at_rung(self._rungs.place(trial), TrialState.PRUNED)
         return None

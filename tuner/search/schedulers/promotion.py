@@ -77,6 +77,8 @@ class PromotionAsha:
         if self.is_finishing():
             if trial.number in self._finalists():
                 return None
+            if self._rungs.reference.protects(trial) and not self._retention.may_pause:
+                return None
             if is_behind:
                 return stop_at_rung(self._rungs.place(trial), TrialState.PAUSED)
             return Decision.pause("the leaders get what is left", Cause.LIMIT)
@@ -84,7 +86,7 @@ class PromotionAsha:
             return None
         if self._is_worth_pausing(trial):
             return stop_at_rung(self._rungs.place(trial), TrialState.PAUSED)
-        if trial is self._leader() or self._rungs.makes_the_cut(trial):
+        if trial is self._leader() or not self._rungs.should_prune(trial):
             return None
         return stop_at_rung(self._rungs.place(trial), TrialState.PRUNED)
 
@@ -110,7 +112,10 @@ class PromotionAsha:
         return self._limits.is_endgame(self._leader(), self._retention.slots)
 
     def surplus(self, at_rungs: Collection[TrialRecord]) -> list[TrialRecord]:
-        room = int(max(0, self._room_for_pauses()))
+        room = self._room_for_pauses()
+        if not self._rungs.reference.shapes:  # the reference may yet show that they were paused inside a warm-up
+            room = min(len(at_rungs), self._retention.room_for_pauses())
+        room = int(max(0, room))
         if len(at_rungs) <= room:
             return []
         leader = self._leader()
@@ -130,6 +135,8 @@ class PromotionAsha:
 
     def _is_promotable(self, trial: TrialRecord, *, is_closing: bool = False) -> bool:
         """`is_closing` means that no more trials will start, so there is no better rival to wait for."""
+        if not self._rungs.judges(trial, is_final=False):
+            return True
         if self._has_head_start and self._has_head_start(trial):
             return True
         place = self._rungs.place(trial)  # only a strictly better trial counts against it, so nobody loses on a tie
@@ -177,7 +184,9 @@ class PromotionAsha:
     def _finalists(self) -> set[int]:
         """Returns the numbers of the trials that get what is left of a budget or a timeout."""
         favourite = self._favourite()
-        ranked = sorted(self._best_first(self._unfinished.values()), key=lambda trial: trial is not favourite)
+        protects = self._rungs.reference.protects
+        ranked = self._best_first(self._unfinished.values())
+        ranked.sort(key=lambda trial: (trial is not favourite, not protects(trial)))
         return self._limits.affordable(ranked, favourite, self._retention.slots)
 
     def _favourite(self) -> TrialRecord | None:

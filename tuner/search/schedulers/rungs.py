@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import statistics
 from bisect import bisect_left, bisect_right, insort
@@ -9,14 +10,18 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tuner.core.progress import Progress
+from tuner.core.states import Phase
+from tuner.record.lengths import Length
 from tuner.record.state import RunState
-from tuner.record.trials import TrialRecord
+from tuner.record.trials import Repeat, TrialRecord
 from tuner.search.history import MAX_RUNG_PROGRESS, MIN_RUNG_PROGRESS
+from tuner.search.reference import Reference
+from tuner.search.schedulers.trust import Evidence, Passage, Trust
 from tuner.spec.amounts import ROUNDING
 from tuner.spec.settings import Search
 
 MAX_FIRST_RUNG_PROGRESS = 1 / 5  # of the length
-MIN_RUNG_REPORTS = 9  # while nothing is known of the length, since the first reports may be a tiny part of it
+MAX_PASSAGES = 20  # the latest finished trials, by which a rung is trusted or not
 
 
 def _earliest_rung(search: Search) -> float:
@@ -26,34 +31,35 @@ def _earliest_rung(search: Search) -> float:
     return MIN_RUNG_PROGRESS
 
 
-def rungs_passed(search: Search, evaluations: int, at: Progress) -> int:
-    """Returns how many rungs a trial has reached, or zero near the end of training, where there are no more."""
-    halving = search.halving
-    if not halving or (at.fraction > MAX_RUNG_PROGRESS and not at.is_open_ended):
-        return 0
-    if halving.first:
-        multiple_of_first = halving.first.share(at)
-    elif at.is_open_ended:  # the rungs stay where they are while the estimate of the length changes
-        multiple_of_first = evaluations
-    else:
-        multiple_of_first = min(evaluations, at.fraction / _earliest_rung(search))
-    if multiple_of_first < 1 - ROUNDING:
-        return 0
-    return 1 + int(math.log(multiple_of_first, halving.factor) + ROUNDING * 10)
-
-
-def _is_rung_in_use(search: Search, at: Progress) -> bool:
-    """Returns whether a rung that has just been reached is neither too early nor too late, by the estimated length."""
+def _multiple_of_first(search: Search, evaluations: int, at: Progress, length: Length | None) -> float:
+    """Returns how many times as far as the first rung a trial has come."""
     assert search.halving
-    if not at.is_open_ended:
-        return True
-    if at.fraction > MAX_RUNG_PROGRESS:
-        return False
     if search.halving.first:
-        return True
-    if not at.fraction:
-        return at.steps >= MIN_RUNG_REPORTS
-    return at.fraction * math.sqrt(search.halving.factor) >= _earliest_rung(search)
+        return search.halving.first.share(at)
+    if at.is_open_ended:  # trials may report at different steps, so their counts of evaluations say nothing
+        return at.fraction / max(_earliest_rung(search), length.first_share) if length else 0
+    return min(evaluations, at.fraction / _earliest_rung(search))
+
+
+def rungs_passed(search: Search, evaluations: int, at: Progress, length: Length | None, window: int) -> int:
+    """Returns how many rungs a trial has reached, or zero near the end of training, where there are no more.
+
+    Args:
+        search: The `search` block.
+        evaluations: How many the trial has had since it began to train.
+        at: Where it is.
+        length: The length that finished trainings show, for a trial without `loop.length`.
+        window: The number of evaluations that a score is the mean of. No trial is judged on fewer.
+    """
+    halving = search.halving
+    if not halving or evaluations < window or at.fraction > MAX_RUNG_PROGRESS:
+        return 0
+    multiple = _multiple_of_first(search, evaluations, at, length)
+    if halving.last:
+        multiple /= max(1, halving.last.share(at))
+    if multiple < 1 - ROUNDING:
+        return 0
+    return 1 + int(math.log(multiple, halving.factor) + ROUNDING * 10)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,51 +76,170 @@ class Place:
 class _Climb:
     """What has been read of one trial."""
 
+    repeat: Repeat
     values: dict[int, float] = field(default_factory=dict)  # by rung
     reached_at: dict[int, int] = field(default_factory=dict)  # by rung, the index of the evaluation
     evaluations_read: int = 0
     highest_rung: int = 0
-    score: float | None = None
     is_on_a_rung: bool = False  # whether its latest evaluation reached one
+    rate: float | None = None  # the latest learning rate
+    has_rate_fallen: bool = False
 
 
 class Rungs:
-    """Each trial's score at each rung of its first repeat, signed so that higher is better."""
+    """Each trial's score at each rung of its first repeat, signed so that higher is better, and where they count.
 
-    def __init__(self, state: RunState, search: Search) -> None:
+    Args:
+        state: The run's record.
+        search: The `search` block.
+        reference: What the finished trials have shown.
+    """
+
+    def __init__(self, state: RunState, search: Search, reference: Reference) -> None:
         assert search.halving
         self.factor = search.halving.factor
+        self.reference = reference
         self._state = state
         self._search = search
+        self._is_told_when = search.halving.first is not None  # so nothing waits for the reference
         self._sorted_values: dict[int, list[float]] = defaultdict(list)
-        self._climbs: dict[int, _Climb] = defaultdict(_Climb)
+        self._climbs: dict[int, _Climb] = {}
+        self._shares: dict[int, float] = {}  # of the length, at which each rung lies
+        self._evidence: dict[int, Evidence | None] = {}
+        self._evidence_version = 0
 
     def update(self, trial: TrialRecord) -> None:
         """Reads the trial's new evaluations."""
-        evaluations = trial.repeats[0].evaluations
-        if len(evaluations) < self._climbs[trial.number].evaluations_read:  # it has restarted
-            wiped = self._climbs.pop(trial.number)
+        repeat = trial.repeats[0]
+        climb = self._climbs.get(trial.number)
+        if climb is None or climb.repeat is not repeat:  # a restart replaces the repeat, and so does a new length
+            self._wipe(trial.number)
+            climb = self._climbs[trial.number] = _Climb(repeat)
+        if not climb.evaluations_read:
+            climb.rate = trial.first_rate
+        while climb.evaluations_read < len(repeat.evaluations):
+            self._read_next(climb)
+
+    def _wipe(self, number: int) -> None:
+        if wiped := self._climbs.pop(number, None):
             for rung, value in wiped.values.items():
                 self._sorted_values[rung].remove(value)
-        climb = self._climbs[trial.number]
-        for evaluation in evaluations[climb.evaluations_read :]:
-            self._add(climb, evaluation.score, evaluation.at)
+            self._evidence.clear()
 
-    def _add(self, climb: _Climb, score: float | None, at: Progress) -> None:
+    def _read_next(self, climb: _Climb) -> None:
+        index = climb.evaluations_read
+        evaluation = climb.repeat.evaluations[index]
         climb.evaluations_read += 1
         climb.is_on_a_rung = False
-        if score is None:
+        is_warming_up = self._follow_rate(climb, evaluation.rate) or evaluation.phase is Phase.WARMUP
+        if evaluation.score is None or evaluation.is_returned:
             return
-        if climb.score is None or self._state.objective.replaces(score, climb.score):
-            climb.score = score
-        rung = rungs_passed(self._search, climb.evaluations_read, at)
-        is_new = rung > climb.highest_rung
-        climb.highest_rung = max(rung, climb.highest_rung)
-        if is_new and _is_rung_in_use(self._search, at):
-            climb.values[rung] = self._state.objective.sign * climb.score
-            climb.reached_at[rung] = climb.evaluations_read - 1
-            climb.is_on_a_rung = True
-            insort(self._sorted_values[rung], climb.values[rung])
+        at = evaluation.at
+        length = self._state.length
+        trained = max(0, index + 1 - climb.repeat.untrained)
+        rung = rungs_passed(self._search, trained, at, length.usual, self._state.objective.window)
+        if rung <= climb.highest_rung:
+            return
+        climb.highest_rung = rung
+        if not self._is_told_when and (is_warming_up or (at.is_open_ended and not length.can_place(index, at))):
+            return
+        value = self._value_at_rung(climb.repeat, index, rung)
+        climb.values[rung] = self._state.objective.sign * value
+        climb.reached_at[rung] = index
+        climb.is_on_a_rung = True
+        self._shares[rung] = at.fraction
+        insort(self._sorted_values[rung], climb.values[rung])
+
+    def _follow_rate(self, climb: _Climb, rate: float | None) -> bool:
+        """Takes the trial's next learning rate, and returns whether that is still on its first rise."""
+        if rate is None:
+            return False
+        before, climb.rate = climb.rate, rate
+        if before is None:
+            return False
+        climb.has_rate_fallen |= rate < before
+        return rate > before and not climb.has_rate_fallen
+
+    def _value_at_rung(self, repeat: Repeat, index: int, rung: int) -> float:
+        """Returns the score so far. Where trials report at their own steps, it is interpolated back to the rung."""
+        score = repeat.scores_so_far[index]
+        assert score is not None
+        at = repeat.evaluations[index].at
+        before = repeat.scores_so_far[index - 1] if index > repeat.untrained else None
+        if not at.is_open_ended or before is None:
+            return score
+        start, end = (
+            _multiple_of_first(self._search, index, each.at, self._state.length.usual)
+            for each in repeat.evaluations[index - 1 : index + 1]
+        )
+        target = self.factor ** (rung - 1)
+        if not start < target < end - ROUNDING:
+            return score
+        return before + (score - before) * (target - start) / (end - start)
+
+    def judges(self, trial: TrialRecord, *, is_final: bool) -> bool:
+        """Returns whether the trial's place at its highest rung counts.
+
+        Args:
+            trial: The trial.
+            is_final: Whether it would be pruned. A pause can be undone, so it need not wait for the reference.
+        """
+        climb = self._climbs[trial.number]
+        if not climb.values or self.reference.protects(trial):
+            return False
+        if self._is_told_when:
+            return True
+        if not self.reference.knows_schedule(trial):
+            return not is_final
+        rung = max(climb.values)
+        if self._may_be_warming_up(climb.repeat, climb.reached_at[rung]):
+            return False
+        return self._trust(rung, climb.values[rung], is_final=is_final) is Trust.HOLDS
+
+    def _may_be_warming_up(self, repeat: Repeat, index: int) -> bool:
+        """Goes by the rates of the finished trials, where a trial's own cannot show it."""
+        evaluation = repeat.evaluations[index]
+        if evaluation.phase is not None:
+            return False
+        return evaluation.at.fraction <= self.reference.warmup_end or (index == 0 and self.reference.has_seen_a_warmup)
+
+    def verdicts(self) -> tuple[list[float], list[float]]:
+        """Returns the rungs whose ranks mislead, and the others, each as a share of the length."""
+        shares = {rung: share for rung, share in sorted(self._shares.items()) if self._sorted_values[rung]}
+        if self._is_told_when:
+            return [], list(shares.values())
+        misleading = [
+            rung for rung in shares if self._trust(rung, self._median(rung), is_final=False) is Trust.MISLEADS
+        ]
+        return [shares[rung] for rung in misleading], [shares[rung] for rung in shares if rung not in misleading]
+
+    def _median(self, rung: int) -> float:
+        values = self._sorted_values[rung]
+        return values[(len(values) - 1) // 2]
+
+    def _trust(self, rung: int, value: float, *, is_final: bool) -> Trust:
+        if self._evidence_version != self.reference.version:
+            self._evidence_version = self.reference.version
+            self._evidence.clear()
+        if rung not in self._evidence:
+            latest = heapq.nlargest(MAX_PASSAGES, self.reference.shapes)
+            passages = [passage for number in latest if (passage := self._passage(number, rung))]
+            self._evidence[rung] = Evidence(passages) if passages else None
+        evidence = self._evidence[rung]
+        if evidence is None:
+            return Trust.HOLDS
+        best = self._sorted_values[rung][-1]
+        return evidence.trust(best - self._median(rung), best - value, is_final=is_final)
+
+    def _passage(self, number: int, rung: int) -> Passage | None:
+        climb = self._climbs.get(number)
+        if climb is None or rung not in climb.values or climb.repeat.score is None:
+            return None
+        sign = self._state.objective.sign
+        shape = self.reference.shapes[number]
+        share = climb.repeat.evaluations[climb.reached_at[rung]].at.fraction
+        final = sign * climb.repeat.score
+        return Passage(climb.values[rung], final, shape.noise, share <= shape.flat_until, share < shape.last_jump)
 
     def is_on_a_rung(self, trial: TrialRecord) -> bool:
         """Returns whether the trial's latest evaluation reached a new rung."""
@@ -147,6 +272,10 @@ class Rungs:
             return False
         earlier = (climb for number, climb in self._climbs.items() if number < trial.number)
         return any(values.items() <= climb.values.items() for climb in earlier)
+
+    def should_prune(self, trial: TrialRecord) -> bool:
+        """Returns whether the trial has just missed the cut at a rung, and that is reason enough to end it for good."""
+        return self.is_on_a_rung(trial) and not self.makes_the_cut(trial) and self.judges(trial, is_final=True)
 
     def makes_the_cut(self, trial: TrialRecord) -> bool:
         """Applies ASHA's stopping rule. The quota is rounded up, so the first trial at a rung always continues."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
+from tuner.search.reference import Reference
 from tuner.search.schedulers.rungs import Place, Rungs
 from tuner.spec.settings import Search
 
@@ -41,18 +42,13 @@ class TradeoffRungs(Rungs):
     A trial that breaks a condition is behind all that break it by less (Deb 2000).
     """
 
-    def __init__(self, state: RunState, search: Search) -> None:
-        super().__init__(state, search)
+    def __init__(self, state: RunState, search: Search, reference: Reference) -> None:
+        super().__init__(state, search, reference)
         self._entries: dict[int, dict[int, _Entry]] = defaultdict(dict)  # by rung, and by trial
 
     def update(self, trial: TrialRecord) -> None:
         super().update(trial)
         climb = self._climbs[trial.number]
-        for rung, entries in self._entries.items():
-            if trial.number in entries and rung not in climb.values:  # it has restarted
-                wiped = entries.pop(trial.number)
-                for other in entries.values():
-                    other.meet(wiped, -1)
         for rung, value in climb.values.items():
             entries = self._entries[rung]
             if trial.number not in entries:
@@ -61,6 +57,13 @@ class TradeoffRungs(Rungs):
                     other.meet(entry, 1)
                     entry.meet(other, 1)
                 entries[trial.number] = entry
+
+    def _wipe(self, number: int) -> None:
+        super()._wipe(number)
+        for entries in self._entries.values():
+            if wiped := entries.pop(number, None):
+                for other in entries.values():
+                    other.meet(wiped, -1)
 
     def place(self, trial: TrialRecord) -> Place:
         place = super().place(trial)

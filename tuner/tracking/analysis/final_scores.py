@@ -48,16 +48,13 @@ class _Curve:
         return self.scores[max(index, 0)]
 
 
-def _curve_of(trial: TrialRecord, score: float, objective: Objective) -> _Curve:
+def _curve_of(trial: TrialRecord, score: float, objective: Objective, counter: str) -> _Curve:
     repeat = trial.repeats[0]
     positions = []
     scores = []
-    held = None
-    for evaluation in repeat.evaluations:
-        if evaluation.score is not None and objective.replaces(evaluation.score, held):
-            held = evaluation.score
+    for evaluation, held in zip(repeat.evaluations, repeat.scores_so_far, strict=True):
         if held is not None:
-            positions.append(evaluation.at.steps if trial.is_open_ended else evaluation.at.fraction)
+            positions.append(evaluation.at[counter] if trial.is_open_ended else evaluation.at.fraction)
             scores.append(objective.signed(held))
     if repeat.ended or not scores:
         positions.append(math.inf)
@@ -77,10 +74,11 @@ def _stretch(before: np.ndarray, after: np.ndarray) -> float:
 
 def final_scores(state: RunState) -> dict[int, FinalScore]:
     """Returns an estimate for each trial that has a score, by its number. One that diverged counts as the worst."""
+    counter = state.length.usual.counter if state.length.usual else "epochs"
     curves = {}
     for trial in state.trials.values():
         if trial.score is not None:
-            curves[trial.number] = _curve_of(trial, trial.score, state.objective)
+            curves[trial.number] = _curve_of(trial, trial.score, state.objective, counter)
     if not curves:
         return {}
 

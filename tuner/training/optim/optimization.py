@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import MultiStepLR, ReduceLROnPlateau, StepLR
 
 from tuner.core.progress import Progress
+from tuner.core.states import Phase
 from tuner.errors import TaskError
 from tuner.training.counters import Counters, Requests
 from tuner.training.data.batches import Batches
@@ -25,6 +28,16 @@ from tuner.training.state.registry import StateRegistry
 # Guesses at the size of the first step, for a warm-up in units that cannot be known before it.
 GUESSED_BATCHES_PER_EPOCH = 1000
 GUESSED_STEP_SECONDS = 0.01
+
+
+def _has_a_drop_ahead(scheduler: Any) -> bool:
+    """Returns whether one of torch's schedulers says so. What the others do shows only in the rates that they set."""
+    if isinstance(scheduler, MultiStepLR):
+        return any(milestone >= scheduler.last_epoch for milestone in scheduler.milestones)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        groups = zip(scheduler.optimizer.param_groups, scheduler.min_lrs, strict=False)
+        return any(group["lr"] - max(group["lr"] * scheduler.factor, least) > scheduler.eps for group, least in groups)
+    return isinstance(scheduler, StepLR)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +92,21 @@ class Optimization:
         """Has the schedules from the config set the learning rates for the current position."""
         for schedule in self._schedules():
             schedule.step()
+
+    def rate(self) -> float | None:
+        """Returns the highest learning rate, or None if no optimizer has one."""
+        rates = [group.get("lr") for optimizer in self.registry.optimizers for group in optimizer.param_groups]
+        finite = [float(rate) for rate in rates if rate is not None and math.isfinite(rate)]
+        return max(finite, default=None)
+
+    def phase(self) -> Phase | None:
+        """Returns where the schedules stand, or None if the task does not say."""
+        declared = {schedule.phase() for schedule in self._schedules()}
+        if Phase.WARMUP in declared:
+            return Phase.WARMUP
+        if Phase.CHANGING in declared or any(map(_has_a_drop_ahead, self.registry.schedulers)):
+            return Phase.CHANGING
+        return Phase.SETTLED if declared and not self.registry.schedulers else None
 
     def _schedules(self) -> list[Schedule]:
         return [each for each in self.registry.registered if isinstance(each, Schedule)]

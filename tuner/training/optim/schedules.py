@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from torch.optim import Optimizer
 
 from tuner.core.progress import START, Progress
+from tuner.core.states import Phase
 from tuner.spec.amounts import ROUNDING
 from tuner.spec.settings import Block, Delay, Span
 from tuner.training.counters import progress_from_dict, progress_to_dict
@@ -79,6 +80,22 @@ class Schedule:
         for optimizer, rates in zip(self._optimizers, self._first_rates, strict=True):
             for group, rate in zip(optimizer.param_groups, rates, strict=False):
                 group["lr"] = rate * factor
+
+    def phase(self) -> Phase:
+        """Returns where the schedule stands. A warm-up includes its own end, as nothing has had the full rate yet."""
+        block = self.block
+        at = self._position()
+        if block.warmup and block.warmup.share(at) <= 1 + ROUNDING:
+            return Phase.WARMUP
+        if block.kind == "multistep":
+            ahead = [each for each in block.milestones or () if each.share(at) <= 1 + ROUNDING]
+            # A milestone that training will not reach changes nothing.
+            is_settled = all(each.share(at) <= at.fraction + ROUNDING for each in ahead)
+        elif block.kind == "exponential":
+            is_settled = block.gamma == 1 or self._factor(at) <= block.floor
+        else:
+            is_settled = block.kind == "constant" or block.floor == 1
+        return Phase.SETTLED if is_settled else Phase.CHANGING
 
     def _factor(self, at: Progress) -> float:
         block = self.block

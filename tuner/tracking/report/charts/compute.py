@@ -40,7 +40,7 @@ def _score_known_at(state: RunState, moment: _Moment) -> float | None:
     trial = moment.trial
     if trial.state.has_crashed or state.unmet(trial):
         return None
-    if len(trial.repeats) == 1 and state.objective.use == "best":
+    if len(trial.repeats) == 1 and state.objective.use == "best" and not state.returns_other_scores:
         return moment.evaluation.score
     evaluations = trial.repeats[-1].evaluations
     if trial.has_every_repeat and evaluations and moment.evaluation is evaluations[-1]:
