@@ -121,13 +121,13 @@ def repeat_command(run: Run, trial: TrialRecord) -> list[str] | None:
     if Path(arguments[0]).name == "env" and not "".join(arguments[1:2]).startswith("-"):
         del arguments[0]
 
-    if "PYTHONHASHSEED" not in driver.settings["environment"]["variables"]:
+    declared = driver.settings["environment"]["variables"]
+    if "PYTHONHASHSEED" not in declared:
         variables["PYTHONHASHSEED"] = "0"
     if (wandb_file := folder / INPUTS_FOLDER / WANDB_FILE).exists():  # it is kept only if the script started W&B
-        from tuner.runners.command.wandb_agent import agent_variables  # here, since it imports the search
+        from tuner.runners.command.wandb_agent import repeat_variables  # here, since it imports the search
 
-        agent = agent_variables("", {})
-        variables |= {name: value for name, value in agent.items() if name.startswith("WANDB_") and value}
+        variables |= repeat_variables(trial.number, declared)
         variables["WANDB_SWEEP_PARAM_PATH"] = str(wandb_file)
     assignments = [f"{name}={value}" for name, value in variables.items()]
     return ["env", "-C", _project_folder(run, driver), *assignments, *arguments]

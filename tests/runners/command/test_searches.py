@@ -232,8 +232,8 @@ def test_a_wandb_sweep_runs_as_it_is(project):
     project.file.write_text(as_yaml(sweep | {"command": ["${env}", "python", "${program}"]}))
     assert [trial["scores"] for trial in project.inline().status()["trials"]] == [[pytest.approx(130.00001)], [132]]
     command = project.json("best", project.run)["command"]
-    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    assert "score 130.00001" in project.call(*command, env=offline).stdout
+    assert "WANDB_MODE=offline" in command
+    assert "score 130.00001" in project.call(*command).stdout
     assert "lr=1e-05 adam.eps=10 a.b=20\n" in project.call("tuner", "status", project.run).stdout
 
 
