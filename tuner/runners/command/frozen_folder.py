@@ -24,6 +24,7 @@ from tuner.runners.code import TaskCode
 from tuner.spec.scripts import entry_file, python_sources
 
 IMAGE = "image"
+PROJECT_LINK = "project"  # to the folder that the image stands for; it is made last, so its time is that of the freeze
 SCRATCH_PREFIX = "tuner-folders-"
 _PATH_ABOVE = re.compile(r"(?<![\w./])(?:\./)?((?:\.\./)+[\w.-]*\w)")
 _JOINED_ABOVE = re.compile(r"""(?:["']\.\.["']\)?|\.parent\.parent) *[,/] *["']([\w.-]*\w)""")  # join("..", "out")
@@ -48,7 +49,7 @@ def inside(image: Path, path: Path) -> Path:
     return image / path.relative_to(path.anchor)
 
 
-def project_of(code: TaskCode) -> Path:
+def _project_of(code: TaskCode) -> Path:
     """Returns the user's own folder where this machine has it, and otherwise the run's copy of it."""
     if code.home and code.home.is_dir():
         return code.home.resolve()
@@ -204,7 +205,7 @@ def _make_programs_executable(files: list[Path]) -> None:
 def freeze(code: TaskCode, scratch: Path) -> None:
     """Writes the image of a command's folder into `scratch`. The run's copy of the code wins over the user's files."""
     image = scratch.resolve() / IMAGE
-    project = project_of(code)
+    project = _project_of(code)
     recorded = [code.root / name for name in code.files]
     _make_programs_executable(recorded)
     places = {file: project / file.relative_to(code.root) for file in recorded}
@@ -220,3 +221,4 @@ def freeze(code: TaskCode, scratch: Path) -> None:
         freezer.link_the_rest(folder)
     for file, place in places.items():
         _restore_recorded(file, inside(image, place))
+    (scratch / PROJECT_LINK).symlink_to(project)

@@ -20,7 +20,7 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.command.execution import Launch
 from tuner.runners.command.files import TrialFolders, trial_folders
 from tuner.runners.command.follower import run_command
-from tuner.runners.command.frozen_folder import IMAGE, freeze, new_scratch, project_of
+from tuner.runners.command.frozen_folder import IMAGE, freeze, new_scratch
 from tuner.runners.command.wandb_agent import wandb_agent
 from tuner.runners.command.working_folder import WorkingFolder
 from tuner.search.attempts import Attempt
@@ -67,10 +67,10 @@ class CommandRunner:
         self._context = context
         self._driver = context.code.driver
         self._passing = Passing.of(self._driver)
-        self._project = project_of(context.code)
         self._editable_folders = _editable_folders()
         scratch = self._driver.scratch
-        if not scratch or not os.access(Path(scratch, IMAGE), os.W_OK):  # the driver is on another machine, or is gone
+        is_in_search = context.store is context.code.store  # and not under `tuner train`
+        if not (is_in_search and scratch and os.access(Path(scratch, IMAGE), os.W_OK)):  # as on another machine
             self._own_scratch = new_scratch()
             scratch = self._own_scratch.name
             freeze(context.code, Path(scratch))
@@ -104,7 +104,7 @@ class CommandRunner:
             shutil.rmtree(root.rename(tempfile.mkdtemp(dir=self._scratch)), ignore_errors=True)
         root.mkdir()
         try:
-            working = WorkingFolder(self._scratch, self._project, root)
+            working = WorkingFolder(self._scratch, root)
             working.restore(folders.written)
             try:
                 with working.protecting_linked_files():

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from tuner.runners.command.copy_on_write import copied_on_write
-from tuner.runners.command.frozen_folder import IMAGE, inside, is_managed
+from tuner.runners.command.frozen_folder import IMAGE, PROJECT_LINK, inside, is_managed
 
 ABOVE = "_parent"  # stands for `..` among the files that are kept
 MAX_WATCHED = 200_000  # entries behind each link, nearest first, which take a second or two to look at
@@ -71,20 +71,19 @@ class WorkingFolder:
 
     Args:
         scratch: The folder that holds the image.
-        project: The user's folder, which the image stands for.
         root: Where the copy goes.
 
     Attributes:
         path: The project's place in the copy, which is the command's working directory.
     """
 
-    def __init__(self, scratch: Path, project: Path, root: Path) -> None:
+    def __init__(self, scratch: Path, root: Path) -> None:
         self._root = root
-        self._project = project
-        self._frozen_at = (scratch / IMAGE).stat().st_ctime_ns
+        self._project = (scratch / PROJECT_LINK).readlink()
+        self._frozen_at = (scratch / PROJECT_LINK).lstat().st_ctime_ns
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._shared: dict[str, Path] = {}  # where each link leads that leaves the copy
-        self.path = inside(root, project)
+        self.path = inside(root, self._project)
         self._copy(scratch / IMAGE)
 
     def _copy(self, image: Path) -> None:
