@@ -167,3 +167,13 @@ def test_a_search_file_in_a_subfolder_runs_where_its_script_is(project, monkeypa
     project.file = project.folder / "configs/search.yaml"
     monkeypatch.chdir(project.folder)
     assert load(project, f"{command} ${{args}}").task.root == project.folder
+
+
+def test_a_sweep_of_an_installed_program_runs_where_its_paths_are(project, monkeypatch):
+    sweep = {"method": "grid", "metric": {"name": "loss"}, "parameters": {"lr": {"value": 1}}}
+    for name in ("sweeps", "conf"):
+        (project.folder / name).mkdir()
+    file = project.folder / "sweeps/sweep.yaml"
+    file.write_text(as_yaml(sweep | {"command": ["app", "--config-dir=conf", "${args}"]}))
+    monkeypatch.chdir(project.folder)
+    assert load_search(file).task.root == project.folder

@@ -28,9 +28,8 @@ from tuner.record.snapshot import PACKAGES, PROJECT, Snapshot
 from tuner.record.uris import is_uri, without_secrets
 from tuner.record.values import encode
 from tuner.record.wording import printable
-from tuner.spec.command import Command
+from tuner.spec.command import FROM_SWEEP, Command
 from tuner.spec.search_file import JOB_STORAGE, SearchFile
-from tuner.spec.unpassed import FROM_SWEEP
 from tuner.spec.writer import as_yaml
 
 logger = logging.getLogger(__name__)

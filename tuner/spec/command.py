@@ -22,6 +22,7 @@ from tuner.spec.references import MAX_SUGGESTED_PATHS, MISSING, look_up
 from tuner.spec.scripts import entry_file, script_of
 
 KEY = ("command",)
+FROM_SWEEP = "x-from-wandb"  # the key that marks a search file as the translation of a sweep file
 EXAMPLE = "`command: python train.py ${args}`"
 _SHELL_OPERATOR = re.compile(r"\|\|?|\|&|&&?|;|<|[12&]?>[>&]?\S*")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -96,6 +97,12 @@ def parse_words(written: Any) -> list[str]:
     return words
 
 
+def _names_a_path(words: list[str], folder: Path) -> bool:
+    """Returns whether any argument is the relative path of something in a folder, as in `--config-dir=conf`."""
+    values = [word.rpartition("=")[2] for word in words[1:]]
+    return any(value.strip("./") and not os.path.isabs(value) and os.path.exists(folder / value) for value in values)
+
+
 def parse_command(document: Document, folder: Path, *, open_it: bool) -> Command | None:
     """Returns the command of a search file, or None if it cannot be parsed.
 
@@ -115,8 +122,11 @@ def parse_command(document: Document, folder: Path, *, open_it: bool) -> Command
     root = Path(os.path.abspath(folder))
     entry = entry_file(words, root)
     # W&B's users keep sweep files in a subfolder, and name the script from where they start the agent.
-    if entry is None and (entry := entry_file(words, Path.cwd())):
-        root = Path.cwd()
+    if entry is None:
+        entry = entry_file(words, Path.cwd())
+        has_paths_here = _names_a_path(words, Path.cwd()) and not _names_a_path(words, root)
+        if entry or (document.data.get(FROM_SWEEP) and has_paths_here):
+            root = Path.cwd()
     script = script_of(words)
     if open_it and script and not os.path.isfile(root / script):
         fix = missing_file_fix(resolve_path(folder, script))

@@ -18,7 +18,7 @@ from tuner.errors import Fault, InputError, Place, suggest
 from tuner.record.uris import is_uri, joined, text_without_secrets, without_secrets
 from tuner.record.wording import printable
 from tuner.spec.bases import read_base
-from tuner.spec.command import Command, check_macros, parse_command
+from tuner.spec.command import FROM_SWEEP, Command, check_macros, parse_command
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.constraints import Constraint
 from tuner.spec.document import Document
@@ -36,7 +36,7 @@ from tuner.spec.settings import LIMITS, Settings, validated
 from tuner.spec.space import Space, parse_space
 from tuner.spec.sweeps.translation import as_search_file, is_sweep
 from tuner.spec.task_source import TaskSource, name_of, parse_task
-from tuner.spec.unpassed import FROM_SWEEP, with_passing
+from tuner.spec.unpassed import with_passing
 
 logger = logging.getLogger(__name__)
 

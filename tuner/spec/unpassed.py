@@ -12,7 +12,7 @@ from typing import Any
 from tuner.errors import InputError, TunerError
 from tuner.record.snapshot import is_code, take_snapshot
 from tuner.record.values import KeyPath, dotted, walk
-from tuner.spec.command import KEY, Command
+from tuner.spec.command import FROM_SWEEP, KEY, Command
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.distributions import Choice
 from tuner.spec.document import Document
@@ -24,7 +24,6 @@ from tuner.spec.references import LOOP_ROOT, look_up, referenced_names
 from tuner.spec.script_parser import observe_parser
 from tuner.spec.scripts import python_sources
 
-FROM_SWEEP = "x-from-wandb"  # the key that marks a search file as the translation of a sweep file
 MAX_NAMED = 10
 
 
