@@ -66,7 +66,7 @@ def snapshot_of(spec: SearchFile) -> Snapshot:
 def source_digest(spec: SearchFile, snapshot: Snapshot) -> str:
     """Returns a digest that changes when the task's code is edited."""
     if isinstance(spec.task, Command):
-        return snapshot.source_digest(spec.task.words, spec.task.file)
+        return snapshot.source_digest(spec.task.words, spec.task.entry)
     if spec.task_object is None:
         return snapshot.source_digest()
     return in_memory.source_digest(spec.task_object)

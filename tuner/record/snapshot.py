@@ -100,6 +100,8 @@ class Snapshot:
                 is_source = file == script or _shapes_a_command(Path(name.partition("/")[2]), file, command)
             if is_source:
                 digest.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
+        if script and script not in self.files.values():  # it lies outside the project, or is a large program
+            digest.update(hashlib.sha256(script.read_bytes()).digest())
         return digest.hexdigest()[:16]
 
 

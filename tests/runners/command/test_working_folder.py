@@ -52,7 +52,7 @@ def test_what_a_trial_writes_is_its_own_and_is_exported(project):
     mine = {"best": "mine", "out/log": "mine", "gone": "mine", "../results/all": "mine"}
     write(project, mine)
     (project.folder / "latest").symlink_to(project.folder / "out")
-    script = "test ! -e runs/new; touch runs/new; rm gone; echo $1 > best; echo $1 >> latest/log"
+    script = "test -z $(ls runs); touch runs/new; rm gone; echo $1 > best; echo $1 >> latest/log"
     run = search(project, f"{script}; echo $1 > ../results/all; ln -s $PWD/best last; echo loss=$1")
     assert scores(run) == [2, 1]
     assert {name: (project.folder / name).read_text() for name in mine} == mine
@@ -110,6 +110,15 @@ def test_an_edit_during_a_search_does_not_reach_later_trials(project, monkeypatc
     project.write(SEARCH, command=["python", str(project.folder / "train.py"), "${x}"])
     edits = {"train.py": "print('loss: 0')", "src/scale.py": "SCALE = 10", ".offset": "5"}
     assert scores(project.inline(spy=lambda _: write(project, edits))) == [2, 1]
+
+
+def test_a_script_above_the_search_file_is_frozen_with_its_modules_and_watched(project, capsys):
+    write(project, {"../train.py": "import model; print('loss:', model.SIZE)", "../model.py": "SIZE = 1"})
+    project.write(SEARCH, command="python ../train.py ${x}")
+    edits = {"../model.py": "SIZE = 22", "../train.py": ""}
+    assert scores(project.inline(spy=lambda _: write(project, edits))) == [1, 1]
+    project.inline()
+    assert "code has changed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("action", ["echo > $data/new", "echo >> $data/0", "rm $data/0"])

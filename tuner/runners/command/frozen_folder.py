@@ -20,6 +20,7 @@ from pathlib import Path
 
 from tuner.record.run import MARKER
 from tuner.record.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
+from tuner.record.storage import LocalStore
 from tuner.runners.code import TaskCode
 from tuner.spec.scripts import entry_file, python_sources
 
@@ -173,7 +174,7 @@ def _share_of_the_limits(entries: list[_Entry]) -> float:
     return max(len(entries) / MAX_FILES, _total_bytes(entries) / MAX_TOTAL_BYTES)
 
 
-def _named_neighbours(code: TaskCode, project: Path, files: list[Path]) -> list[Path]:
+def _named_neighbours(code: TaskCode, project: Path, files: list[Path]) -> set[Path]:
     """Returns what the command, the config or the code names outside the project, as in `../results/best.pt`."""
     texts = [*code.command]
     if code.driver:
@@ -182,7 +183,7 @@ def _named_neighbours(code: TaskCode, project: Path, files: list[Path]) -> list[
     names = {name for text in texts for name in _PATH_ABOVE.findall(text)}
     names |= {f"../{name}" for text in texts for name in _JOINED_ABOVE.findall(text)}
     paths = {Path(os.path.normpath(project / name)) for name in names}
-    return sorted(path for path in paths if os.path.lexists(path) and not project.is_relative_to(path))
+    return {path for path in paths if os.path.lexists(path) and not project.is_relative_to(path)}
 
 
 def _restore_recorded(file: Path, place: Path) -> None:
@@ -194,6 +195,12 @@ def _restore_recorded(file: Path, place: Path) -> None:
     place.parent.mkdir(parents=True, exist_ok=True)
     place.unlink(missing_ok=True)
     shutil.copy(file, place)
+
+
+def _hide(run: Path) -> None:
+    """Takes the link to the run itself out, or a script that looks for a checkpoint would find another trial's."""
+    if run.parent.resolve() == run.parent and run.is_symlink():
+        run.unlink()
 
 
 def _make_programs_executable(files: list[Path]) -> None:
@@ -209,16 +216,22 @@ def freeze(code: TaskCode, scratch: Path) -> None:
     recorded = [code.root / name for name in code.files]
     _make_programs_executable(recorded)
     places = {file: project / file.relative_to(code.root) for file in recorded}
-    entry = entry_file(code.command, code.root)
-    sources = [entry, *python_sources(entry, code.root)] if entry else []
-    code_folders = {folder for source in sources for folder in places.get(source, source).parents}
+    entry = entry_file(code.command, project)
+    sources = [entry, *python_sources(entry, project)] if entry else []
+    code_folders = {folder for source in sources for folder in source.parents}
+    neighbours = _named_neighbours(code, project, [*recorded, *sources])
+    if str(entry) not in code.command:  # `python ../train.py`, with the modules beside it
+        around = {path for source in sources for path in (source, *source.parents) if path.parent in project.parents}
+        neighbours |= {path for path in around if not project.is_relative_to(path)}
     inside(image, project).mkdir(parents=True)
 
     freezer = _Freezer(image, project, code_folders)
     freezer.add(_children(project))
-    freezer.add(_named_neighbours(code, project, recorded or sources))
+    freezer.add(sorted(neighbours))
     for folder in project.parents:
         freezer.link_the_rest(folder)
     for file, place in places.items():
         _restore_recorded(file, inside(image, place))
+    if isinstance(code.store, LocalStore):
+        _hide(inside(image, code.store.root.resolve()))
     (scratch / PROJECT_LINK).symlink_to(project)
