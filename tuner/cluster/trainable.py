@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -39,9 +40,17 @@ class TaskTrainable(tune.Trainable):
             state = "diverged"
         elif trainer.is_finished:
             state = "completed"
-        elif self.plateau and self.plateau.ends_trial(result[self.task.objective.metric], trainer.progress):
+        elif self._has_plateaued(result[self.task.objective.metric]):
             state = "plateaued"
         return {"state": state, "device": str(trainer.device), **result, "done": state != "running"}
+
+    def _has_plateaued(self, score: float) -> bool:
+        trainer = self.trial.trainer
+        if self.plateau is None or not math.isfinite(score):
+            return False
+        # There is no reference trial here to show what a schedule does, so the default waits unless the task says.
+        is_held = self.task.has_default_plateau and trainer.parts.optimization.may_change_the_rate()
+        return self.plateau.ends_trial(score, trainer.progress, is_held=is_held)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """Saves all that training needs to continue, and the plateau rule's average."""

@@ -47,8 +47,8 @@ class PlateauDetector:
         self.lowest = math.inf
         self.highest = -math.inf
 
-    def ends_trial(self, score: float, at: Progress) -> bool:
-        """Takes the next evaluation, and returns whether the trial has plateaued."""
+    def ends_trial(self, score: float, at: Progress, *, is_held: bool = False) -> bool:
+        """Takes the next evaluation, and returns whether the trial has plateaued. One that `is_held` is not flat."""
         self.evaluations += 1
         self.lowest = min(self.lowest, score)
         self.highest = max(self.highest, score)
@@ -56,7 +56,7 @@ class PlateauDetector:
             self.ewma = score
             self.previous = score
             return False
-        if self._has_grace(at) or not self._is_flat(score, at):
+        if is_held or self._has_grace(at) or not self._is_flat(score, at):
             self.flat_in_a_row = 0
         else:
             self.flat_in_a_row += 1

@@ -14,6 +14,7 @@ from typing import Any
 from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.record.snapshot import PACKAGES, PROJECT, take_snapshot
 from tuner.runners.code import TaskCode
+from tuner.search.plateau import has_default_plateau
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings import Objective, Plateau
 from tuner.spec.task_source import TaskSource
@@ -28,6 +29,7 @@ class PortableTask:
     loop: dict[str, Any]  # as written
     objective: Objective
     plateau: Plateau | None
+    has_default_plateau: bool
     seed: int  # the search's
     code: TaskCode
     definition: Any  # the class itself, if the search was given that
@@ -49,6 +51,7 @@ class PortableTask:
             loop=spec.configs.loop,
             objective=spec.settings.objective,
             plateau=spec.settings.plateau,
+            has_default_plateau=has_default_plateau(spec),
             seed=spec.settings.search.seed,
             code=TaskCode(str(task), task.root, spec.folder, tuple(package.parent for package in spec.packages)),
             definition=spec.task_object,

@@ -108,6 +108,11 @@ class Optimization:
             return Phase.CHANGING
         return Phase.SETTLED if declared and not self.registry.schedulers else None
 
+    def may_change_the_rate(self) -> bool:
+        """Returns whether the task has a schedule that is not known to be over."""
+        has_schedule = bool(self.registry.schedulers) or any(self.stepper.by_cadence.values())
+        return has_schedule and self.phase() is not Phase.SETTLED
+
     def _schedules(self) -> list[Schedule]:
         return [each for each in self.registry.registered if isinstance(each, Schedule)]
 
