@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from tuner.core.files import MediaFile
@@ -149,12 +149,18 @@ class Journal:
                     return
                 self._finals.add(key)
             case events.Measured():
-                entry = Entry(event, event.at, trial.repeats[event.repeat].score)
+                entry = Entry(event, self._plotted(event.at), trial.repeats[event.repeat].score)
             case events.StateChanged():
-                entry = Entry(event, event.at or START, trial.score)
+                entry = Entry(event, self._plotted(event.at or START), trial.score)
             case _:
                 entry = Entry(event)
         self.events[trial.number].append(entry)
+
+    def _plotted(self, at: Progress) -> Progress:
+        """Trackers need steps that are whole and rise, which a function's or a command's own need not be."""
+        if self.state.drivers and self.state.drivers[-1].has_own_loop:
+            return replace(at, steps=at.epochs)
+        return at
 
     def _add_log(self, event: events.Logged) -> None:
         key = (event.trial, self._series(event))
