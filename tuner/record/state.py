@@ -52,6 +52,7 @@ class RunState(Standings):
         self.base: dict[str, Any] = {}
         self.series: Series | None = None  # that gives a command's scores, once it is settled
         self.length = LengthEstimate()  # of a function or a command
+        self.first_share: float | None = None  # of the length, at the run's first evaluation after some training
         self.rungs: events.RungsChanged | None = None  # the latest
         self.unknown_kinds: Counter[str] = Counter()  # events that this release cannot read
         self.released: list[KeptFile] = []  # files that the record has let go of, for the recorder to delete
@@ -240,6 +241,8 @@ class RunState(Standings):
         self._advance(repeat, event.at)
         if not event.at.steps and not event.at.is_complete and repeat.untrained == len(repeat.evaluations):
             repeat.untrained += 1
+        if self.first_share is None and event.at.steps and event.at.fraction:
+            self.first_share = event.at.fraction
         repeat.evaluations.append(event)
         repeat.latest |= event.metrics or {}
         repeat.final = None

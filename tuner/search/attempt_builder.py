@@ -9,6 +9,7 @@ from tuner.record.trials import TrialRecord
 from tuner.search.attempts import Attempt, RecordedScore
 from tuner.search.plateau import has_default_plateau
 from tuner.search.safety_net import SafetyNet
+from tuner.search.schedulers.rungs import first_share_for
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings import SCORING_KEYS, Loop
 
@@ -65,7 +66,7 @@ class AttemptBuilder:
             kind=kind,
             repeat=index,
             restarts=trial.times_wiped(index),
-            recorded=tuple(RecordedScore(each.score, each.at) for each in repeat.evaluations),
+            recorded=tuple(RecordedScore(each.score, each.at, each.is_returned) for each in repeat.evaluations),
             has_before=repeat.before is not None,
             score=repeat.scored.score if repeat.scored else None,
             scored_at=repeat.scored.at if repeat.scored else None,
@@ -77,6 +78,7 @@ class AttemptBuilder:
             series=self._state.series,
             seconds_left=self._seconds_left(trial, kind),
             length=self._state.length.usual,
+            first_share=first_share_for(self._state, trial),
             expected_reports=self._state.length.reports,
             has_default_plateau=has_default_plateau(self._spec),
             delay=delay,

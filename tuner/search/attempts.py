@@ -19,6 +19,7 @@ class RecordedScore(NamedTuple):
 
     score: float | None
     at: Progress
+    is_returned: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Attempt:
     series: Series | None = None  # that gives the run its scores, once that is settled
     seconds_left: float | None = None  # of `search.trial_timeout`
     length: Length | None = None  # of a function's or a command's training, as those that have ended show it
+    first_share: float | None = None  # of the length, from which rungs count if trials report at their own points
     expected_reports: int | None = None  # in a whole training, for the plateau rule of a file that sets one
     has_default_plateau: bool = False  # the file has no `plateau` key, so a flat score ends nothing by itself
     delay: float = 0.0  # seconds to wait first, so that a transient fault can pass

@@ -67,6 +67,26 @@ def jumps(curve: Sequence[float]) -> list[int]:
     return [min((block + 1) * size, len(curve)) - 1 for block in blocks]
 
 
+def projected(curve: Sequence[float], share: float) -> float:
+    """Returns where a curve that is at this share of its length would end, if its gains went on shrinking as they do.
+
+    Gains that fall geometrically are the usual model of convergence (Aitken's method). Those within noise do not count.
+    """
+    stride = len(curve) // 3
+    if not stride:
+        return curve[-1]
+    noise = 2 * noise_of(curve)
+    earlier = curve[-1 - stride] - curve[-1 - 2 * stride]
+    latest = curve[-1] - curve[-1 - stride] - noise
+    if latest <= 0:
+        return curve[-1]
+    strides_left = len(curve) * (1 / share - 1) / stride
+    if latest >= earlier:
+        return curve[-1] + latest * strides_left
+    ratio = latest / earlier
+    return float(curve[-1] + latest * ratio * (1 - ratio**strides_left) / (1 - ratio))
+
+
 @dataclass(frozen=True, slots=True)
 class Shape:
     """What one training shows. Each position is a share of the length, and 0 where there is no such thing."""

@@ -65,7 +65,7 @@ class Reporter:
         self._rung = 0
         self._running = RunningScore()
         for recorded in attempt.recorded:
-            self._running.add(self._objective, recorded.score)
+            self._running.add(self._objective, recorded.score, is_returned=recorded.is_returned)
         self._curve: list[float] = []  # the finite scores, signed so that higher is better
         self._trained = 0  # the evaluations, less those that came first at step 0
         self._flat_at = 0  # the evaluation at which a flat curve was last looked at
@@ -87,7 +87,7 @@ class Reporter:
 
     def skip_to(self, evaluations: int) -> None:
         """Catches up with a checkpoint that was saved after this many evaluations."""
-        for score, at in self._attempt.recorded[:evaluations]:
+        for score, at, _ in self._attempt.recorded[:evaluations]:
             self._count(at)
             if score is not None:
                 self._is_flat(score, at)
@@ -122,9 +122,9 @@ class Reporter:
             The decision that ends the attempt, or None if it continues or has reached its length.
         """
         metric = self._objective.metric
-        if self.is_replaying and not is_returned:  # the recorded score stands, since the recorded weights belong to it
-            recorded = self._attempt.recorded[self.evaluations].score
-            score = math.nan if recorded is None else recorded
+        recorded = self._attempt.recorded[self.evaluations] if self.is_replaying else None
+        if recorded and recorded.is_returned == is_returned:  # that score stands, since the weights belong to it
+            score = math.nan if recorded.score is None else recorded.score
         elif metric in metrics:
             score = metrics[metric]
             fields = {"files": dict(files or {}), "is_returned": is_returned, "rate": rate, "phase": phase}
@@ -248,7 +248,7 @@ class Reporter:
         return self._has_no_known_end(at) and has_stalled(self._curve)
 
     def _reaches_new_rung(self, at: Progress) -> bool:
-        rung = rungs_passed(self._search, self._trained, at, self._attempt.length, self._objective.window)
+        rung = rungs_passed(self._search, self._trained, at, self._attempt.first_share, self._objective.window)
         is_new = rung > self._rung
         self._rung = max(rung, self._rung)
         return is_new

@@ -112,12 +112,15 @@ class PromotionAsha:
         return self._limits.is_endgame(self._leader(), self._retention.slots)
 
     def surplus(self, at_rungs: Collection[TrialRecord]) -> list[TrialRecord]:
-        room = self._room_for_pauses()
-        if not self._rungs.reference.shapes:  # the reference may yet show that they were paused inside a warm-up
-            room = min(len(at_rungs), self._retention.room_for_pauses())
-        room = int(max(0, room))
+        room = int(max(0, self._room_for_pauses()))
         if len(at_rungs) <= room:
             return []
+        if len(at_rungs) <= self._retention.room_for_pauses():  # the disk can hold those that have not lost yet
+            if not self._rungs.reference.shapes:
+                return []
+            at_rungs = [trial for trial in at_rungs if self._rungs.judges(trial, is_final=False)]
+        else:
+            room = int(max(0, self._retention.room_for_pauses()))
         leader = self._leader()
         return [trial for trial in self._leader_first(at_rungs)[room:] if trial is not leader]
 
@@ -135,7 +138,8 @@ class PromotionAsha:
 
     def _is_promotable(self, trial: TrialRecord, *, is_closing: bool = False) -> bool:
         """`is_closing` means that no more trials will start, so there is no better rival to wait for."""
-        if not self._rungs.judges(trial, is_final=False):
+        # One that is passed over now will be pruned, unless it is still waiting for the reference.
+        if not self._rungs.judges(trial, is_final=is_closing and self._rungs.reference.knows_schedule(trial)):
             return True
         if self._has_head_start and self._has_head_start(trial):
             return True

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 from tuner.core.progress import Progress
 from tuner.core.states import Phase
-from tuner.record.lengths import Length
 from tuner.record.state import RunState
 from tuner.record.trials import Repeat, TrialRecord
+from tuner.search.curves import projected
 from tuner.search.history import MAX_RUNG_PROGRESS, MIN_RUNG_PROGRESS
 from tuner.search.reference import Reference
-from tuner.search.schedulers.trust import Evidence, Passage, Trust
-from tuner.spec.amounts import ROUNDING
+from tuner.search.schedulers.trust import Evidence, Passage
+from tuner.spec.amounts import ROUNDING, parse_amount
 from tuner.spec.settings import Search
 
 MAX_FIRST_RUNG_PROGRESS = 1 / 5  # of the length
@@ -31,30 +31,41 @@ def _earliest_rung(search: Search) -> float:
     return MIN_RUNG_PROGRESS
 
 
-def _multiple_of_first(search: Search, evaluations: int, at: Progress, length: Length | None) -> float:
+def first_share_for(state: RunState, trial: TrialRecord) -> float | None:
+    """Returns the share of the length from which rungs count, where trials may be evaluated at different points.
+
+    It is None where they are not, or where it is not known yet.
+    """
+    if trial.is_open_ended:
+        return state.length.usual.first_share if state.length.usual else None
+    length, every = (parse_amount(trial.origin.loop[key]) for key in ("length", "evaluate_every"))
+    return None if length.unit == every.unit else state.first_share
+
+
+def _multiple_of_first(search: Search, evaluations: int, at: Progress, first_share: float | None) -> float:
     """Returns how many times as far as the first rung a trial has come."""
     assert search.halving
     if search.halving.first:
         return search.halving.first.share(at)
-    if at.is_open_ended:  # trials may report at different steps, so their counts of evaluations say nothing
-        return at.fraction / max(_earliest_rung(search), length.first_share) if length else 0
-    return min(evaluations, at.fraction / _earliest_rung(search))
+    if first_share is None:
+        return min(evaluations, at.fraction / _earliest_rung(search))
+    return at.fraction / max(first_share, _earliest_rung(search))
 
 
-def rungs_passed(search: Search, evaluations: int, at: Progress, length: Length | None, window: int) -> int:
+def rungs_passed(search: Search, evaluations: int, at: Progress, first_share: float | None, window: int) -> int:
     """Returns how many rungs a trial has reached, or zero near the end of training, where there are no more.
 
     Args:
         search: The `search` block.
         evaluations: How many the trial has had since it began to train.
         at: Where it is.
-        length: The length that finished trainings show, for a trial without `loop.length`.
+        first_share: What `first_share_for` gives.
         window: The number of evaluations that a score is the mean of. No trial is judged on fewer.
     """
     halving = search.halving
     if not halving or evaluations < window or at.fraction > MAX_RUNG_PROGRESS:
         return 0
-    multiple = _multiple_of_first(search, evaluations, at, length)
+    multiple = _multiple_of_first(search, evaluations, at, first_share)
     if halving.last:
         multiple /= max(1, halving.last.share(at))
     if multiple < 1 - ROUNDING:
@@ -117,8 +128,9 @@ class Rungs:
             climb = self._climbs[trial.number] = _Climb(repeat)
         if not climb.evaluations_read:
             climb.rate = trial.first_rate
+        first_share = first_share_for(self._state, trial)
         while climb.evaluations_read < len(repeat.evaluations):
-            self._read_next(climb)
+            self._read_next(climb, first_share)
 
     def _wipe(self, number: int) -> None:
         if wiped := self._climbs.pop(number, None):
@@ -126,7 +138,7 @@ class Rungs:
                 self._sorted_values[rung].remove(value)
             self._evidence.clear()
 
-    def _read_next(self, climb: _Climb) -> None:
+    def _read_next(self, climb: _Climb, first_share: float | None) -> None:
         index = climb.evaluations_read
         evaluation = climb.repeat.evaluations[index]
         climb.evaluations_read += 1
@@ -137,13 +149,17 @@ class Rungs:
         at = evaluation.at
         length = self._state.length
         trained = max(0, index + 1 - climb.repeat.untrained)
-        rung = rungs_passed(self._search, trained, at, length.usual, self._state.objective.window)
+        rung = rungs_passed(self._search, trained, at, first_share, self._state.objective.window)
         if rung <= climb.highest_rung:
             return
         climb.highest_rung = rung
         if not self._is_told_when and (is_warming_up or (at.is_open_ended and not length.can_place(index, at))):
             return
-        value = self._value_at_rung(climb.repeat, index, rung)
+        value = climb.repeat.scores_so_far[index]
+        if first_share is not None:
+            value = self._value_at_rung(climb.repeat, index, rung, first_share)
+        if value is None:
+            return
         climb.values[rung] = self._state.objective.sign * value
         climb.reached_at[rung] = index
         climb.is_on_a_rung = True
@@ -160,19 +176,18 @@ class Rungs:
         climb.has_rate_fallen |= rate < before
         return rate > before and not climb.has_rate_fallen
 
-    def _value_at_rung(self, repeat: Repeat, index: int, rung: int) -> float:
-        """Returns the score so far. Where trials report at their own steps, it is interpolated back to the rung."""
+    def _value_at_rung(self, repeat: Repeat, index: int, rung: int, first_share: float) -> float | None:
+        """Returns the score at the rung itself, which lies between two evaluations, or None if that is unknown."""
+
+        def multiple(index: int) -> float:
+            return _multiple_of_first(self._search, index + 1, repeat.evaluations[index].at, first_share)
+
         score = repeat.scores_so_far[index]
-        assert score is not None
-        at = repeat.evaluations[index].at
         before = repeat.scores_so_far[index - 1] if index > repeat.untrained else None
-        if not at.is_open_ended or before is None:
-            return score
-        start, end = (
-            _multiple_of_first(self._search, index, each.at, self._state.length.usual)
-            for each in repeat.evaluations[index - 1 : index + 1]
-        )
-        target = self.factor ** (rung - 1)
+        target, end = self.factor ** (rung - 1), multiple(index)
+        if score is None or before is None:
+            return score if self._is_told_when or math.isclose(end, target, rel_tol=0.1) else None
+        start = multiple(index - 1)
         if not start < target < end - ROUNDING:
             return score
         return before + (score - before) * (target - start) / (end - start)
@@ -194,7 +209,27 @@ class Rungs:
         rung = max(climb.values)
         if self._may_be_warming_up(climb.repeat, climb.reached_at[rung]):
             return False
-        return self._trust(rung, climb.values[rung], is_final=is_final) is Trust.HOLDS
+        if rung <= self.last_misleading():
+            return False
+        evidence = self._evidence_on(rung)
+        if evidence is None:
+            return True
+        values = self._sorted_values[rung]
+        if evidence.is_before_learning(lead=values[-1] - values[(len(values) - 1) // 2]):
+            return False
+        if not is_final:
+            return True
+        return evidence.allows_pruning(gap=values[-1] - climb.values[rung]) and not self._is_on_course_to_win(climb)
+
+    def _is_on_course_to_win(self, climb: _Climb) -> bool:
+        """Returns whether the trial is rising towards a better end than any finished trial's."""
+        best = self.reference.best
+        share = climb.repeat.at.fraction
+        if best is None or best.repeats[0].score is None or not share:
+            return False
+        sign = self._state.objective.sign
+        curve = [sign * each for each in climb.repeat.scores_so_far[climb.repeat.untrained :] if each is not None]
+        return curve[-1] < sign * best.repeats[0].score < projected(curve, share)
 
     def _may_be_warming_up(self, repeat: Repeat, index: int) -> bool:
         """Goes by the rates of the finished trials, where a trial's own cannot show it."""
@@ -203,21 +238,20 @@ class Rungs:
             return False
         return evaluation.at.fraction <= self.reference.warmup_end or (index == 0 and self.reference.has_seen_a_warmup)
 
-    def verdicts(self) -> tuple[list[float], list[float]]:
-        """Returns the rungs whose ranks mislead, and the others, each as a share of the length."""
-        shares = {rung: share for rung, share in sorted(self._shares.items()) if self._sorted_values[rung]}
+    def last_misleading(self) -> int:
+        """Returns the latest rung whose ranks mislead, or 0. No rung before it counts either."""
         if self._is_told_when:
-            return [], list(shares.values())
-        misleading = [
-            rung for rung in shares if self._trust(rung, self._median(rung), is_final=False) is Trust.MISLEADS
-        ]
-        return [shares[rung] for rung in misleading], [shares[rung] for rung in shares if rung not in misleading]
+            return 0
+        found = (rung for rung in self._shares if (evidence := self._evidence_on(rung)) and evidence.misleads)
+        return max(found, default=0)
 
-    def _median(self, rung: int) -> float:
-        values = self._sorted_values[rung]
-        return values[(len(values) - 1) // 2]
+    def verdicts(self) -> tuple[list[float], list[float]]:
+        """Returns the rungs that are given up, and the others, each as a share of the length."""
+        last = self.last_misleading()
+        shares = [(rung, share) for rung, share in sorted(self._shares.items()) if self._sorted_values[rung]]
+        return [share for rung, share in shares if rung <= last], [share for rung, share in shares if rung > last]
 
-    def _trust(self, rung: int, value: float, *, is_final: bool) -> Trust:
+    def _evidence_on(self, rung: int) -> Evidence | None:
         if self._evidence_version != self.reference.version:
             self._evidence_version = self.reference.version
             self._evidence.clear()
@@ -225,11 +259,7 @@ class Rungs:
             latest = heapq.nlargest(MAX_PASSAGES, self.reference.shapes)
             passages = [passage for number in latest if (passage := self._passage(number, rung))]
             self._evidence[rung] = Evidence(passages) if passages else None
-        evidence = self._evidence[rung]
-        if evidence is None:
-            return Trust.HOLDS
-        best = self._sorted_values[rung][-1]
-        return evidence.trust(best - self._median(rung), best - value, is_final=is_final)
+        return self._evidence[rung]
 
     def _passage(self, number: int, rung: int) -> Passage | None:
         climb = self._climbs.get(number)

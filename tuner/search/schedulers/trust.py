@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
-from enum import Enum, auto
 from itertools import combinations
 from typing import NamedTuple
 
-MIN_PAIRS = 3  # by which one order has to outnumber the other, so three curves at least
-SMALL_SHARE = 0.1  # of what training gains
-
-
-class Trust(Enum):
-    """What is known of the ranks at a rung."""
-
-    HOLDS = auto()  # nothing speaks against them
-    UNPROVEN = auto()  # the curves give reason for doubt, and too few have finished to settle it
-    MISLEADS = auto()
+MIN_PAIRS = 3  # by which pairs that kept their order have to outnumber the others, so three curves at least
+SIGNIFICANT = 2  # standard deviations, which takes four curves at least
+SMALL_SHARE = 0.1  # of what training has yet to gain
 
 
 class Passage(NamedTuple):
@@ -30,16 +23,15 @@ class Passage(NamedTuple):
     jumps_later: bool
 
 
-def count_pairs(passages: Sequence[Passage]) -> tuple[int, int]:
-    """Returns how many pairs kept the order that they had at the rung, and how many swapped, by more than noise."""
-    kept = swapped = 0
+def agreement(passages: Sequence[Passage]) -> int:
+    """Returns Kendall's S: the pairs that kept their order at the rung, less those that swapped. Noise makes a tie."""
+    total = 0
     for one, other in combinations(passages, 2):
         early = one.at_rung - other.at_rung
         late = one.final - other.final
         if min(abs(early), abs(late)) > one.noise + other.noise:
-            kept += (early > 0) == (late > 0)
-            swapped += (early > 0) != (late > 0)
-    return kept, swapped
+            total += 1 if (early > 0) == (late > 0) else -1
+    return total
 
 
 class Evidence:
@@ -47,29 +39,31 @@ class Evidence:
 
     Args:
         passages: Those that passed it. There is at least one.
+
+    Attributes:
+        misleads: Whether those that trailed there have ended ahead, more often than chance would have it.
     """
 
     def __init__(self, passages: Sequence[Passage]) -> None:
-        self._kept, self._swapped = count_pairs(passages)
-        self._best = max(passages, key=lambda passage: passage.final)
+        count = len(passages)
+        self._agreement = agreement(passages)
+        # Trials that finish have all done well at the rung, so their order there may well say nothing. That is no
+        # fault of the rung, and only a reversal counts against it. This is the variance of S for unrelated ranks.
+        self.misleads = self._agreement < -SIGNIFICANT * math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
+        best = max(passages, key=lambda passage: passage.final)
+        self._to_come = best.final - best.at_rung
+        self._is_flat_so_far = best.is_flat_so_far
         self._jumps_later = statistics.median_high(passage.jumps_later for passage in passages)
 
-    def trust(self, lead: float, gap: float, *, is_final: bool) -> Trust:
-        """Returns the verdict.
+    def is_before_learning(self, lead: float) -> bool:
+        """Returns whether no trial has taken off by the rung, given how far the best is ahead of the median there."""
+        return self._is_flat_so_far and lead < SMALL_SHARE * self._to_come
 
-        Args:
-            lead: How far the best of all trials at the rung is ahead of the median one.
-            gap: How far it is ahead of the trial in question.
-            is_final: Whether a trial that stops there could never resume, which calls for more care.
+    def allows_pruning(self, gap: float) -> bool:
+        """Returns whether a trial that is this far behind the best at the rung can be given up for good.
+
+        Until early ranks are seen to hold, that takes a gap larger than all that training has yet to gain.
         """
-        kept, swapped, best = self._kept, self._swapped, self._best
-        if swapped - kept >= MIN_PAIRS and swapped >= 2 * kept:
-            return Trust.MISLEADS
-        to_come = best.final - best.at_rung
-        if best.is_flat_so_far and lead < SMALL_SHARE * to_come:
-            return Trust.UNPROVEN  # no trial has begun to learn, as in a warm-up
-        if kept - swapped >= MIN_PAIRS:
-            return Trust.HOLDS
-        if not self._jumps_later and gap >= (1 if is_final else SMALL_SHARE) * to_come:
-            return Trust.HOLDS
-        return Trust.MISLEADS if swapped >= max(kept, MIN_PAIRS) else Trust.UNPROVEN
+        if self._agreement >= MIN_PAIRS:
+            return True
+        return self._agreement >= 0 and not self._jumps_later and gap >= self._to_come
