@@ -21,7 +21,7 @@ import numpy as np
 
 import tuner
 
-from .ours import run_auto
+from .ours import run_auto, run_without_early_stopping
 from .peers import PEERS, run_peer
 from .problem import Problem, Trace
 from .results import Regrets, as_regrets, losses_of, plot, saving, scaled_regrets, table
@@ -29,15 +29,15 @@ from .suites import SUITES, Suite, load_suite
 
 # Seeds for each problem, in the order of SUITES. The slower a method, the fewer it gets, and 0 leaves it out.
 SEEDS = {
-    "random": (10, 20, 15, 2, 2, 8),
-    "ray_random_asha": (0, 50, 40, 4, 4, 8),
-    "ray_optuna_asha": (10, 8, 6, 2, 2, 4),
-    "optuna_hyperband": (10, 8, 6, 2, 2, 4),
-    "ray_gp_asha": (6, 3, 2, 1, 1, 1),
-    "syne_tune_asha_cqr": (6, 2, 2, 1, 1, 1),
-    "auto": (60, 30, 25, 4, 4, 8),
+    "random": (10, 20, 15, 2, 2, 8, 12),
+    "ray_random_asha": (0, 50, 40, 4, 4, 8, 12),
+    "ray_optuna_asha": (10, 8, 6, 2, 2, 4, 0),
+    "optuna_hyperband": (10, 8, 6, 2, 2, 4, 0),
+    "ray_gp_asha": (6, 3, 2, 1, 1, 1, 0),
+    "syne_tune_asha_cqr": (6, 2, 2, 1, 1, 1, 0),
+    "auto": (60, 30, 25, 4, 4, 8, 12),
 }
-ABLATION_SEEDS = (40, 15, 12, 4, 2, 4)
+ABLATION_SEEDS = (40, 15, 12, 4, 2, 4, 0)
 # Each ablation replaces some names under tuner.search.
 ABLATIONS: dict[str, dict[str, object]] = {
     "without screened draws": {"samplers.auto.SCREENING_FADES": (-2, -1)},
@@ -51,11 +51,11 @@ ABLATIONS: dict[str, dict[str, object]] = {
 }
 # An ablation is run only on the suites where it should matter most.
 ABLATED_ON = {
-    "without screened draws": tuple(name for name in SUITES if name != "seconds"),
+    "without screened draws": tuple(name for name in SUITES if name not in ("seconds", "schedules")),
     "without staying near the base": ("gpt",),
     "without the crash model": ("gpt",),
     "without costs": ("seconds",),
-    "with plain promotion ASHA": tuple(name for name in SUITES if name not in ("gpt", "seconds")),
+    "with plain promotion ASHA": tuple(name for name in SUITES if name not in ("gpt", "seconds", "schedules")),
 }
 
 
@@ -78,7 +78,11 @@ def run_suite(suite: Suite, options: argparse.Namespace) -> dict[str, Regrets]:
         if seeds := options.seeds or SEEDS[peer][column]:
             losses[peer] = run_method(partial(run_peer, peer), suite, seeds, cache / peer)
     digest = search_code_digest()
-    losses["auto"] = run_method(run_auto, suite, options.seeds or SEEDS["auto"][column], cache / f"auto {digest}")
+    seeds = options.seeds or SEEDS["auto"][column]
+    losses["auto"] = run_method(run_auto, suite, seeds, cache / f"auto {digest}")
+    if suite.name == "schedules":
+        unstopped = run_method(run_without_early_stopping, suite, seeds, cache / f"unstopped {digest}")
+        losses["auto without early stopping, at twice the budget"] = unstopped
     for name, patches in ABLATIONS.items():
         if not options.ablate or suite.name not in ABLATED_ON[name]:
             continue
@@ -117,6 +121,8 @@ def main() -> None:
         suites[name] = run_suite(suite, options)
     print("Mean final regret, with the number of searches:\n")
     print(table(suites, lambda results, method: str(results[method])))
+    print("\nIts 95th percentile:\n")
+    print(table(suites, lambda results, method: f"{results[method].tail:.3f}"))
     print("\nauto reaches it with this much less compute:\n")
     peers = {
         name: {peer: results[peer] for peer in ("auto", *PEERS) if peer in results} for name, results in suites.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +23,28 @@ def entries(space: Space) -> dict[str, Any]:
     return written
 
 
-def run_auto(problem: Problem, seed: int) -> Trace:
+def run_without_early_stopping(problem: Problem, seed: int) -> Trace:
+    """`auto` with neither halving nor the plateau rule, and with twice the budget."""
+    return run_auto(replace(problem, trainings=2 * problem.trainings), seed, stops_early=False)
+
+
+def run_auto(problem: Problem, seed: int, *, stops_early: bool = True) -> Trace:
     meter = Meter(problem, seed)
     space = entries(problem.space)
     if problem.branches:
         branches = [{"allocate|branch": name, **entries(keys)} for name, keys in problem.branches.items()]
         space["nested|branch"] = {"choice": branches}
     unit = "s" if problem.seconds else "epochs"
-    search = {
+    search: dict[str, Any] = {
         "task": "unused.py:Unused",
         "base": meter.base,
         "space": space,
         "objective": {"metric": "score", "mode": problem.mode, "use": problem.use},
         "loop": {"length": f"{problem.epochs} epochs"},
-        "search": {"budget": f"{problem.budget} {unit}", "seed": seed},
+        "search": {"budget": f"{problem.budget} {unit}", "seed": seed, "halving": stops_early},
     }
+    if not stops_early:
+        search["plateau"] = False
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "benchmark.json")
         file.write_text(json.dumps(search))

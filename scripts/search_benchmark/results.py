@@ -46,6 +46,11 @@ class Regrets:
     def curve(self) -> np.ndarray:
         return np.asarray(self.values.mean(axis=(0, 1)))
 
+    @property
+    def tail(self) -> float:
+        """The 95th percentile of the final regret."""
+        return float(np.quantile(self.values[:, :, -1], 0.95))
+
     def __str__(self) -> str:
         """The mean final regret, its standard error with the problems held fixed, and the number of searches."""
         finals = self.values[:, :, -1]

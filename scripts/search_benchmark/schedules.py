@@ -6,10 +6,10 @@ Each task's configs are trained once, and their curves are kept in a cache. A co
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,22 @@ SGD: Space = {
 ADAM: Space = {
     "lr": Range("loguniform", 3e-4, 0.2),
     "weight_decay": Range("loguniform", 1e-3, 3.0),
+    "dropout": Range("uniform", 0.0, 0.85),
+}
+# These leave out the rates that are too low to learn, whose early ranks are all too right.
+FAST_SGD: Space = {
+    "sgd_lr": Range("loguniform", 0.01, 0.3),
+    "weight_decay": Range("loguniform", 3e-4, 0.01),
+    "dropout": Range("uniform", 0.0, 0.3),
+}
+FAST_ADAM: Space = {
+    "lr": Range("loguniform", 0.003, 0.1),
+    "weight_decay": Range("loguniform", 0.01, 2.0),
+    "dropout": Range("uniform", 0.0, 0.3),
+}
+REGULARISED_ADAM: Space = {
+    "lr": Range("loguniform", 0.003, 0.05),
+    "weight_decay": Range("loguniform", 0.01, 3.0),
     "dropout": Range("uniform", 0.0, 0.85),
 }
 
@@ -65,11 +81,10 @@ class Recipe:
     space: Space
     schedule: Callable[[float], float]
     use: str = "best"
-    fixed: dict[str, Any] = field(default_factory=dict)
 
     def curve(self, config: Config, seed: int) -> list[float]:
         optimizer = {"branch": "sgd", "momentum": 0.9} if "sgd_lr" in config else {}
-        whole = NETWORK | optimizer | self.fixed | dict(config)
+        whole = NETWORK | optimizer | dict(config)
         return list(trained.train(self.data, self.metric, whole, seed, EPOCHS, self.schedule))
 
 
@@ -79,14 +94,14 @@ DEVELOPMENT = [
     Recipe("cosine friedman", trained.friedman, "squared error", ADAM, cosine),
     Recipe("warm-up digits", trained.digits, "log loss", ADAM, warmup),
     Recipe("regularised noisy digits", trained.noisy_digits, "accuracy", ADAM, cosine, "last"),
-    Recipe("late bloomers clusters", trained.clusters, "log loss", SGD, late_step),
+    Recipe("late bloomers digits", trained.digits, "log loss", FAST_SGD, late_step),
 ]
 REPORTING = [
-    Recipe("step shifted digits", trained.shifted_digits, "log loss", SGD, step),
-    Recipe("cosine clusters", trained.clusters, "accuracy", ADAM, cosine),
-    Recipe("warm-up spirals", trained.spirals, "log loss", SGD, warmup),
+    Recipe("step shifted digits", trained.shifted_digits, "log loss", FAST_SGD, step),
+    Recipe("cosine clusters", trained.clusters, "log loss", REGULARISED_ADAM, cosine, "last"),
+    Recipe("warm-up shifted digits", trained.shifted_digits, "log loss", REGULARISED_ADAM, warmup),
     Recipe("regularised languages", trained.languages, "log loss", ADAM, constant, "last"),
-    Recipe("late bloomers shifted digits", trained.shifted_digits, "accuracy", ADAM, late_step),
+    Recipe("late bloomers clusters", trained.clusters, "log loss", FAST_ADAM, late_step),
 ]
 
 
@@ -96,7 +111,9 @@ class TrainedTask:
     def __init__(self, recipe: Recipe, cache: Path) -> None:
         rng = np.random.default_rng(0)
         configs = [{key: each.draw(rng) for key, each in recipe.space.items()} for _ in range(CONFIGS)]
-        file = cache / f"{recipe.name}.npy"
+        # One curve stands for the whole recipe, so that no change to it or to the training is hidden by the cache.
+        digest = zlib.crc32(repr((configs, np.round(recipe.curve(configs[0], 0), 3).tolist())).encode())
+        file = cache / f"{recipe.name} {digest:08x}.npy"
         if not file.exists():
             curves = [recipe.curve(config, seed) for seed, config in enumerate(configs)]
             cache.mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,9 @@ from typing import TypeVar
 from .problem import Problem
 
 T = TypeVar("T")
-SUITES = ("gpt", "taskset", "arlbench", "seconds", "lcbench", "trained")
+SUITES = ("gpt", "taskset", "arlbench", "seconds", "lcbench", "trained", "schedules")
 FIRST_REPORTING_SEED = 50
+TRAINED_CURVES = Path.home() / ".cache" / "tuner-benchmark"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def load_suite(name: str, curves: Path, lcbench: Path, *, is_reporting: bool) ->
         from . import trained
 
         return Suite(name, trained.REPORTING if is_reporting else trained.DEVELOPMENT, is_reporting)
+    if name == "schedules":
+        from . import schedules
+
+        recipes = schedules.REPORTING if is_reporting else schedules.DEVELOPMENT
+        return Suite(name, [schedules.TrainedTask(recipe, TRAINED_CURVES).problem for recipe in recipes], is_reporting)
     if name in ("lcbench", "seconds"):
         from .lcbench import LCBench
 

@@ -114,8 +114,19 @@ def measure(metric: str, outputs: np.ndarray, y: np.ndarray) -> float:
     return float(-np.log(softmax(outputs)[np.arange(len(y)), y] + 1e-12).mean())
 
 
-def train(load: Callable[[], Data], metric: str, config: Config, seed: int) -> Iterator[float]:
-    """One hidden layer with dropout, under SGD or Adam, with an optional warm-up and cosine decay."""
+def train(
+    load: Callable[[], Data],
+    metric: str,
+    config: Config,
+    seed: int,
+    epochs: int = EPOCHS,
+    schedule: Callable[[float], float] = lambda share: 1.0,
+) -> Iterator[float]:
+    """One hidden layer with dropout, under SGD or Adam.
+
+    `schedule` gives the factor on the rate at a share of the length. A config's `warmup` replaces it with a warm-up
+    and a cosine decay.
+    """
     x, y, valid_x, valid_y = load()
     rng = np.random.default_rng(seed)
     targets = y[:, None] if metric == "squared error" else np.eye(y.max() + 1, dtype=np.float32)[y]
@@ -126,8 +137,8 @@ def train(load: Callable[[], Data], metric: str, config: Config, seed: int) -> I
     w1, w2 = w1.reshape(inputs, width), w2.reshape(width, outputs)
     w1[:], w2[:] = rng.normal(0, inputs**-0.5, w1.shape), rng.normal(0, 0.5 * width**-0.5, w2.shape)
     size, keep, step = config["batch_size"], 1 - config["dropout"], 0
-    total = EPOCHS * math.ceil(len(x) / size)
-    for _ in range(EPOCHS):
+    total = epochs * math.ceil(len(x) / size)
+    for _ in range(epochs):
         order = rng.permutation(len(x))
         with np.errstate(all="ignore"):
             for start in range(0, len(x), size):
@@ -141,7 +152,7 @@ def train(load: Callable[[], Data], metric: str, config: Config, seed: int) -> I
                 back = error @ w2.T * mask
                 parts = [(x[batch].T @ back).ravel(), back.sum(0), (hidden.T @ error).ravel(), error.sum(0)]
                 np.concatenate(parts, out=gradient)
-                rate = 1.0
+                rate = schedule(step / total)
                 if "warmup" in config:
                     rate = min(1, step / (config["warmup"] * total)) * (1 + math.cos(math.pi * step / total)) / 2
                 if config.get("branch") == "sgd":
