@@ -3,7 +3,9 @@
 import csv
 import json
 import math
+import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tuner.errors import TaskError
 from tuner.runners.command.log_files import watcher
 from tuner.runners.command.log_files.watcher import CSV, JSON_LINES, TENSORBOARD, LogFiles
 
@@ -331,3 +334,47 @@ assert not list(logs.finish())
 assert "tensorboard" in sys.modules and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2, shutil.move])
+def test_a_copy_of_an_old_log_gives_only_what_is_added_to_it(tmp_path, copy):
+    from tensorboard.summary import Writer
+
+    writer = Writer(str(tmp_path / "old"))
+    writer.add_scalar("val_loss", 0.01, step=0)
+    writer.close()
+    (tmp_path / "old/log.csv").write_text("epoch,val_loss\n0,0.02\n")
+    reader = Reader(tmp_path)
+    shutil.copytree(tmp_path / "old", tmp_path / "backup", copy_function=copy)
+    assert reader.poll().scores == []
+    append(tmp_path / "backup/log.csv", "1,0.5\n")
+    assert reader.finish().scores == [0.5]
+
+
+def test_a_copy_from_elsewhere_is_known_by_its_time(tmp_path):
+    reader = Reader(tmp_path)
+    (tmp_path / "log.csv").write_text("epoch,val_loss\n0,0.02\n")
+    os.utime(tmp_path / "log.csv", (time.time() - 60,) * 2)
+    assert reader.finish().scores == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("m.jsonl", '{"training": true, "loss": 1}\n{"training": false, "loss": 2}\n'),
+        ("m.csv", "is_val,loss\nFalse,1\nTrue,2\n"),
+        ("m.csv", "is_train,loss\n1,1\n0,2\n"),
+    ],
+)
+def test_a_switch_names_a_rows_phase(tmp_path, name, text):
+    assert read(tmp_path, name, text, "loss").series == {f"{name} training": [1], f"{name} validation": [2]}
+
+
+def test_thousands_are_read_and_a_cell_without_digits_is_no_score(tmp_path):
+    assert read(tmp_path, "m.csv", 'epoch,val_loss\n0,"1,234.5"\n1,N/A\n2,7\n').scores == [1234.5, 7]
+
+
+@pytest.mark.parametrize("cell", ['"1,234"', "1,234.5", "0.5 (best)"])
+def test_a_score_that_is_not_a_number_is_an_error(tmp_path, cell):
+    with pytest.raises(TaskError, match=r"m\.csv has .* for val_loss, which is not a number"):
+        read(tmp_path, "m.csv", f"epoch,val_loss\n0,{cell}\n1,7\n")

@@ -154,3 +154,18 @@ def test_a_users_own_server_is_not_told_of_a_sweep_that_it_does_not_know(script,
         assert (settings.mode, settings.sweep_id) == ("online", None)
     """
     script.run(source, WANDB_MODE="online", **no_server)
+
+
+@slow
+def test_a_rows_phase_is_its_context(script):
+    source = """
+        import wandb
+        with wandb.init() as run:
+            run.log({"phase": "train", "loss": 1, "note": "hello"})
+            run.log({"training": False}, commit=False)
+            run.log({"loss": 2})
+            run.log({"loss": 3})
+    """
+    script.run(source)
+    heard = script.heard("context", "metrics")
+    assert [(context, row["loss"]) for context, row in heard] == [("phase train", 1), ("validation", 2), ("", 3)]

@@ -8,15 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.runners.command.inbox import Message
+from tuner.runners.command.startup.tuner_hooks.context import PART_COLUMN, PHASE, phase_words
 
-PHASE = re.compile(r"train(ing)?|val(id(ation|ate)?)?|dev|eval(uation|uate)?|test(ing)?", re.IGNORECASE)
-PHASE_COLUMN = re.compile(r"(.*[_./ ])?(split|phase|stage|mode|set|subset|dataset|task)(_name)?", re.IGNORECASE)
-PART_COLUMN = re.compile(r"(?:.*[_./ ])?(fold|rank|seed|split)(?:_id|_idx|_index)?", re.IGNORECASE)
 COUNTER_COLUMN = re.compile(r"(.*[_./ ])?(step|epoch|iter|iteration|episode|round|update)", re.IGNORECASE)
 NAME_COLUMNS = ("metric", "metric_name", "tag", "key", "name", "variable")
 VALUE_COLUMNS = ("value", "metric_value", "score")
 # What `str` makes of a number that was never unwrapped: tensor(0.5, device='cuda:0'), np.float32(0.5), [0.5] or 50%.
 WRAPPED_NUMBER = re.compile(r"[\w.]+\(\[?([^,()\[\]]+)\]?(?:, \w+=.*)?\)|\[([^,]+)\]|(.+)%")
+GROUPED_NUMBER = re.compile(r"(?<![\d.])-?[1-9]\d{0,2}(?:,\d{3})+\.\d+")  # without its point, 1,234 could be 1.234
 
 
 def as_number(cell: Any) -> float | None:
@@ -27,6 +26,8 @@ def as_number(cell: Any) -> float | None:
         cell = wrapped[1] or wrapped[2] or wrapped[3]
     if isinstance(cell, str) and "_" in cell:  # `float` would read the time 20240101_1200 as a number
         return None
+    if isinstance(cell, str) and GROUPED_NUMBER.fullmatch(cell):
+        cell = cell.replace(",", "")
     try:
         return float(cell)
     except (ValueError, OverflowError):
@@ -47,6 +48,7 @@ class Objective:
     """
 
     def __init__(self, metric: str) -> None:
+        self.metric = metric
         words = _words(metric)
         self._words = {word for word in words if not PHASE.fullmatch(word)} or words
 
@@ -87,10 +89,6 @@ def as_message(source: str, path: str, cells: Mapping[str, Any], objective: Obje
             metrics[column] = number
             if number.is_integer() and (part := PART_COLUMN.fullmatch(column)):
                 context.append(f"{part[1].lower()} {number:.0f}")
-        elif cell and isinstance(cell, str) and _names_a_series(column, cell):
-            context.append(f"{column} {cell}".strip())
+        if words := phase_words(column, cell):
+            context.append(words)
     return Message(source, metrics, context=" ".join(context))
-
-
-def _names_a_series(column: str, cell: str) -> bool:
-    return bool(PHASE.fullmatch(cell) or PHASE_COLUMN.fullmatch(column) or PART_COLUMN.fullmatch(column))

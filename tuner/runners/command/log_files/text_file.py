@@ -6,9 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from tuner.errors import TaskError
 from tuner.runners.command.inbox import Message
 from tuner.runners.command.log_files.new_rows import NewRows
-from tuner.runners.command.log_files.rows import COUNTER_COLUMN, Objective, as_message
+from tuner.runners.command.log_files.rows import COUNTER_COLUMN, Objective, as_message, as_number
 from tuner.runners.command.log_files.text_formats import FIRST_LINES, Table, json_cells
 
 CSV = "csv"
@@ -49,12 +50,17 @@ class TextFile:
         self._names = names
         self._new_rows = NewRows(objective)
         self._version = (0, 0, 0)
+        self._is_skipping = False
+        self._has_scores = False
+        self._unreadable = ""
+        self._lone_object: Message | None = None
         self.is_log = False
         self.is_behind = False
         self._rewind()
 
     def skip_present_rows(self) -> None:
         """Reads the file as it is before the command starts, for its header and to know its rows again."""
+        self._is_skipping = True
         self.read()
         while self.is_behind and self.is_log:
             self.read()
@@ -63,6 +69,7 @@ class TextFile:
         self._parse_last_line()
         self._lone_object = None
         self._new_rows.inherit()
+        self._is_skipping = False
 
     def read(self) -> list[Message]:
         """Returns the new rows among the next lines."""
@@ -86,7 +93,7 @@ class TextFile:
         self._has_objective = False
         self._table = Table(self._objective)
         self._is_json_lines = self._path.lower().endswith(JSON_LINES_ENDINGS)
-        self._lone_object: Message | None = None
+        self._lone_object = None
         self._new_rows.on_rewrite()
 
     def _skip_to_end(self) -> None:
@@ -136,13 +143,15 @@ class TextFile:
 
     def _parse_line(self, line: str, *, is_whole: bool = True) -> list[Message]:
         if line.startswith("{"):
-            row = as_message(JSON_LINES, self._context, json_cells(line), self._objective)
+            cells = json_cells(line)
+            row = as_message(JSON_LINES, self._context, cells, self._objective)
             rows = list(self._unless_config(row, is_whole))
         elif cells := self._table.cells(line, is_whole=is_whole):
             rows = [as_message(CSV, self._context, cells, self._objective)]
         else:
             self._names.update(dict.fromkeys(self._table.other_columns))
             return []
+        self._check_score(cells.get(self._objective.metric))
         new_rows = []
         for row in rows:
             names = dict.fromkeys(row.metrics or {})
@@ -153,6 +162,20 @@ class TextFile:
                 self.is_log = True
                 new_rows += self._new_rows.add(row)
         return new_rows
+
+    def _check_score(self, cell: object) -> None:
+        """Fails the trial rather than leave a gap in its curve. A cell without digits, such as `N/A`, has no score."""
+        if self._is_skipping:
+            return
+        if as_number(cell) is not None:
+            self._has_scores = True
+        elif isinstance(cell, str) and any(map(str.isdigit, cell)):
+            self._unreadable = cell
+        if self._has_scores and self._unreadable:
+            raise TaskError(
+                f"{self._context} has {self._unreadable!r:.80} for {self._objective.metric}, which is not a number. "
+                "Have the script write it as a plain one, such as 1234.5."
+            )
 
     def _unless_config(self, row: Message, is_whole: bool) -> Iterator[Message]:
         """Holds a file's first object back until a second follows, unless it is a line that counts steps."""

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from tuner.record.values import flattened
-from tuner.runners.command.log_files.rows import Objective, as_number, long_format_columns
+from tuner.runners.command.log_files.rows import GROUPED_NUMBER, Objective, as_number, long_format_columns
 
 DELIMITERS = ",\t;|"
 FIRST_LINES = 20  # in which a header is looked for, below comments and titles
@@ -50,7 +50,10 @@ class Table:
             return {}
         cells = self._split_record(line)
         has_numbers = any(as_number(cell) is not None for cell in cells)
-        if not has_numbers or line.startswith("#") or any(cells[len(self._columns) :]):
+        is_too_long = any(cells[len(self._columns) :])
+        if is_too_long and self._delimiter == "," and GROUPED_NUMBER.search(line) and not line.startswith("#"):
+            return dict.fromkeys(self._columns, line)  # a comma within a number has shifted the cells
+        if not has_numbers or line.startswith("#") or is_too_long:
             self._take_if_header(line)
             return {}
         if not is_whole and len(cells) < len(self._columns):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuner.runners.command.inbox import Message
+from tuner.runners.command.log_files.old_logs import OldLogs
 from tuner.runners.command.log_files.rows import Objective
 from tuner.runners.command.log_files.text_file import CSV, ENDINGS, JSON_LINES, TextFile
 
@@ -79,12 +80,17 @@ class LogFiles:
         self._search = _walk(folders)
         self._next_search = 0.0
         self._next_read = 0.0
+        self._old_logs = OldLogs()
         for path, relative in filter(None, _walk(folders)):
-            if _is_event_file(os.path.basename(path)):
-                self._old_event_files.add(path)
-            elif path not in self._text_files:
-                with suppress(OSError):
-                    self._text_file(path, relative).skip_present_rows()
+            with suppress(OSError):
+                if _is_event_file(os.path.basename(path)):
+                    self._old_event_files.add(path)
+                    self._old_logs.add(path)
+                elif path not in self._text_files:
+                    self._text_files[path] = TextFile(path, relative, self._objective, self._names)
+                    self._text_files[path].skip_present_rows()
+                    if self._text_files[path].is_log:
+                        self._old_logs.add(path)
 
     @property
     def names(self) -> list[str]:
@@ -150,11 +156,21 @@ class LogFiles:
         return messages
 
     def _file(self, path: str, relative: str) -> TextFile | EventFolder | None:
-        if not _is_event_file(os.path.basename(path)):
-            return self._text_file(path, relative)
-        if path in self._old_event_files:
-            return None
-        return self._event_folder(path, relative)
+        with suppress(OSError):  # it has been deleted
+            if not _is_event_file(os.path.basename(path)):
+                return self._text_file(path, relative)
+            if self._has_new_events(path):
+                return self._event_folder(path, relative)
+        return None
+
+    def _has_new_events(self, path: str) -> bool:
+        if path in self._event_folders.get(os.path.dirname(path), ()):
+            return True
+        if path in self._old_event_files or not os.lstat(path).st_size:  # an empty file may yet become a copy
+            return False
+        if self._old_logs.has_copy_at(path):
+            self._old_event_files.add(path)
+        return path not in self._old_event_files
 
     def _event_folder(self, path: str, relative: str) -> EventFolder:
         folder = os.path.dirname(path)
@@ -167,12 +183,15 @@ class LogFiles:
             # All of a folder's files are added at once, so that they are read in the order of their writing.
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
-                    is_new = _is_event_file(entry.name) and entry.path not in self._old_event_files
-                    if is_new and entry.is_file(follow_symlinks=False):
+                    is_event_file = _is_event_file(entry.name) and entry.is_file(follow_symlinks=False)
+                    if is_event_file and self._has_new_events(entry.path):
                         self._event_folders[folder].add_file(entry.path)
         return self._event_folders[folder]
 
-    def _text_file(self, path: str, relative: str) -> TextFile:
-        if path not in self._text_files:
-            self._text_files[path] = TextFile(path, relative, self._objective, self._names)
-        return self._text_files[path]
+    def _text_file(self, path: str, relative: str) -> TextFile | None:
+        if path not in self._text_files and os.lstat(path).st_size:  # an empty file may yet become a copy
+            file = TextFile(path, relative, self._objective, self._names)
+            if self._old_logs.has_copy_at(path):
+                file.skip_present_rows()
+            self._text_files[path] = file
+        return self._text_files.get(path)

@@ -13,6 +13,7 @@ from typing import Any
 
 from tuner_connection import OBJECTIVE_VARIABLE, WANDB_LOG, WANDB_RUN_VARIABLE, WANDB_SUMMARY, send
 
+from .context import phase_words
 from .scalars import as_number, numbers_in
 from .wrapping import call_after, wrap
 
@@ -26,6 +27,7 @@ class _History:
         # All runs of a trial have one id. Their starts tell them apart, and stay the same in a process that attaches.
         self._run = (kind, f"{run.id} {getattr(run.settings, 'x_start_time', id(run))}")
         self._row: dict[str, float] = {}
+        self._phases: dict[str, str] = {}  # what the open row's cells say of its phase
         self._latest: dict[str, float] = {}
         self.step_metrics: dict[str, str] = {}  # by the name or the glob of `define_metric`
         atexit.register(self.commit)
@@ -33,8 +35,10 @@ class _History:
     def log(self, data: Any, step: Any = None, commit: bool | None = None) -> None:
         """Takes a call of `wandb.log`. One that leaves its row open waits for the rest, which may hold its step."""
         metrics = numbers_in(data)
-        if metrics.keys() & self._row.keys():
+        phases = {key: words for key, value in data.items() if (words := phase_words(str(key), value))}
+        if metrics.keys() & self._row.keys() or phases.keys() & self._phases.keys():
             self.commit()
+        self._phases.update(phases)
         self._row.update(metrics)
         if commit is not False or step is not None:
             self.commit(as_number(step))
@@ -42,11 +46,12 @@ class _History:
     def commit(self, step: float | None = None) -> None:
         """Sends the open row."""
         row, self._row = self._row, {}
+        phases, self._phases = self._phases, {}
         self._latest.update(row)
         objective = os.environ.get(OBJECTIVE_VARIABLE, "")
         names = [objective] if objective in row else row
         step_metric = next(filter(None, map(self._step_metric, names)), "")
-        self.send(WANDB_LOG, row, self._latest.get(step_metric, step))
+        self.send(WANDB_LOG, row, self._latest.get(step_metric, step), " ".join(phases.values()))
 
     def send(self, source: str, metrics: dict[str, float], step: float | None = None, context: str = "") -> None:
         """Sends metrics as this run's."""
