@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from tuner.errors import TaskError
@@ -18,17 +19,19 @@ from tuner.spec.settings import Loop
 MACRO = re.compile(r"(?P<escape>\$)?\$\{(?P<name>[^{}]*)\}")  # `$${x}` is the text `${x}`
 ENVVAR = "envvar:"
 _NAMED_VALUE = re.compile(r"(?:(?P<key>[^=$]+)=)?\$\{(?P<name>[^{}]*)\}")  # `--lr=${lr}`, `lr=${lr}` or `${lr}`
+_OPTION = re.compile(r"--?[^\W\d][\w.-]*")
 
 # The files that a command is given, in a folder within its trial's.
 INPUTS_FOLDER = "inputs"
 CONFIG_FILE = "config.yaml"
 ARGS_FILE = "args.json"
 WANDB_FILE = "wandb.yaml"
+SPELLING_FILE = "spelling.json"  # only if the script's parser needed other arguments than the command had
 
 # The macros that give arguments for each tuned value: as options, or as overrides with a prefix.
-_OPTION_FORMS = ("args", "args_no_equals", "args_no_boolean_flags")
+OPTION_FORMS = ("args", "args_no_equals", "args_no_boolean_flags")
 _OVERRIDE_PREFIXES = {"args_no_hyphens": "", "args_append_hydra": "+", "args_override_hydra": "++"}
-ARGUMENT_FORMS = (*_OPTION_FORMS, *_OVERRIDE_PREFIXES)
+ARGUMENT_FORMS = (*OPTION_FORMS, *_OVERRIDE_PREFIXES)
 # The macros that give one piece of text, and so can also stand inside an argument.
 TEXT_MACROS = ("args_json", "args_json_file", "config_file", "trial_dir", "interpreter", "env")
 
@@ -67,6 +70,16 @@ def tuned_values(params: Mapping[str, Any], config: dict[str, Any]) -> dict[str,
 
 
 @dataclass(frozen=True)
+class PassedValue:
+    """A value of the config, the option that it is meant for, and the arguments that the command has for it."""
+
+    key: str
+    flag: str
+    value: Any
+    arguments: list[str]
+
+
+@dataclass(frozen=True)
 class Macros:
     """The values of the macros for one trial.
 
@@ -91,32 +104,52 @@ class Macros:
     variable: Callable[[str], str | None]
     parser: ScriptParser = field(default_factory=ScriptParser)
 
-    def expand(self, words: Iterable[str]) -> list[str]:
+    def expand(self, words: Iterable[str], respelt: Mapping[str, list[str]] | None = None) -> list[str]:
         """Returns the arguments. Values are never split or expanded again, whatever they hold.
+
+        Args:
+            words: The command.
+            respelt: What a trial's `SPELLING_FILE` holds: other arguments for some of `passed_values`, by their places.
 
         Raises:
             TaskError: If a macro has no value in this trial.
         """
         arguments: list[str] = []
+        places = map(str, count())
+        for piece in self._pieces(words):
+            if isinstance(piece, str):
+                arguments.append(piece)
+            else:
+                arguments += (respelt or {}).get(next(places), piece.arguments)
+        return arguments
+
+    def passed_values(self, words: Iterable[str]) -> list[PassedValue]:
+        """Returns the values that a command passes as options."""
+        return [piece for piece in self._pieces(words) if isinstance(piece, PassedValue)]
+
+    def _pieces(self, words: Iterable[str]) -> list[str | PassedValue]:
+        pieces: list[str | PassedValue] = []
         previous = ""
         for word in words:
             whole = MACRO.fullmatch(word)
             if whole and not whole["escape"] and (form := whole["name"].strip()) in ARGUMENT_FORMS:
-                for key, value in tuned_values(self.params, self.config).items():
-                    arguments += self._arguments(form, key, value)
-            elif (spelt := self._named_value(word, previous)) is not None:
+                pieces += [self._tuned(form, *item) for item in tuned_values(self.params, self.config).items()]
+            elif (named := self._named_value(word, previous)) is not None:
                 if whole:
-                    del arguments[-1]  # the option's name, which is spelt with its value
-                arguments += spelt
+                    del pieces[-1]  # the option's name, which is spelt with its value
+                pieces.append(named)
             else:
-                arguments.append(MACRO.sub(self._replacement, word))
+                pieces.append(MACRO.sub(self._replacement, word))
             previous = word
-        return arguments
+        return pieces
 
-    def _arguments(self, form: str, key: str, value: Any) -> list[str]:
+    def _tuned(self, form: str, key: str, value: Any) -> str | PassedValue:
         if form in _OVERRIDE_PREFIXES:
             prefix = _OVERRIDE_PREFIXES[form]
-            return [f"{prefix}{key}={self.parser.override_text(value, HYDRA if prefix else None)}"]
+            return f"{prefix}{key}={self.parser.override_text(value, HYDRA if prefix else None)}"
+        return PassedValue(key, f"--{key}", value, self._arguments(form, key, value))
+
+    def _arguments(self, form: str, key: str, value: Any) -> list[str]:
         flag = f"--{key}"
         if option := self.parser.options.get(key):
             flag = option.flag
@@ -128,20 +161,23 @@ class Macros:
             return [flag, str(value)]
         return [f"{flag}={value}"]
 
-    def _named_value(self, word: str, previous: str) -> list[str] | None:
-        """Returns the arguments for `--lr=${lr}`, `--lr ${lr}` or `lr=${lr}`, if the script's parser is known."""
+    def _named_value(self, word: str, previous: str) -> str | PassedValue | None:
+        """Returns what `--lr=${lr}`, `--lr ${lr}` or `lr=${lr}` passes, or None for any other word."""
         match = _NAMED_VALUE.fullmatch(word)
-        if not match or match["name"].strip() in TEXT_MACROS:
+        if not match or (name := match["name"].strip()) in TEXT_MACROS:
             return None
-        value = look_up(self.config, match["name"].strip())
+        value = look_up(self.config, name)
         key = match["key"] or previous
         if value is MISSING:
             return None
-        if key.startswith("--"):
+        if _OPTION.fullmatch(key):
             option = self.parser.options.get(key.removeprefix("--"))
-            return option.arguments(value) if option else None
+            spelt = option.arguments(value) if option else None
+            if spelt is None:
+                spelt = [f"{key}={value}"] if match["key"] else [key, str(value)]
+            return PassedValue(name, key, value, spelt)
         if match["key"] and not key.startswith("-") and self.parser.overrides:
-            return [f"{key}={self.parser.override_text(value)}"]
+            return f"{key}={self.parser.override_text(value)}"
         return None
 
     def args_json(self) -> str:

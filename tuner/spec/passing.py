@@ -23,12 +23,14 @@ class Passing:
         run_keys: The keys that `runs` sets outside the space. The other trials pass the base's values for them.
         left_to_wandb: The tuned keys that no macro passes, so that the script has to read them from `wandb.config`.
         named_paths: The paths in the config that reach the script whatever branch a trial takes. "" is all of it.
+        needs_parser: Whether an option that argparse drops is lost, as the script has no other way to its value.
     """
 
     parser: ScriptParser = field(default_factory=ScriptParser)
     run_keys: list[str] = field(default_factory=list)
     left_to_wandb: list[str] = field(default_factory=list)
     named_paths: list[str] = field(default_factory=list)
+    needs_parser: bool = False
 
     def as_json(self) -> dict[str, Any]:
         """Returns what the ledger holds."""

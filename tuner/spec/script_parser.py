@@ -1,4 +1,8 @@
-"""Learns from a script's source how it parses its arguments, and spells values as that parser expects them."""
+"""Learns from a script's source how it parses its arguments, and spells values as that parser expects them.
+
+This is the spelling that `tuner check` shows and that a command starts with. The hooks in the command's Python correct
+it by the real parser, but they cannot reach every script: one that is started with a `PYTHONPATH` of its own, for one.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,9 @@ HYDRA = "hydra"
 DOTLIST = "dotlist"  # OmegaConf's `from_cli`, which reads each value as YAML
 PYTHON = "python"
 _STRUCTURED_TEXT = re.compile(r"\[.*\]|\{.*\}|'.*'|\".*\"")
+_OTHER_READER = re.compile(
+    r"argv\b|_cli\b|(import|from) .*\b(absl|click|docopt|fire|hydra|sacred|typer|tyro)\b|\bFLAGS\b"
+)
 
 
 @dataclass(frozen=True)
@@ -162,6 +169,13 @@ def _override_syntax(sources: Sequence[Path]) -> str | None:
     if re.search(r"from_cli|from_dotlist|merge_with_(cli|dotlist)", text):
         return DOTLIST
     return HYDRA if re.search(r"hydra|omegaconf", text, re.IGNORECASE) else PYTHON
+
+
+def may_drop_options(sources: Sequence[Path]) -> bool:
+    """Returns whether a script calls `parse_known_args`, and shows no other way to read its command line."""
+    lines = [line for source in sources for line in source.read_text(errors="replace").splitlines()]
+    others = [line for line in lines if "parse_known_args" not in line]
+    return len(others) < len(lines) and not any(map(_OTHER_READER.search, others))
 
 
 def observe_parser(sources: Sequence[Path], keys: set[str], *, is_sweep: bool) -> ScriptParser:

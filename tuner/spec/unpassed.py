@@ -17,11 +17,11 @@ from tuner.spec.configs import Candidate, Configs
 from tuner.spec.distributions import Choice
 from tuner.spec.document import Document
 from tuner.spec.injection import BASE, LOOP, Assignment, InjectionTarget
-from tuner.spec.macros import ARGUMENT_FORMS, ENVVAR, TEXT_MACROS, macros_in
+from tuner.spec.macros import ARGUMENT_FORMS, ENVVAR, OPTION_FORMS, TEXT_MACROS, macros_in
 from tuner.spec.passing import Passing, overlaps
 from tuner.spec.reader import read_file
 from tuner.spec.references import LOOP_ROOT, look_up, referenced_names
-from tuner.spec.script_parser import observe_parser
+from tuner.spec.script_parser import may_drop_options, observe_parser
 from tuner.spec.scripts import python_sources
 
 MAX_NAMED = 10
@@ -96,6 +96,21 @@ def _unpassed_base_keys(command: Command, base: dict[str, Any], reached: list[st
 
 def _passes_every_key(command: Command) -> bool:
     return any(name in (*ARGUMENT_FORMS, "args_json", "args_json_file") for name in macros_in(command.words))
+
+
+def _overriding_words(words: Sequence[str], keys: set[str]) -> Iterator[str]:
+    """Yields each word that sets a tuned key again after `${args}` or its like, as in `${args} --lr 0.1`."""
+    names = {key.replace("-", "_") for key in keys}
+    prefix = None
+    for word, following in pairwise([*words, ""]):
+        forms = [name for name in macros_in([word]) if name in ARGUMENT_FORMS]
+        if forms:
+            prefix = "--" if forms[0] in OPTION_FORMS else ""
+        name, equals, value = word.lstrip("+").partition("=")
+        if prefix is None or not name.startswith(prefix) or not (prefix or equals):
+            continue
+        if name.removeprefix(prefix).replace("-", "_") in names and not macros_in([value if equals else following]):
+            yield word
 
 
 def check_added_keys(command: Command, configs: Configs, assignments: list[Assignment]) -> None:
@@ -186,8 +201,12 @@ def with_passing(
         _report_base_keys(document, paths, location)
 
     keys = {target.key.removeprefix("/") for target in tuned}
+    for word in _overriding_words(command.words, keys):
+        report = document.warn if _began_before_format_3(location) else document.fault
+        report(KEY, f"{word} comes after the tuned value of that name, and would override it. Remove it.")
     keys |= {word.removeprefix("--").partition("=")[0] for word in command.words if word.startswith("--")}
     sources = python_sources(command.entry, command.root) if command.entry else []
     run_keys = [target.key for target in tuned if target.key not in configs.targets]
     parser = observe_parser(sources, keys, is_sweep=is_sweep)
-    return replace(command, passing=Passing(parser, run_keys, unpassed, named))
+    needs_parser = may_drop_options(sources) and not {"config_file", "args_json", "args_json_file"} & set(macros)
+    return replace(command, passing=Passing(parser, run_keys, unpassed, named, needs_parser))

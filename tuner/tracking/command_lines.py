@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
@@ -22,7 +23,7 @@ from tuner.record.uris import joined, without_secrets
 from tuner.record.wording import one_line, printable
 from tuner.runners.code import search_folder
 from tuner.spec.command import Command
-from tuner.spec.macros import ENVVAR, INPUTS_FOLDER, WANDB_FILE, Macros, macros_in, trial_variables
+from tuner.spec.macros import ENVVAR, INPUTS_FOLDER, SPELLING_FILE, WANDB_FILE, Macros, macros_in, trial_variables
 from tuner.spec.passing import Passing, passed_params
 
 if TYPE_CHECKING:
@@ -117,7 +118,8 @@ def repeat_command(run: Run, trial: TrialRecord) -> list[str] | None:
         variable=lambda name: _variable_or_macro(variables, name),
         parser=Passing.of(driver).parser,
     )
-    arguments = macros.expand(driver.command)
+    spelling = folder / INPUTS_FOLDER / SPELLING_FILE
+    arguments = macros.expand(driver.command, json.loads(spelling.read_bytes()) if spelling.exists() else None)
     if Path(arguments[0]).name == "env" and not "".join(arguments[1:2]).startswith("-"):
         del arguments[0]
 

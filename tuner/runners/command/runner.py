@@ -21,11 +21,12 @@ from tuner.runners.command.execution import Launch
 from tuner.runners.command.files import TrialFolders, trial_folders
 from tuner.runners.command.follower import run_command
 from tuner.runners.command.frozen_folder import IMAGE, freeze, new_scratch
+from tuner.runners.command.parsed_values import ParsedValues
 from tuner.runners.command.wandb_agent import wandb_agent
 from tuner.runners.command.working_folder import WorkingFolder
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
-from tuner.spec.macros import WANDB_FILE, Macros, trial_variables
+from tuner.spec.macros import ARGUMENT_FORMS, WANDB_FILE, Macros, macros_in, trial_variables
 from tuner.spec.passing import Passing, passed_params
 from tuner.spec.scripts import script_of
 
@@ -88,7 +89,7 @@ class CommandRunner:
                     "it is too large to copy or lies outside the project. If it is a cache that is now complete, "
                     "nothing needs fixing. Otherwise have the script write to ${trial_dir} or to another folder",
                 )
-            return self._checked_for_values(outcome, attempt, folders)
+            return outcome
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return nullcontext()
@@ -122,21 +123,38 @@ class CommandRunner:
         script = script_of(arguments)
         if script and (own_script := working.own_version(script)):
             arguments[arguments.index(script)] = own_script
-        with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
-            launch = Launch(arguments, working.path, environment | variables, outputs=(folders.own, working.path))
-            return run_command(self._context, attempt, reporter, launch)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            parsed = ParsedValues(macros.passed_values(self._context.code.command), Path(folder))
+            with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
+                variables |= parsed.variables
+                launch = Launch(arguments, working.path, environment | variables, outputs=(folders.own, working.path))
+                outcome = run_command(self._context, attempt, reporter, launch)
+            parsed.keep_spelling(folders.inputs)
+            reason = parsed.refusal() or self._missed_values(outcome, attempt, folders, parsed)
+        return _stop_the_search(outcome, reason) if reason else outcome
 
-    def _checked_for_values(self, outcome: Outcome, attempt: Attempt, folders: TrialFolders) -> Outcome:
-        """Fails a trial whose values could have reached it only through W&B, which it never started."""
-        missed = [key for key in self._passing.left_to_wandb if key in attempt.params]
+    def _missed_values(
+        self, outcome: Outcome, attempt: Attempt, folders: TrialFolders, parsed: ParsedValues
+    ) -> str | None:
+        """Explains the values that could have reached a trial only through W&B, which it never started."""
         has_score_that_counts = outcome.state.is_trained or outcome.state is TrialState.PRUNED
-        if not missed or not has_score_that_counts or (folders.inputs / WANDB_FILE).exists():
-            return outcome
-        return _stop_the_search(
-            outcome,
-            f"the script was never given {', '.join(missed)}: the command does not pass that on, and the script did "
-            "not start W&B to read wandb.config. Add ${args} or ${config_file} to the command",
-        )
+        if not has_score_that_counts or (folders.inputs / WANDB_FILE).exists():
+            return None
+        if missed := [key for key in self._passing.left_to_wandb if key in attempt.params]:
+            return (
+                f"the script was never given {', '.join(missed)}: the command does not pass that on, and the script "
+                "did not start W&B to read wandb.config. Add ${args} or ${config_file} to the command"
+            )
+        macros = macros_in(self._context.code.command)
+        for passed in parsed.dropped() if self._passing.needs_parser else []:
+            # The command may pass it in another way too, as in `${args} --learning-rate=${lr}`.
+            is_in_args = passed.key in attempt.params and any(name in ARGUMENT_FORMS for name in macros)
+            if macros.count(passed.key) + is_in_args <= 1:
+                return (
+                    f"the script was never given {passed.key}: it has no option {passed.flag}, and parse_known_args "
+                    "dropped that. Use the name of the script's own option, or add this one to the script"
+                )
+        return None
 
     def _environment(self, attempt: Attempt, working: WorkingFolder) -> dict[str, str]:
         settings = self._context.settings

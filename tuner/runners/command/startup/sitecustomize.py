@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 # The file in `tuner_hooks` and the function that is given each module. It runs before the module's package has
 # re-exported any of its names, so every way to import them gives the hooked ones.
 HOOKS = {
+    "argparse": ("argparse_values", "hook_argparse"),
+    "click.core": ("click_values", "hook_click"),
+    "typer._click.core": ("click_values", "hook_click"),
     "lightning.pytorch.trainer.trainer": ("lightning_metrics", "hook_trainer"),
     "pytorch_lightning.trainer.trainer": ("lightning_metrics", "hook_trainer"),
     "mlflow.store.tracking.file_store": ("mlflow_store", "hook_file_store"),

@@ -16,6 +16,14 @@ WANDB_RUN_VARIABLE = "TUNER_WANDB_RUN_ID"
 MLFLOW_STORE_VARIABLE = "TUNER_MLFLOW_STORE"
 WANDB_PLACEHOLDER = "tuner-local"  # stands for a sweep, an entity or a project that no server knows
 
+# The folder in which the worker lists the values that the command passes, and the hooks note what became of each.
+PASSED_VARIABLE = "TUNER_PASSED_VALUES"
+PASSED_FILE = "passed.json"
+FINDINGS_FILE = "findings.jsonl"
+TAKEN = "taken"
+DROPPED = "dropped"
+REFUSED = "refused"
+
 # Where launchers put a process's rank. The worker removes them, so only a launcher inside the command sets any.
 OBSERVED_RANK_VARIABLE = "TUNER_RANK"  # what `torch.distributed` said, for a launcher that sets nothing
 RANK_VARIABLES = (
