@@ -21,7 +21,7 @@ from tuner.spec.macros import ARGUMENT_FORMS, ENVVAR, OPTION_FORMS, TEXT_MACROS,
 from tuner.spec.passing import Passing, overlaps
 from tuner.spec.reader import read_file
 from tuner.spec.references import LOOP_ROOT, look_up, referenced_names
-from tuner.spec.script_parser import may_drop_options, observe_parser
+from tuner.spec.script_parser import ScriptParser, may_drop_options, observe_parser
 from tuner.spec.scripts import python_sources
 
 MAX_NAMED = 10
@@ -98,8 +98,15 @@ def _passes_every_key(command: Command) -> bool:
     return any(name in (*ARGUMENT_FORMS, "args_json", "args_json_file") for name in macros_in(command.words))
 
 
-def _overriding_words(words: Sequence[str], keys: set[str]) -> Iterator[str]:
-    """Yields each word that sets a tuned key again after `${args}` or its like, as in `${args} --lr 0.1`."""
+def _overriding_words(words: Sequence[str], keys: set[str], parser: ScriptParser) -> Iterator[str]:
+    """Yields each word that sets a tuned key again after `${args}` or its like, as in `${args} --lr 0.1`.
+
+    A flag counts wherever it stands, since leaving it out of `${args}` cannot undo it.
+    """
+    if set(macros_in(words)) & set(OPTION_FORMS):
+        options = [option for key, option in parser.options.items() if key in keys]
+        flags = {option.flag for option in options if option.action in ("store_true", "store_false")}
+        yield from (word for word, after in pairwise([*words, ""]) if word in flags and after.strip("${}") not in keys)
     names = {key.replace("-", "_") for key in keys}
     prefix = None
     for word, following in pairwise([*words, ""]):
@@ -200,13 +207,13 @@ def with_passing(
     if paths := _unpassed_base_keys(command, configs.base, reached):
         _report_base_keys(document, paths, location)
 
-    keys = {target.key.removeprefix("/") for target in tuned}
-    for word in _overriding_words(command.words, keys):
-        report = document.warn if _began_before_format_3(location) else document.fault
-        report(KEY, f"{word} comes after the tuned value of that name, and would override it. Remove it.")
-    keys |= {word.removeprefix("--").partition("=")[0] for word in command.words if word.startswith("--")}
+    tuned_keys = {target.key.removeprefix("/") for target in tuned}
+    keys = tuned_keys | {word.removeprefix("--").partition("=")[0] for word in command.words if word.startswith("--")}
     sources = python_sources(command.entry, command.root) if command.entry else []
     run_keys = [target.key for target in tuned if target.key not in configs.targets]
     parser = observe_parser(sources, keys, is_sweep=is_sweep)
+    for word in dict.fromkeys(_overriding_words(command.words, tuned_keys, parser)):
+        report = document.warn if _began_before_format_3(location) else document.fault
+        report(KEY, f"{word} sets a tuned key, and would override its value. Remove it.")
     needs_parser = may_drop_options(sources) and not {"config_file", "args_json", "args_json_file"} & set(macros)
     return replace(command, passing=Passing(parser, run_keys, unpassed, named, needs_parser))

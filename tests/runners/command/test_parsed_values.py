@@ -129,16 +129,22 @@ main()
     assert_gets(tmp_path, source, {"amp": False, "batch_size": 4, "tag": ["a", "b"], "note": None})
 
 
+def test_typer_gets_its_values(tmp_path):
+    pytest.importorskip("typer")
+    source = "import typer\ndef main(amp: bool = True, top_k: int = 1): print(json.dumps(locals()))\ntyper.run(main)"
+    assert_gets(tmp_path, source, {"amp": False, "top_k": 4.0})
+
+
 def write_search(project, source, command="python train.py ${args}"):
     (project.folder / "train.py").write_text(START + source)
     search = {"command": command, "objective": {"metric": "loss", "mode": "min"}, "search": {"method": "grid"}}
     project.file.write_text(as_yaml(search | {"space": {"allocate|amp": [False]}}))
 
 
-@pytest.mark.parametrize("words", ["${args} --amp", "${args_no_equals} --amp=1", "${args_no_hyphens} ++amp=true"])
+@pytest.mark.parametrize("words", ["--amp ${args}", "${args_no_equals} --amp=1", "${args_no_hyphens} ++amp=true"])
 def test_a_command_that_overrides_a_tuned_key_is_refused(project, words):
-    write_search(project, "", f"python train.py {words}")
-    with pytest.raises(InputError, match="would override it"):
+    write_search(project, "p.add_argument('--amp', action='store_true')", f"python train.py {words}")
+    with pytest.raises(InputError, match="would override its value"):
         load_search(project.file)
 
 

@@ -16,6 +16,12 @@ def _option_for(passed: Passed, command: Any) -> Any:
     return next(iter(by_flag + by_name), None)
 
 
+def _type_name(option: Any) -> str:
+    if hasattr(option, "type_descriptor"):  # Typer's own options, in its later versions
+        return getattr(option.type_descriptor.annotation, "__name__", "")
+    return getattr(option.type, "name", "")
+
+
 def _spelling(passed: Passed, option: Any) -> list[str]:
     flag = passed.flag_among(option.opts)
     value = passed.value
@@ -26,7 +32,7 @@ def _spelling(passed: Passed, option: Any) -> list[str]:
         return [flag] if value else option.secondary_opts[:1]
     if value is None and not has_default and not option.required:
         return []
-    if value is None and option.type.name in ("text", "str"):
+    if value is None and _type_name(option) in ("text", "str"):
         passed.refuse(f"no argument makes {flag} None. Remove its default, or replace null with a text in quotes")
     if isinstance(value, list) and option.multiple:
         return [f"{flag}={item}" for item in value]
@@ -34,7 +40,7 @@ def _spelling(passed: Passed, option: Any) -> list[str]:
         return [flag, *map(str, value)]
     if option.is_flag or option.nargs > 1:  # what follows it is another argument, or one of several
         return passed.arguments
-    if isinstance(value, float) and value.is_integer() and option.type.name.startswith("int"):
+    if isinstance(value, float) and value.is_integer() and _type_name(option).startswith("int"):
         return passed.joined(flag, str(int(value)))
     return passed.joined(flag, passed.text)
 
