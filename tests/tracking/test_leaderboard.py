@@ -20,10 +20,10 @@ def falling(_, config, epoch):
 
 def test_a_gain_is_shown_only_against_a_fully_trained_baseline(simulated):
     runs = [*runs_of(*({"x": x / 10} for x in range(4))), {"name": "baseline"}]
-    pruned = status(simulated(falling, unit_space("x"), 8, method="random", runs=runs))
-    assert re.search(r"trial 4, is not fully trained \(pruned at \d+%\), so the gain", pruned)
-    assert "against" not in pruned
-    whole = status(simulated(falling, unit_space("x"), 8, method="random", runs=runs, search={"halving": False}))
+    cut = status(simulated(falling, unit_space("x"), 8, method="random", runs=runs, search={"budget": "50 epochs", "halving": False}))
+    assert re.search(r"trial 4, is not fully trained \(paused at \d+%\), so the gain", cut)
+    assert "against" not in cut
+    whole = status(simulated(falling, unit_space("x"), 8, method="random", runs=runs))
     assert "-0.5 against the baseline, trial 4, which scored 0.58333." in whole
     assert re.search(r"4 baseline .* x=0.5\n", whole)
 

@@ -215,11 +215,11 @@ class Rungs:
         if evidence is None:
             return True
         values = self._sorted_values[rung]
-        if evidence.is_before_learning(lead=values[-1] - values[(len(values) - 1) // 2]):
+        if evidence.is_before_learning(top=values[-1], median=values[(len(values) - 1) // 2]):
             return False
         if not is_final:
             return True
-        return evidence.allows_pruning(gap=values[-1] - climb.values[rung]) and not self._is_on_course_to_win(climb)
+        return evidence.allows_pruning(values[-1], climb.values[rung]) and not self._is_on_course_to_win(climb)
 
     def _is_on_course_to_win(self, climb: _Climb) -> bool:
         """Returns whether the trial is rising towards a better end than any finished trial's."""

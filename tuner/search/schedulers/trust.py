@@ -11,6 +11,7 @@ from typing import NamedTuple
 MIN_PAIRS = 3  # by which pairs that kept their order have to outnumber the others, so three curves at least
 SIGNIFICANT = 2  # standard deviations, which takes four curves at least
 SMALL_SHARE = 0.1  # of what training has yet to gain
+MIN_TAKEOFF = 0.02  # of the score; a curve that gains less has never left the level of chance
 
 
 class Passage(NamedTuple):
@@ -51,19 +52,20 @@ class Evidence:
         # fault of the rung, and only a reversal counts against it. This is the variance of S for unrelated ranks.
         self.misleads = self._agreement < -SIGNIFICANT * math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
         best = max(passages, key=lambda passage: passage.final)
-        self._to_come = best.final - best.at_rung
+        self._best_final = best.final
         self._is_flat_so_far = best.is_flat_so_far
         self._jumps_later = statistics.median_high(passage.jumps_later for passage in passages)
 
-    def is_before_learning(self, lead: float) -> bool:
-        """Returns whether no trial has taken off by the rung, given how far the best is ahead of the median there."""
-        return self._is_flat_so_far and lead < SMALL_SHARE * self._to_come
+    def is_before_learning(self, top: float, median: float) -> bool:
+        """Returns whether no trial has taken off by the rung, given the best and the median of all values there."""
+        to_come = self._best_final - top
+        return self._is_flat_so_far and to_come > max(MIN_TAKEOFF * abs(top), (top - median) / SMALL_SHARE)
 
-    def allows_pruning(self, gap: float) -> bool:
-        """Returns whether a trial that is this far behind the best at the rung can be given up for good.
+    def allows_pruning(self, top: float, value: float) -> bool:
+        """Returns whether a trial with this value at the rung can be given up for good, given the best value there.
 
-        Until early ranks are seen to hold, that takes a gap larger than all that training has yet to gain.
+        Until early ranks are seen to hold, it has to trail by more than all that training has yet to gain.
         """
         if self._agreement >= MIN_PAIRS:
             return True
-        return self._agreement >= 0 and not self._jumps_later and gap >= self._to_come
+        return self._agreement >= 0 and not self._jumps_later and top - value >= self._best_final - top
