@@ -23,6 +23,11 @@ class Series:
     sample: str
     rivals: tuple[str, ...] = ()
 
+    @property
+    def is_validation(self) -> bool:
+        """Whether it is labelled as validation, or was reported as the score. No other series overtakes such a one."""
+        return self.role.startswith(("validation", "reported"))
+
     def stands_for(self, chosen: Series) -> bool:
         """Returns whether this is the chosen series as another trial gives it.
 

@@ -31,5 +31,5 @@ def evaluations(output, metric="val_loss", pattern=None, piece=1 << 16, **object
     chooser = listen(output, metric, piece, pattern=pattern, **objective).chooser
     field = chooser.conclude()
     if len(field) == 1:
-        return [point.metrics for point in field[0].points]
+        return [reading.joined | reading.metrics for reading in field[0].readings]
     return None if any(chooser.candidates) else []

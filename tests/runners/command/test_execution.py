@@ -41,7 +41,7 @@ def metrics_of(folder, *arguments, **options):
         assert execution.exit_code() == 0, listener.transcript.last_lines(30)
     listener.finish()
     (chosen,) = listener.chooser.conclude()
-    return [point.metrics for point in chosen.points]
+    return [reading.joined | reading.metrics for reading in chosen.readings]
 
 
 def first_score(execution):

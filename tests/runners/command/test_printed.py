@@ -178,7 +178,7 @@ def test_any_float_comes_back(value, style, piece):
 def test_no_output_is_an_error(text):
     listener = listener_for("val_loss")
     listener.on_output(Output("stdout", f"val_loss{text}\nval_loss={text}\nlast val_loss=7\n".encode()))
-    assert listener.chooser.candidates.named("printed last val_loss").points[0].metrics["val_loss"] == 7
+    assert [each.values[0].number for each in listener.chooser.candidates if "last" in each.name] == [7]
 
 
 @pytest.mark.parametrize("filler", [b"x", b"some line\n", b"\r 5%|#| 1/20"])
@@ -193,7 +193,7 @@ def test_memory_stays_flat(filler):
     assert peak < 2e6
     listener.on_output(Output("stdout", b" val_loss=1\n"))
     listener.finish()
-    assert [candidate.points[0].metrics["val_loss"] for candidate in listener.chooser.conclude()] == [1]
+    assert [candidate.values[0].number for candidate in listener.chooser.conclude()] == [1]
 
 
 def test_the_end_of_the_output_and_its_names_are_kept_for_errors():

@@ -38,6 +38,10 @@ def twice(form):
         "epoch {e} train acc {other}, test acc {true}\n",
         "epoch {e} train_loss=0.1 acc={true}\n",
         "acc (train/val): {other}/{true}\n",
+        "acc: {other} (val: {true})\n",
+        "val acc: 0.1 -> {true}\n",
+        "val acc (top-1)：{true}\n",
+        "dev=cuda step {e} (next eval in 9 steps) acc={other}\nval acc={true}\n",
         "acc={other} split=train\nacc={true} split=dev\n",
         "acc: {other} on the training set\nacc: {true} on the validation set\n",
         '{{"train": {{"acc": {other}}}, "val": {{"acc": {true}}}}}\n',
@@ -72,7 +76,9 @@ def test_the_true_curve_is_found(form):
         "settings:\n  acc: 0.99\n{}",
         "Namespace(acc=0.99)\n{}",
         "Sanity check acc: 0.99\n{}",
-        "{}Test acc: 0.99\n",
+        "epoch -1 acc: 0.99\n{}",
+        "epoch 0 acc: -inf\n{}",
+        "Baseline validation acc: 0.99\n{}",
         "{}Done. Best acc: 0.7\n",
         "Monitoring acc\nseed 3\n{}",
     ],
@@ -93,6 +99,11 @@ def test_what_comes_before_or_after_training_is_no_score(around):
         ("epoch 1 acc 0.7125\nepoch 2 acc 0.6125\nBest validation acc: 0.7125\n", [0.7125, 0.6125]),
         ("\rEpisode 1 acc: 0.9\rEpisode 2 acc: 0.6\n\rEpisode 3 acc: 0.9\rEpisode 4 acc: 0.7\n", [0.6, 0.7]),
         ("\rstep 1 acc: 0.6\rstep 2 acc: 0.7\n", [0.6, 0.7]),
+        ("val acc 0.912\nval acc 0.312\nacc over subjects\nresult acc 0.612\n", [0.612]),
+        ("{'val acc': 0.99}\n{'val acc': 0.6, 'epoch': 1}\n{'val acc': 0.7, 'epoch': 2}\n", [0.6, 0.7]),
+        ("Sanity check\nval acc 0.99\nval acc 0.6\nval acc 0.7\n*** Test ***\nval acc 0.99\n", [0.6, 0.7]),
+        ("epoch 1 val acc 0.6\nepoch 2 val acc 0.7\nepoch 2 val acc 0.99\nTest acc 0.9\n", [0.6, 0.7]),
+        ("[warmup] epoch 1 acc 0.6\n[main] epoch 2 acc 0.7\n", [0.6, 0.7]),
         ("step 1 acc 0\nstep 2 acc 17, lr 0.1\n", [0, 17]),
         ("global_step=8, acc=1\nglobal_step=8, acc=2\nglobal_step=16, acc=3\n", [1, 2, 3]),
         ("\rEpoch:  0%| | 0/2 [?]\rEpoch: 50%|#| 1/2 [acc=0.6]\rEpoch: 100%|#| 2/2 [acc=0.7]\n", [0.6, 0.7]),
@@ -116,12 +127,24 @@ def test_other_shapes_of_output(output, expected):
         twice("acc {other}\nEvaluating\nacc 0.1\nacc {true}\n"),
         twice("epoch {e} acc {true}\n") + twice("epoch {e} acc {other}\n"),
         twice("train acc: {other}\n"),
+        twice("epoch {e} acc {other}\n") + "Test acc 0.6\n",
+        twice("val acc {true} on cifar10\nval acc {other} on cifar100\n"),
+        twice("Checking 50000 images\nacc {other}\nChecking 10000 images\nacc {true}\n"),
+        twice("val acc {other}\nval acc 0.1\nepoch {e} acc {true}\n"),
+        "{'acc': [0.6]}\n{'acc': [0.6, 0.7]}\n",
         "fold 1 acc 0.9\nfold 2 acc 0.3\n",
         "epoch 1 acc 0.5\nepoch 2 new best acc 0.6\nepoch 3 acc 0.4\n",
     ],
 )
 def test_no_rule_decides(output):
     assert curve(output) is None
+
+
+def test_one_untitled_bar_with_a_validation_score_is_the_loop_over_the_epochs():
+    drawings = [(0, ""), (0, "val_acc=0.6"), (1, "val_acc=0.6"), (1, "val_acc=0.7"), (2, "val_acc=0.7")]
+    bar = "".join(f"\r{50 * done}%|#| {done}/2 [{shown}]" for done, shown in drawings) + "\n"
+    assert curve(bar, "val_acc") == [0.6, 0.7]
+    assert curve(bar * 3, "val_acc") == [0.7] * 3
 
 
 def test_a_setting_selects_a_series_by_its_name_or_by_some_of_its_words():
@@ -150,6 +173,10 @@ def logged(source, *values, **fields):
 )
 def test_a_structured_source_beats_text_if_it_has_a_whole_series(output):
     assert curve(output) == [0.6, 0.7]
+
+
+def test_an_unlabelled_log_file_does_not_beat_a_printed_validation_score():
+    assert curve([*logged("tensorboard", 0.9, 0.99, 0.98, 0.97), ("stdout", twice("val acc {true}\n"))]) is None
 
 
 def test_logged_folds_and_tables_of_predictions_are_not_taken_for_the_score():

@@ -6,7 +6,7 @@ from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause
 from tuner.record.events import SeriesChosen
-from tuner.runners.command.scores.candidates import Candidate
+from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import FILE_SOURCES
 from tuner.runners.command.startup.tuner_connection import WANDB_SUMMARY
 from tuner.runners.reported import ReportedAttempt
@@ -24,11 +24,9 @@ class Curve:
     """
 
     def __init__(self, attempt: Attempt, reported: ReportedAttempt, reporter: Reporter) -> None:
-        self._attempt = attempt
         self._reported = reported
         self._reporter = reporter
         self._recorded = 0  # of the followed series' points
-        self._source = attempt.source
         self.followed: Candidate | None = None
         self.is_settled = False
         self.name = attempt.source.series.name if attempt.source else None
@@ -39,7 +37,7 @@ class Curve:
 
     @property
     def has_unrecorded_points(self) -> bool:
-        return self.followed is not None and self._recorded < len(self.followed.points)
+        return self.followed is not None and self._recorded < len(self.followed.readings)
 
     @property
     def is_from_a_file(self) -> bool:
@@ -48,15 +46,15 @@ class Curve:
 
     def follow(self, series: Series, candidate: Candidate | None = None, *, is_settled: bool) -> None:
         """Makes a series the trial's curve. Scores from any other are wiped."""
-        if self.name not in (None, series.name):
+        if self.name not in (None, series.name) or self.followed not in (None, candidate):
             self.wipe(f"its scores now come from `{series.name}`")
+        is_new = self.name is None or is_settled != self.is_settled or self.followed is not candidate
         if candidate is not self.followed:
             self._recorded = 0
         self.followed = candidate
         self.is_settled = is_settled
         self.name = series.name
-        is_the_runs = self._attempt.series is not None and self._attempt.series.name == series.name
-        if not is_the_runs or (self._source and not self._source.is_settled):
+        if is_new:
             self._reporter.record(SeriesChosen, series=series, is_settled=is_settled)
 
     def wipe(self, reason: str) -> None:
@@ -65,16 +63,16 @@ class Curve:
             self._reporter = self._reported.start_over(reason)
         self.followed = None
         self.name = None
-        self._source = None
+        self.is_settled = False
 
     def record_next(self) -> Outcome | None:
         """Records the followed series' next point, and returns the outcome if the attempt has to end there."""
         assert self.followed
         if self.followed.source == WANDB_SUMMARY:  # only its last value means anything
-            self._recorded = len(self.followed.points) - 1
-        point = self.followed.points[self._recorded]
+            self._recorded = len(self.followed.readings) - 1
+        reading = self.followed.readings[self._recorded]
         self._recorded += 1
-        return self._reported.report(point.metrics, step=point.step)
+        return self._reported.report(reading.joined | reading.metrics, step=reading.step)
 
     def record_rest(self, outcome: Outcome) -> None:
         """Records what a log file shows of the training that a pruned trial had already had."""

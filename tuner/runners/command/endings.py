@@ -11,7 +11,7 @@ from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.errors import suggest
 from tuner.record.wording import counted
-from tuner.runners.command.scores.candidates import Candidate
+from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import selected
 from tuner.runners.command.scores.readings import Kind, Phase
 from tuner.runners.failures import MAX_TRACEBACK_LENGTH, outcome_of
@@ -20,6 +20,7 @@ from tuner.spec.settings import Objective
 SHOWN_LINES = 30
 MAX_NAMES = 30
 MAX_CANDIDATES = 12
+SHOWN_VALUES = 3
 SHELL_SIGNAL_OFFSET = 128  # a shell exits with this plus the signal that ended its child
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ERROR_LINE = re.compile(r"\w(?:Error|Exception)\b|\b(?i:error|fatal):|(?i:out of memory)|bad_alloc")
@@ -80,9 +81,10 @@ def no_score(objective: Objective, chosen: Series | None, names: Sequence[str], 
 
 
 def _what_it_is(candidate: Candidate) -> str:
-    notes = [counted(len(candidate.values), "value")]
+    numbers = [f"{value.number:g}" for value in candidate.values[:SHOWN_VALUES]]
+    notes = [f"{counted(len(candidate.values), 'value')}, from {' '.join(numbers)}"]
     if candidate.phase is Phase.TRAINING:
-        notes.append("from training")
+        notes.append("labelled as training")
     if candidate.kind is Kind.PART:
         notes.append("for a part of the data, or from several passes")
     return ", ".join(notes)

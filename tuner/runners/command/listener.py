@@ -10,8 +10,8 @@ from tuner.core.tradeoffs import Tradeoffs
 from tuner.record.values import flattened
 from tuner.runners.command.execution import OTHER_RANKS, Output
 from tuner.runners.command.inbox import Message
-from tuner.runners.command.scores.candidates import MAX_METRICS
 from tuner.runners.command.scores.chooser import Chooser
+from tuner.runners.command.scores.joining import MAX_METRICS
 from tuner.runners.command.scores.labels import phase_of, stable_words
 from tuner.runners.command.scores.logged import logged_reading
 from tuner.runners.command.scores.printed import PrintedStream

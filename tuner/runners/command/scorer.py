@@ -15,7 +15,7 @@ from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.runners.command import endings
 from tuner.runners.command.curve import Curve
-from tuner.runners.command.scores.candidates import Candidate
+from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.chooser import Chooser
 from tuner.runners.command.startup.tuner_connection import REPORT
 from tuner.runners.reported import ReportedAttempt
@@ -27,6 +27,7 @@ from tuner.spec.settings import Settings
 WATCH_FACTOR = 5
 MIN_WATCH_SECONDS = 2.0
 MAX_WATCH_SECONDS = 600.0
+MAX_LINES_IN_EPOCH = 1000
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class _Watch:
     """An ending that waits until the series that called for it is settled. A score on target has no outcome yet."""
 
     outcome: Outcome | None
-    until: float
+    since: float
 
 
 class Scorer:
@@ -55,6 +56,7 @@ class Scorer:
         self._curve = Curve(attempt, reported, reporter)
         self._began = time.monotonic()
         self._watch: _Watch | None = None
+        self._has_concluded = False
         # Only a report can have left a checkpoint.
         self._is_reporting = bool(attempt.checkpoint or (attempt.series and attempt.series.source == REPORT))
         self.outcome: Outcome | None = None
@@ -79,8 +81,8 @@ class Scorer:
         """Records the scores that the chooser has gained."""
         if self.outcome or self._is_reporting:
             return
-        self._chooser.candidates.release_due()
-        if not self._curve.is_settled:
+        self._chooser.candidates.release(has_ended=False)
+        if not self._has_concluded and self._chooser.has_news():
             self._follow_the_leader()
         self._record_points()
         if self._watch and self._is_watch_over(self._watch):
@@ -101,25 +103,27 @@ class Scorer:
         """Records the last scores of a command whose processes are gone."""
         if has_failed:  # the series that would still have come are unknown, so this alone settles nothing
             self.update()
-        if not self.outcome and not self._is_reporting and (self._watch or not has_failed):
+        if self._has_concluded and not self.outcome:  # at a score on target, which did not end it
+            self._chooser.candidates.release(has_ended=True)
+            self._record_points()
+        elif not self.outcome and not self._is_reporting and (self._watch or not has_failed):
             self._settle()
         if self.outcome:
             self._curve.record_rest(self.outcome)
 
     def _follow_the_leader(self) -> None:
-        if exact := self._chooser.exact():
-            self._switch(exact.as_series(), exact, is_settled=True)
-            return
+        candidates = self._chooser.candidates
         followed = self._curve.followed
-        if not followed and self._curve.name and not self._chooser.candidates.named(self._curve.name):
+        is_awaited = self._curve.name and not self._attempt.series and self._curve.name not in candidates.names
+        if not followed and is_awaited:
             return  # an earlier attempt has shown what is still to come
-        if not self._chooser.has_news():
-            return
         leader = self._chooser.leader(followed)
         if self._chooser.is_undecidable():
             self._settle()
         elif leader and leader is not followed:
-            self._switch(leader.as_series(), leader, is_settled=False)
+            series = leader.as_series(rivals=candidates.names if leader is not candidates.pinned else ())
+            overtakes = self._attempt.series is not None and not series.stands_for(self._attempt.series)
+            self._switch(series, leader, is_settled=overtakes or leader is candidates.pinned)
         elif followed and not leader:
             self._switch(None)
 
@@ -135,8 +139,6 @@ class Scorer:
             self._curve.wipe("no series stands for the whole training")
             return
         self._curve.follow(series, candidate, is_settled=is_settled)
-        if is_settled and candidate:
-            self._chooser.candidates.keep_only(candidate)
         if is_settled and self._watch:
             self.outcome = self._watch.outcome
             self._watch = None
@@ -145,9 +147,7 @@ class Scorer:
         while self._curve.has_unrecorded_points and not self.outcome and not self._watch:
             outcome = self._curve.record_next()
             if not self._curve.is_settled and self._rests_on_the_series(outcome):
-                now = time.monotonic()
-                seconds = min(max(MIN_WATCH_SECONDS, WATCH_FACTOR * (now - self._began)), MAX_WATCH_SECONDS)
-                self._watch = _Watch(outcome, until=now + seconds)
+                self._watch = _Watch(outcome, since=time.monotonic())
             elif outcome:
                 self._end(outcome)
 
@@ -168,16 +168,27 @@ class Scorer:
         assert followed
         if self._chooser.is_trusted(followed):
             return True
-        may_be_a_banner = not followed.is_curve and not followed.has_steps and self._reporter.decision is None
-        return time.monotonic() >= watch.until and not may_be_a_banner
+        seconds = time.monotonic() - watch.since
+        if seconds > MAX_WATCH_SECONDS:
+            return True
+        if not followed.is_curve and self._reporter.decision is None:  # it may be a banner
+            return False
+        # Each value counts as an epoch, so steps within the first epoch would reach a length or a budget at once.
+        is_counted = watch.outcome is None or watch.outcome.state not in (TrialState.PLATEAUED, TrialState.DIVERGED)
+        is_by_step = followed.has_steps and not followed.is_by_epoch and self._attempt.loop.length.unit != "steps"
+        if is_counted and is_by_step and len(followed.values) < MAX_LINES_IN_EPOCH:
+            return False
+        return seconds >= max(MIN_WATCH_SECONDS, WATCH_FACTOR * (watch.since - self._began))
 
     def _settle(self) -> None:
         """Makes the choice final, or fails the trial with the series between which the user has to choose."""
+        candidates = self._chooser.candidates
         field = self._chooser.conclude()
+        self._has_concluded = True
         if len(field) == 1:
-            self._switch(field[0].as_series(rivals=list(self._chooser.candidates)), field[0], is_settled=True)
+            self._switch(field[0].as_series(rivals=candidates.names), field[0], is_settled=True)
             self._record_points()
-        elif field or (any(self._chooser.candidates) and not self._attempt.series):
+        elif field or candidates.pinned or (any(candidates) and not self._attempt.series):
             self._give_up(field)
         else:
             self._switch(None)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
-from tuner.runners.command.scores.labels import stable_words
-from tuner.runners.command.scores.readings import BAR_LENGTH, Kind, Reading
+from tuner.runners.command.scores.labels import phase_of, stable_words
+from tuner.runners.command.scores.readings import BAR_LENGTH, REDRAWN, Kind, Phase, Reading
 
 MAX_BARS = 100
 
@@ -65,6 +65,7 @@ class _Bar:
     pending: list[Reading] = field(default_factory=list)
     counted: list[float] = field(default_factory=list)
     is_fresh: bool = True
+    passes: int = 0
 
 
 class Bars:
@@ -95,10 +96,11 @@ class Bars:
         if position.is_by_step:
             # The lines that are left standing, such as every hundredth, are a series of their own.
             ended = readings if is_final else []
-            readings = [replace(reading, words=("redrawn", *reading.words)) for reading in readings]
+            readings = [replace(reading, words=(REDRAWN, *reading.words)) for reading in readings]
         before = bar.position
         if (position.label, position.total) != (before.label, before.total) or position.done < before.done:
             ended = ended + self._end_pass(bar)
+        ended = ended + self._at_each_step(bar, position, readings)
         bar.position = position
         bar.pending = readings or bar.pending
         bar.is_fresh |= self._values(readings) != bar.counted
@@ -113,6 +115,19 @@ class Bars:
         bars = [bar for bar in self._bars.values() if not only_complete or _is_complete(bar.position)]
         return [reading for bar in bars for reading in self._end_pass(bar)]
 
+    def _at_each_step(self, bar: _Bar, position: _Position, readings: list[Reading]) -> list[Reading]:
+        """A bar without a title that shows a validation score, and runs only once, is the loop over the epochs."""
+        is_candidate = (
+            not position.title
+            and not position.label
+            and position.total
+            and phase_of([self._metric]) is Phase.VALIDATION
+        )
+        if not is_candidate or bar.passes > 1 or self._values(readings) == self._values(bar.pending):
+            return []
+        kind = Kind.PART if bar.passes else Kind.BAR
+        return [replace(reading, words=(REDRAWN, *reading.words), kind=kind, counters=()) for reading in readings]
+
     def _values(self, readings: list[Reading]) -> list[float]:
         return [reading.metrics[self._metric] for reading in readings]
 
@@ -124,6 +139,7 @@ class Bars:
         if not readings or not is_fresh:
             return []
         bar.counted = self._values(readings)
+        bar.passes += 1
         if bar.position.total not in self._lengths:
             self._lengths.append(bar.position.total)
         # The length itself may depend on the trial's batch size.

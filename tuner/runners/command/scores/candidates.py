@@ -1,198 +1,141 @@
-"""Sorts readings into series, and observes of each whether it is a curve, a single value or a mix of parts."""
+"""Sorts readings into series: by their form, and within one form by the labels that turn out to vary."""
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import combinations
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-from tuner.core.series import Series
-from tuner.core.steps import epoch_name, step_name
+from tuner.runners.command.scores.candidate import Candidate, Value
+from tuner.runners.command.scores.joining import Joiner
 from tuner.runners.command.scores.labels import is_first_rank
-from tuner.runners.command.scores.readings import HEADING, INDEX, LATER, PRINTED, Kind, Others, Phase, Reading
+from tuner.runners.command.scores.readings import (
+    BEFORE,
+    HEADING,
+    INDEX,
+    LATER,
+    NUMBERING,
+    PRINTED,
+    TURN,
+    Kind,
+    Others,
+    Phase,
+    Reading,
+)
 
-MAX_CANDIDATES = 200  # and as many parts of them; a script whose every line is different has no series
-MAX_METRICS = 1000  # in one evaluation
-MAX_SAMPLE_LENGTH = 300
-SAME_STEP_SECONDS = 0.2  # a script may log the metrics of one step in several calls, one right after the other
-
-
-class Point(NamedTuple):
-    """One evaluation of a series."""
-
-    metrics: dict[str, float]
-    step: float | None
-
-
-def _epoch_of(reading: Reading) -> float | None:
-    """Returns the epoch, or else the episode, beside which `steps` is most often a length and not a position."""
-    name = epoch_name(reading.metrics) or next((name for name in reading.metrics if name.lower() == "episode"), None)
-    return reading.metrics[name] if name else None
+MAX_CANDIDATES = 200  # and as many parts of each; a script whose every line is different has no series
+_TURNS = ("once", "again", "more")
 
 
-def _position_of(reading: Reading) -> tuple[float, ...]:
-    """Returns the epoch and the step, as far as the reading has them."""
-    step = reading.step
-    name = step_name(reading.metrics)
-    if step is None and name and name != epoch_name(reading.metrics):
-        step = reading.metrics[name]
-    return tuple(number for number in (_epoch_of(reading), step) if number is not None)
-
-
-class _Counter:
-    """Notices whether one whole number on a line goes through the same values again and again, as a batch's does."""
-
-    def __init__(self) -> None:
-        self._first_pass: list[int] = []
-        self._repeated = 0
-        self._is_irregular = False
-
-    @property
-    def goes_round(self) -> bool:
-        return self._repeated > 0 and len(self._first_pass) > 1 and not self._is_irregular
-
-    def add(self, number: int) -> None:
-        first_pass = self._first_pass
-        if not self._repeated and (not first_pass or number > first_pass[-1]):
-            first_pass.append(number)
-            return
-        self._is_irregular |= number != first_pass[self._repeated % len(first_pass)]
-        self._repeated += 1
-
-
-@dataclass(eq=False)
-class Candidate:
-    """A series that could be the score.
-
-    Attributes:
-        first: Its first reading, with the labels of the whole series.
-        whole: The series that this one was split from, by the kinds of label in `split_by`.
-        values: Each reading's value of the objective, with its tolerance.
-        points: The readings that have all the required metrics, or can wait for them no longer.
-        span: Where its first and its last reading came among those of all series.
-    """
-
-    name: str
-    first: Reading
-    whole: Candidate | None = None
-    split_by: frozenset[str] = frozenset()
-    values: list[tuple[float, float]] = field(default_factory=list)
-    points: list[Point] = field(default_factory=list)
-    positions: list[tuple[float, ...]] = field(default_factory=list)
-    span: tuple[int, int] = (0, 0)
-    is_by_epoch: bool = True  # each reading has a later epoch than the one before
-    waiting: Point | None = None  # for a required metric, or for the rest of its step's
-    waiting_since: float = 0.0
-    others: dict[str, float] = field(default_factory=dict)  # that join the next reading
-    _labels: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    _counters: dict[int, _Counter] = field(default_factory=lambda: defaultdict(_Counter))
-    _value_at: dict[tuple[float, ...], float] = field(default_factory=dict)
-    _latest_splits: Mapping[str, str] | None = None
-    _is_by_step: bool = True
-    _repeats: int = 0
-    _has_restarted: bool = False
-
-    @property
-    def source(self) -> str:
-        return self.first.source
-
-    @property
-    def phase(self) -> Phase:
-        return self.first.phase
-
-    @property
-    def kind(self) -> Kind:
-        """What its labels say, unless its steps or counters show that it runs through several passes."""
-        if HEADING in self.split_by and self.whole and LATER in self.whole._labels[HEADING]:
-            return Kind.PART  # the lines under a heading may be its batches, or the next epoch's training
-        if self.is_by_epoch or self.first.words == ("pattern",):
-            return self.first.kind
-        has_steps_in_common = 2 * self._repeats >= len(self.values) > 1  # parallel episodes share a step now and then
-        if self._has_restarted or has_steps_in_common or any(each.goes_round for each in self._counters.values()):
-            return Kind.PART
-        return self.first.kind
-
-    @property
-    def is_curve(self) -> bool:
-        return len(self.values) > 1
-
-    @property
-    def latest_step(self) -> float | None:
-        """The source's own step of the last reading."""
-        return (self.waiting or self.points[-1]).step
-
-    @property
-    def has_steps(self) -> bool:
-        return bool(self.positions[0])
-
-    @property
-    def varied(self) -> set[str]:
-        """The kinds of label that show this to be several series."""
-        if self.is_by_epoch:
-            return set()
-        varied = {kind for kind, labels in self._labels.items() if len(labels) > 1}
-        has_evaluation = self._labels[HEADING] & {Phase.VALIDATION, Phase.TEST}  # `Training...` heads all the output
-        if not has_evaluation or self._is_by_step:
-            varied.discard(HEADING)
-        return varied
-
-    @property
-    def is_one_series(self) -> bool:
-        """Whether it is split by just those labels that vary."""
-        return not self.varied and (self.whole is None or self.split_by <= self.whole.varied)
-
-    def as_series(self, rivals: Collection[Candidate] = ()) -> Series:
-        """Returns what the run records of it."""
-        names = tuple(rival.name for rival in rivals if rival is not self)
-        role = f"{self.phase} {self.kind}"
-        return Series(self.source, self.name, role, self.first.sample[:MAX_SAMPLE_LENGTH], names)
-
-    def observe(self, reading: Reading, value: float, order: int) -> bool:
-        """Takes note of a reading, and returns False if it only repeats an earlier one."""
-        position = _position_of(reading)
-        if self.values:
-            last = self.positions[-1]
-            if reading.source == PRINTED and reading.splits == self._latest_splits and self._is_recap(position, value):
-                return False
-            self._repeats += bool(position) and position == last
-            self._has_restarted |= bool(position) and position < last and position <= self.positions[0]
-            self._is_by_step &= position > last
-            self.is_by_epoch &= position[:1] > last[:1]
-        self.is_by_epoch &= _epoch_of(reading) is not None
-        self.span = (self.span[0] if self.values else order, order)
-        self.values.append((value, reading.tolerance))
-        self.positions.append(position)
-        self._value_at[position] = value
-        self._latest_splits = reading.splits
-        for kind, label in reading.splits.items():
-            if len(self._labels[kind]) <= len(Phase):
-                self._labels[kind].add(label)
-        for place, number in enumerate(reading.counters):
-            self._counters[place].add(number)
-        return True
-
-    def _is_recap(self, position: tuple[float, ...], value: float) -> bool:
-        """Returns whether a value is given again: by a second log handler, or for the best model at the end."""
-        if self.is_by_epoch and position == self.positions[-1]:
-            return any(value == earlier for earlier, _ in self.values)
-        return bool(position) and self._value_at.get(position) == value
+def _label_text(kind: str, label: str) -> str:
+    if kind == HEADING:
+        return f"under {label}"
+    return label or "alone"
 
 
 def _split_off(reading: Reading, kinds: Collection[str]) -> Reading:
-    """Returns a reading as a member of the series in which these kinds of label have its values."""
-    for kind in kinds:
-        label = reading.splits[kind]
-        if kind == HEADING:
-            phase = Phase.UNLABELLED if label == LATER else Phase(label)
-            reading = replace(reading, words=(*reading.words, "under", label), phase=phase)
-            continue
-        reading = replace(reading, words=(*reading.words, label or "first"))
-        if kind == INDEX and not is_first_rank(label):
-            reading = replace(reading, kind=Kind.PART)
+    """Returns a reading as the first of the series in which these kinds of label have its values."""
+    heading = reading.splits.get(HEADING) if HEADING in kinds else None
+    if heading == BEFORE:
+        reading = replace(reading, kind=Kind.SETTING)
+    elif heading and heading not in (LATER, Phase.UNLABELLED):
+        reading = replace(reading, phase=Phase(heading))
+    index = reading.splits.get(INDEX) if INDEX in kinds else None
+    if index and not is_first_rank(index):
+        reading = replace(reading, kind=Kind.PART)
     return reading
+
+
+class _Form:
+    """The readings with the same source and words, whole and in their parts.
+
+    Attributes:
+        pinned: The part of the name that was asked for, which exists even while its labels have not varied.
+    """
+
+    def __init__(self, first: Reading, metric: str, joiner: Joiner, pinned_name: str | None) -> None:
+        self.whole = Candidate(first.name, first)
+        self.joiner = joiner
+        self.pinned: Candidate | None = None
+        self._metric = metric
+        self._pinned_name = pinned_name
+        self._parts: dict[str, Candidate] = {}
+        self._split_by: list[str] = []
+        self._turn = 0
+
+    def candidates(self) -> list[Candidate]:
+        """Returns its series, as they have turned out so far."""
+        if self._split_by:
+            return list(self._parts.values())
+        return [self.whole] if self.whole.values else []
+
+    def add(self, reading: Reading, order: int) -> None:
+        """Takes a reading that has all its metrics."""
+        whole = self.whole
+        value = Value(reading.metrics[self._metric], reading.tolerance, order)
+        if reading.source == PRINTED:
+            if whole.values and self._has_same_index(reading) and whole.is_recap(reading, value.number):
+                return
+            reading = self._with_turn(reading)
+        whole.add(reading, value)
+        self._add_if_pinned(reading, value)
+
+        if whole.varied == self._split_by:
+            self._add_to_part(reading, value)
+        else:
+            self._split_by = whole.varied
+            self._parts = {}
+            for earlier, its_value in zip(whole.readings, whole.values, strict=True):
+                self._add_to_part(earlier, its_value)
+        for part in self._parts.values():
+            part.is_doubtful |= self._casts_doubt_on(part)
+
+    def _has_same_index(self, reading: Reading) -> bool:
+        return reading.splits.get(INDEX) == self.whole.readings[-1].splits.get(INDEX)
+
+    def _with_turn(self, reading: Reading) -> Reading:
+        """Labels a reading by whether it has a counter, and by how many came before it in its epoch."""
+        last = self.whole.readings[-1] if self.whole.readings else None
+        is_again = last is not None and reading.epoch is not None and reading.position == last.position
+        is_told_apart = last is not None and any(
+            last.splits.get(kind) != label for kind, label in reading.splits.items()
+        )
+        self._turn = min(self._turn + 1, len(_TURNS) - 1) if is_again and not is_told_apart else 0
+        numbering = "numbered" if reading.position or reading.counters else "unnumbered"
+        return replace(reading, splits={**reading.splits, TURN: _TURNS[self._turn], NUMBERING: numbering})
+
+    def _add_to_part(self, reading: Reading, value: Value) -> None:
+        if not self._split_by:
+            return
+        labels = [_label_text(kind, reading.splits.get(kind, "")) for kind in self._split_by]
+        name = " ".join([self.whole.name, *labels])
+        if name not in self._parts and len(self._parts) < MAX_CANDIDATES:
+            self._parts[name] = Candidate(name, _split_off(reading, self._split_by), self.whole)
+        if name in self._parts:
+            self._parts[name].add(reading, value)
+
+    def _add_if_pinned(self, reading: Reading, value: Value) -> None:
+        if self._pinned_name is None or not self._pinned_name.startswith(f"{self.whole.name} "):
+            return
+        rest = self._pinned_name.removeprefix(self.whole.name) + " "
+        kinds = []
+        for kind in sorted(reading.splits):
+            label = f" {_label_text(kind, reading.splits[kind])}"
+            if rest.startswith(f"{label} "):
+                rest = rest.removeprefix(label)
+                kinds.append(kind)
+        if rest.isspace():
+            self.pinned = self.pinned or Candidate(self._pinned_name, _split_off(reading, kinds), self.whole)
+            self.pinned.add(reading, value)
+
+    def _casts_doubt_on(self, part: Candidate) -> bool:
+        if HEADING in self._split_by and self.whole.has_uncertain_headings:
+            return True
+        if TURN in self._split_by and self.whole.has_steps_in_common:
+            return True
+        # What has no number, and comes before `fold 2` or `run 2`, is the first of them.
+        is_unnumbered = INDEX in self._split_by and not part.first.splits.get(INDEX)
+        return is_unnumbered and part.values[0].order == self.whole.values[0].order
 
 
 class Candidates:
@@ -200,119 +143,80 @@ class Candidates:
 
     Args:
         metric: The objective's name.
-        required: The other metrics that an evaluation needs. A score that lacks one waits for it, until the next.
+        required: The other metrics that an evaluation needs.
+        pinned_name: The name of the series that `pinned` looks for.
 
     Attributes:
         readings: How many there have been.
         is_incomplete: Whether there were more series than are kept.
     """
 
-    def __init__(self, metric: str, required: Collection[str] = ()) -> None:
+    def __init__(self, metric: str, required: Collection[str] = (), pinned_name: str | None = None) -> None:
         self._metric = metric
-        self._required = set(required)
-        self._by_name: dict[str, Candidate] = {}
-        self._others: dict[str, dict[str, float]] = defaultdict(dict)  # by source, for series that are still to come
+        self._required = required
+        self._pinned_name = pinned_name
+        self._forms: dict[str, _Form] = {}
+        self._for_new_forms: dict[str, Joiner] = defaultdict(lambda: Joiner(required))  # by source
         self.readings = 0
         self.is_incomplete = False
-        self._only: Candidate | None = None
 
     def __iter__(self) -> Iterator[Candidate]:
-        """Yields the series as they have turned out so far."""
-        return (candidate for candidate in self._by_name.values() if candidate.is_one_series)
+        return (candidate for form in self._forms.values() for candidate in form.candidates())
 
-    def named(self, name: str) -> Candidate | None:
-        """Returns the series of this name, if it has appeared."""
-        return self._by_name.get(name)
+    @property
+    def names(self) -> list[str]:
+        """The names of all forms and of all series."""
+        return list(dict.fromkeys([*self._forms, *(candidate.name for candidate in self)]))
 
-    def keep_only(self, candidate: Candidate) -> None:
-        """Stops collecting the others, once the choice is final."""
-        self._only = candidate
+    @property
+    def pinned(self) -> Candidate | None:
+        """The series of the name that was asked for, once it has a value."""
+        form = self._forms.get(self._pinned_name or "")
+        if form and form.whole.values:
+            return form.whole
+        return next((form.pinned for form in self._forms.values() if form.pinned), None)
 
     def add(self, item: Reading | Others) -> None:
-        """Adds a reading to each series that it may belong to, or other numbers to all the series of their source."""
+        """Adds a reading to its series, or other numbers to all the series of their source."""
         if isinstance(item, Others):
-            self._add_others(item)
-            return
-        self.readings += 1
-        whole = self._add_to(self._variant_of(item), item, None, ())
-        kinds = sorted(item.splits)
-        for size in range(1, len(kinds) + 1):
-            for chosen in combinations(kinds, size):
-                self._add_to(None, _split_off(item, chosen), whole, chosen)
+            self._for_new_forms[item.source].add_others(item)
+            for form in self._forms.values():
+                if form.whole.source == item.source:
+                    form.joiner.add_others(item)
+                    self._add_to(form, form.joiner.due())
+        elif form_of_item := self._form_of(item):
+            self._add_to(form_of_item, form_of_item.joiner.add(replace(item, joined={})))
 
-    def release_due(self) -> None:
-        """Completes the evaluations that have waited long enough for the rest of their step's metrics."""
-        for candidate in self._by_name.values():
-            self._release(candidate)
+    def release(self, *, has_ended: bool) -> None:
+        """Adds the readings that have waited long enough for the rest of their metrics."""
+        for form in self._forms.values():
+            self._add_to(form, form.joiner.finish() if has_ended else form.joiner.due())
 
-    def finish(self) -> None:
-        """Lets the scores that still wait for a required metric do without it."""
-        for candidate in self._by_name.values():
-            self._release(candidate, force=True)
+    def _add_to(self, form: _Form, readings: list[Reading]) -> None:
+        for reading in readings:
+            self.readings += 1
+            form.add(reading, self.readings)
 
-    def _variant_of(self, reading: Reading) -> Candidate | None:
-        """Returns the series that a line continues, though it has a word more or less, such as `warm-up`."""
-        epoch = _epoch_of(reading)
-        if reading.source != PRINTED or epoch is None or _name_of(reading) in self._by_name:
+    def _form_of(self, reading: Reading) -> _Form | None:
+        if form := self._forms.get(reading.name):
+            return form
+        for form in self._forms.values():
+            if _continues(reading, form.whole):
+                return form
+        if len(self._forms) == MAX_CANDIDATES:
+            self.is_incomplete = True
             return None
-        words = set(reading.words)
-        for candidate in self._by_name.values():
-            first = candidate.first
-            is_alike = words < set(first.words) or words > set(first.words)
-            has_same_role = (first.source, first.phase, first.kind) == (reading.source, reading.phase, reading.kind)
-            is_next = candidate.is_by_epoch and epoch > candidate.positions[-1][0]
-            if candidate.whole is None and is_alike and has_same_role and is_next:
-                return candidate
-        return None
-
-    def _add_to(
-        self, candidate: Candidate | None, reading: Reading, whole: Candidate | None, split_by: Collection[str]
-    ) -> Candidate | None:
-        name = _name_of(reading)
-        candidate = candidate or self._by_name.get(name)
-        if candidate is None:
-            if self._only or (split_by and whole is None):
-                return None
-            if sum(bool(other.split_by) == bool(split_by) for other in self._by_name.values()) >= MAX_CANDIDATES:
-                self.is_incomplete |= not split_by
-                return None
-            others = dict(self._others[reading.source])
-            candidate = self._by_name[name] = Candidate(name, reading, whole, frozenset(split_by), others=others)
-        if self._only in (None, candidate) and candidate.observe(reading, reading.metrics[self._metric], self.readings):
-            self._release(candidate, force=True)
-            candidate.waiting = Point(candidate.others | reading.metrics, reading.step)
-            candidate.waiting_since = time.monotonic()
-            candidate.others = {}
-            self._release(candidate)
-        return candidate
-
-    def _add_others(self, others: Others) -> None:
-        self._join(self._others[others.source], others.metrics)
-        for candidate in [self._only] if self._only else self._by_name.values():
-            if candidate.source != others.source:
-                continue
-            point = candidate.waiting
-            is_of_last_step = others.step is not None and others.step == candidate.latest_step
-            if point and (is_of_last_step or not self._required <= point.metrics.keys()):
-                self._join(point.metrics, others.metrics | point.metrics)
-                self._release(candidate)
-            elif not is_of_last_step:
-                self._join(candidate.others, others.metrics)
-
-    def _join(self, metrics: dict[str, float], more: dict[str, float]) -> None:
-        if len(metrics) > MAX_METRICS:
-            more = {name: value for name, value in more.items() if name in self._required}
-        metrics |= more
-
-    def _release(self, candidate: Candidate, *, force: bool = False) -> None:
-        point = candidate.waiting
-        if point is None:
-            return
-        may_get_more = point.step is not None and time.monotonic() - candidate.waiting_since < SAME_STEP_SECONDS
-        if force or (self._required <= point.metrics.keys() and not may_get_more):
-            candidate.points.append(point)
-            candidate.waiting = None
+        joiner = Joiner(self._required, self._for_new_forms[reading.source].ahead)
+        self._forms[reading.name] = _Form(reading, self._metric, joiner, self._pinned_name)
+        return self._forms[reading.name]
 
 
-def _name_of(reading: Reading) -> str:
-    return " ".join([reading.source, *reading.words])
+def _continues(reading: Reading, series: Candidate) -> bool:
+    """Returns whether a line is a series' next epoch, though a word or two differ, such as `warm-up`."""
+    first = series.first
+    if reading.source != PRINTED or reading.epoch is None or not series.readings or not series.is_by_epoch:
+        return False
+    words, its_words = set(reading.words), set(first.words)
+    is_alike = words < its_words or words > its_words or len(words ^ its_words) <= 2
+    has_same_role = (first.source, first.phase, first.kind) == (reading.source, reading.phase, reading.kind)
+    return is_alike and has_same_role and reading.epoch > series.readings[-1].position[0]

@@ -24,11 +24,14 @@ _NUMBER = r"""
 _VALUE = rf"""
     (?: [A-Za-z][\w.]{{0,30}} \( )? (?P<bracket> \[++ [ ]*+ )? ['"]?
     (?P<number> {_NUMBER} )
-    (?: / (?P<total> [1-9]\d*+ ) (?![\w./]) )?"""
+    (?: (?P<scale> [kKM] ) \b | [ ]? / [ ]? (?P<total> [1-9]\d*+ ) (?![\w./]) )?"""
 _NAME_START = r"(?<!\w) (?<!\w[-./@])"  # `loss` does not start inside `val_loss`, `val/loss` or `val-loss`
 _ANY_NAME = r"[^\W\d] [\w./@-]{0,80}+"
 _AFTER_NAME = r"""
-    (?: ['"]? [ \t]*+ (?P<note> [(\[] [^()\[\]\d]{1,30} [)\]] )? [ \t]*+ (?P<separator> [=:] ) [ \t]*+ | [ \t]++ )"""
+    (?: ['"]? [ \t]*+ (?P<note> [(\[] [^()\[\]\d] [^()\[\].]{0,30} [)\]] )? [ \t]*+
+        (?P<separator> [=:：] ) [ \t]*+
+        (?: [-\d.]++ [ ]* (?: -+> | → ) [ ]* )?  # the value before a change
+      | [ \t]++ )"""
 
 _ONE_VALUE = re.compile(rf"\s* {_VALUE}", re.VERBOSE)
 _WHOLE_CELL = re.compile(rf"\s* {_VALUE} \s* %? \s* \*? \s*", re.VERBOSE)
@@ -37,8 +40,11 @@ _NEXT_FIELD = rf"[ ] (?:{_ANY_NAME}[ ])? {_ANY_NAME} [ :=]++ (?: -?\.?\d | nan )
 _ENDS_FIELD = re.compile(rf"%? (?: [ ]? (?: [,;|(±\t] | :?$ | :[ ] ) | [ ]{{2}} | {_NEXT_FIELD} )", re.VERBOSE)
 _PROSE = re.compile(r"[:\w]|[ ](?:is|are|was|will|would|should|means)\b")
 _ROUND = re.compile(r"\[?(\d{1,12})[\]:]\t")  # as XGBoost, LightGBM and CatBoost start their lines
-_NEXT_ITEM = re.compile(r"\s*,?\s*[-+]?\.?\d")
+_LAST_ITEM = re.compile(r"[^\[\]]*[, ]([^\[\], ]+) *\]")
 _QUALIFIER = re.compile(r"(?<![\w./=:-])([^\W\d][\w'-]*) $")
+_LABELLED_VALUE = re.compile(
+    rf"%?[ ]*\( (?i: val | valid | validation | eval | test ) [ :=]+ {_VALUE} %? \)", re.VERBOSE
+)
 _SECOND_VALUE = re.compile(rf"%?[ ]?/[ ]?(?=[-+]?\d*\.\d) {_VALUE}", re.VERBOSE)
 
 
@@ -69,6 +75,7 @@ class Field:
     qualifier: str = ""
     note: str = ""
     total: float | None = None
+    is_last_of_list: bool = False
 
 
 def _number(match: re.Match[str]) -> Number:
@@ -77,6 +84,8 @@ def _number(match: re.Match[str]) -> Number:
     value = float(text)
     if match["total"]:
         return Number(value / float(match["total"]))
+    if match["scale"]:
+        return Number(value * (1e6 if match["scale"] == "M" else 1e3))
     digits, _, exponent = text.lower().partition("e")
     return Number(value, float(f"0.5e{int(exponent[:9] or 0) - len(digits.partition('.')[2])}"))
 
@@ -94,8 +103,8 @@ def number_in_cell(cell: str) -> Number | None:
 
 
 def second_value(line: str, field: Field) -> Number | None:
-    """Returns the other number of a pair, as in `train/val loss: 0.5/0.3`."""
-    match = _SECOND_VALUE.match(line, field.end)
+    """Returns the other number of a pair, as in `train/val loss: 0.5/0.3` or `loss: 0.5 (val: 0.3)`."""
+    match = _SECOND_VALUE.match(line, field.end) or _LABELLED_VALUE.match(line, field.end)
     return _number(match) if match else None
 
 
@@ -115,19 +124,20 @@ class FieldFinder:
     def find(self, line: str) -> Iterator[Field]:
         """Yields the fields from left to right."""
         for match in self._pattern.finditer(line):
-            if match["bracket"] and _NEXT_ITEM.match(line, match.end()):
-                continue  # a list of several numbers
             if not match["separator"] and not _is_field(match):
                 continue
             qualifier = _QUALIFIER.search(line, max(0, match.start() - 40), match.start())
+            last_item = _LAST_ITEM.match(line, match.end()) if match["bracket"] else None
+            number = (last_item and number_at(last_item[1])) or _number(match)
             yield Field(
                 match["name"],
-                _number(match),
+                number,
                 match.start(),
                 match.end(),
                 qualifier=qualifier[1] if qualifier else "",
                 note=match["note"] or "",
                 total=float(match["total"]) if match["total"] else None,
+                is_last_of_list=last_item is not None,
             )
 
 
@@ -163,6 +173,8 @@ def metrics_in(line: str) -> dict[str, float]:
         if boosting_round := _ROUND.match(line):
             metrics["iteration"] = float(boosting_round[1])
         for field in ANY_FIELD.find(line):
+            if field.is_last_of_list:
+                continue
             name = field.name
             is_counter = step_name([name]) or name.lower() in ("batch", "fold")
             if not is_counter and phase_of([field.qualifier]) is not Phase.UNLABELLED:

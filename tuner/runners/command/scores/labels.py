@@ -13,9 +13,10 @@ _PHASES = {
     Phase.TRAINING: r"train|training|trn|learn",
 }
 _KINDS = {
-    Kind.SETTING: r"initial|untrained|sanity|target|threshold|namespace|args|arguments|hparams|hyperparameters|config",
+    Kind.SETTING: r"initial|untrained|sanity|target|threshold|namespace|args|arguments|hparams|hyperparameters|config"
+    r"|baseline|majority|chance",
     Kind.BEST: r"best|lowest|highest|min|max|minimum|maximum|previous|prev",
-    Kind.MEAN: r"mean|averaged?|avg|overall|total|all|global",
+    Kind.MEAN: r"mean|averaged?|avg|overall|total|all|global|across|aggregated?",
     Kind.BATCH: r"batch|minibatch",
 }
 
@@ -28,8 +29,9 @@ def _any_of(labels: dict[Phase, str] | dict[Kind, str]) -> re.Pattern[str]:
 _PHASE = _any_of(_PHASES)
 _KIND = _any_of(_KINDS)
 _RANK_WORDS = r"(?:local[ _]|global[ _])?rank|worker|process|proc|gpu|replica|shard"
+_PART_WORDS = r"fold|cv|split|seed|class|task|run|repeat|fit|client|subject|(?:data)?loader(?:_idx)?"
 _INDEX = re.compile(
-    rf"(?<![a-z])(?P<word>{_RANK_WORDS}|fold|split|seed|class|task|run|repeat|fit)[\s_:=#'\"(\[-]{{0,4}}(?P<n>\d+)(?![.\d])",
+    rf"(?<![a-z])(?P<word>{_RANK_WORDS}|{_PART_WORDS})[\s_:=#'\"(\[-]{{0,4}}(?P<n>\d+)(?![.\d])",
     re.IGNORECASE,
 )
 _FIRST_RANK = re.compile(rf"(?:{_RANK_WORDS}) 0")

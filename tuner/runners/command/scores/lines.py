@@ -16,7 +16,7 @@ from tuner.runners.command.scores.fields import (
     second_value,
 )
 from tuner.runners.command.scores.labels import index_in, kind_of, phase_of, stable_words, words_of_name
-from tuner.runners.command.scores.readings import INDEX, PRINTED, Kind, Phase, Reading
+from tuner.runners.command.scores.readings import INDEX, PATTERN, PRINTED, Kind, Phase, Reading
 
 _CLOCK = re.compile(r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")
 _COUNTER = re.compile(r"(?<![\d.])\d{1,12}(?![\d.])")
@@ -24,6 +24,10 @@ _LABEL_AFTER = re.compile(r"%?\s*(?:[(\[]\s*([A-Za-z_ -]+)[)\]]|on (?:the )?([A-
 _TEXT_FIELD = re.compile(
     r"(?<![\w./])(?:split|phase|mode|stage|set|subset|dataset|data)['\"]?\s*[=:]\s*['\"]?([\w-]+)", re.I
 )
+_DATA_SET_AFTER = re.compile(r"%? on (?:the )?([\w.-]+)")
+# Neither `dev=cuda` nor `(next eval in 100 steps)` is a label.
+_ASIDE = re.compile(r"\w+=(?=[A-Za-z])|\((?:[^()\s]+ ){3,}[^()\s]+\)")
+_PAIR_OF_LABELS = re.compile(r"[A-Za-z]/(?:best|val|valid|test) $")
 # A meter shows a batch's value and the average so far, as in `[ 3/40] Acc@1 98.0 ( 71.5)`.
 _BATCH_COUNTER = re.compile(r"\[\s*\d+\s*/\s*\d+\s*\]|(?i:batch|iter\w*)\W*\d+\s*/\s*\d+")
 _IN_PARENTHESES = re.compile(r"%?\s*\((?:\s*(?:avg|average|mean)[:=]?)?\s*([^()\s%]+)%?\s*\)")
@@ -33,7 +37,7 @@ def _labels_before(prefix: str) -> list[str]:
     """Returns the words that may label what follows them. `val loss 1.5` labels it, and `val_loss 1.5` does not."""
     names = {field.name for field in ANY_FIELD.find(prefix) if re.search("[_/.-]|[a-z][A-Z]", field.name)}
     # In `valid_1's l2` or `train_inner | epoch 3`, no number follows the word.
-    return [word for word in stable_words(prefix) if word not in names]
+    return [word for word in stable_words(_ASIDE.sub("", prefix)) if word not in names]
 
 
 def _own_words(line: str, field: Field) -> list[str]:
@@ -73,7 +77,7 @@ class LineReader:
             if number is None:
                 return []
             metrics = metrics_in(line) | {self._metric: number.value}
-            return [Reading(PRINTED, ("pattern",), metrics, line.strip(), Phase.VALIDATION)]
+            return [Reading(PRINTED, PATTERN, metrics, line.strip(), Phase.VALIDATION)]
 
         text = line
         values = json_values(line)
@@ -98,13 +102,20 @@ class LineReader:
         own_labels = [field.note, *(filter(None, after.groups()) if after else ())]
         own_labels = [word for word in stable_words(" ".join(own_labels)) if phase_of([word]) is not Phase.UNLABELLED]
         text_fields = _TEXT_FIELD.findall(line, field.end)
+        data_sets = [*text_fields, *(found[1] for found in [_DATA_SET_AFTER.match(line, field.end)] if found)]
         words = [*stable_words(prefix), *words_of_name(self._metric), *own_labels, *stable_words(" ".join(text_fields))]
         if prefix.isspace():  # as in a printed config
             words.insert(0, "indented")
+        elif prefix.startswith("{"):
+            words.insert(0, "dict")
 
         labels = _labels_before(prefix)
         kind = _kind_of(_own_words(line, field), labels)
+        if field.is_last_of_list:  # either a history that grows, or a value for each class
+            kind = Kind.PART
         number = field.number
+        if field.total and _PAIR_OF_LABELS.search(prefix):  # as in `now/best: 55/60`
+            number = Number(round(number.value * field.total, 9))
         if (follows_meter or _BATCH_COUNTER.search(prefix)) and (average := _average_after(line, field)):
             number = average
             kind = Kind.MEAN if not _BATCH_COUNTER.search(prefix) else Kind.BAR
@@ -118,10 +129,15 @@ class LineReader:
             kind,
             tolerance=number.tolerance,
             counters=tuple(map(int, _COUNTER.findall(_CLOCK.sub("", prefix)))),
-            splits={INDEX: index_in(line)},
+            splits={INDEX: " ".join(filter(None, [index_in(line), *data_sets]))},
         )
+        if field.total and _PAIR_OF_LABELS.search(prefix):
+            return self._pair(reading, prefix, Number(field.total))
         if second := second_value(line, field):
-            return self._pair(reading, f"{field.qualifier} {field.note} {prefix}", second)
+            labels_of_pair = f"{field.note} {prefix}"
+            if label := re.match(r"%? *\((\w+)", line[field.end :]):
+                labels_of_pair = f"train/{label[1]}"
+            return self._pair(reading, labels_of_pair, second)
         is_training_metric = phase_of([field.qualifier]) is Phase.TRAINING and self._phase is Phase.UNLABELLED
         return [replace(reading, needs_setting=is_training_metric)]
 

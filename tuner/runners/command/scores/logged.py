@@ -8,10 +8,18 @@ from tuner.core.steps import epoch_name, step_name
 from tuner.runners.command.inbox import Message
 from tuner.runners.command.scores.labels import index_in, phase_of, stable_words
 from tuner.runners.command.scores.readings import INDEX, Kind, Others, Phase, Reading
+from tuner.runners.command.startup.tuner_connection import LIGHTNING
 
 FLOAT32_PRECISION = 1e-6  # relative, since some loggers keep no more
 SHOWN_METRICS = 4
 _INDEXED = re.compile(r"\b(?:run|fit|fold|seed|rank) \d+")
+
+
+def _kind_of(message: Message) -> Kind:
+    if message.is_part:
+        return Kind.PART
+    is_outside_fit = message.source == LIGHTNING and message.context.endswith(("validate", "test"))
+    return Kind.BEST if is_outside_fit else Kind.PLAIN
 
 
 def logged_reading(message: Message, metric: str, step: str | None = None) -> Reading | Others:
@@ -40,7 +48,7 @@ def logged_reading(message: Message, metric: str, step: str | None = None) -> Re
         metrics,
         f"{message.context}: {sample}".removeprefix(": "),
         phase,
-        Kind.PART if message.is_part else Kind.PLAIN,
+        _kind_of(message),
         step=message.step,
         tolerance=abs(metrics[metric]) * FLOAT32_PRECISION,
         splits={INDEX: " ".join(re.findall(r"[\w.-]+", f"{index} {among_metrics}"))},

@@ -2,75 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tuner.core.steps import step_name
 from tuner.runners.command.scores.bars import Bars
-from tuner.runners.command.scores.labels import index_in, phase_of, stable_words
+from tuner.runners.command.scores.headings import Headings
 from tuner.runners.command.scores.lines import LineReader
-from tuner.runners.command.scores.readings import HEADING, INDEX, LATER, PRINTED, Kind, Others, Phase, Reading
+from tuner.runners.command.scores.readings import PRINTED, Kind, Others, Phase, Reading
 from tuner.runners.command.scores.tables import Columns, Rows
 from tuner.runners.command.scores.terminal import Line, Terminal, lines_of
 
-MAX_HEADING_WORDS = 8
 # Output without any of these, or the name of a metric, holds neither a heading nor a table's section.
-_CUES = (b"train", b"val", b"test", b"dev", b"epoch", b"fold", b"seed", b"run", b"split", b"repeat", b"/ ", b"step")
-_EPOCH_HEADING = re.compile(r"\W*epoch\W*(\d{1,12})(?:\s*(?:/|of)\s*\d+)?\W*", re.IGNORECASE)
-_DECIMAL = re.compile(r"\d\.\d")
-_RESULT = re.compile(r"[=:]\s*-?\d*\.\d")
-
-
-class _Headings:
-    """What the lines above have announced: an epoch, a fold or a phase."""
-
-    def __init__(self) -> None:
-        self._epoch: float | None = None
-        self._index = ""
-        self._phase = Phase.UNLABELLED
-        self._labelled: tuple[str, ...] | None = None  # the words of the first reading under that phase
-
-    def read(self, line: Line) -> None:
-        """Takes a line without the objective."""
-        if epoch := _EPOCH_HEADING.fullmatch(line.text):
-            self._epoch = float(epoch[1])
-            self._phase = Phase.UNLABELLED
-            return
-        if _RESULT.search(line.text) or (_DECIMAL.search(line.text) and not line.is_redrawn):
-            return
-        words = stable_words(line.text)
-        if len(words) > MAX_HEADING_WORDS:
-            return
-        if not line.is_redrawn:
-            self._index = index_in(line.text) or self._index
-        if (phase := phase_of(words)) is not Phase.UNLABELLED:
-            self._phase = phase
-            self._labelled = None
-
-    def renew(self) -> None:
-        """Lets the phase hold for the next reading too, since a bar's drawings are all one value."""
-        self._labelled = None
-
-    def applied_to(self, reading: Reading) -> Reading:
-        """Returns a reading with what its own line does not say."""
-        splits = {**reading.splits, INDEX: reading.splits.get(INDEX) or self._index}
-        heading = self._heading_of(reading)
-        if reading.phase is Phase.UNLABELLED:
-            splits[HEADING] = heading
-        metrics = reading.metrics
-        if self._epoch is not None and step_name(metrics) is None:
-            metrics = {"epoch": self._epoch} | metrics
-        return replace(reading, splits=splits, metrics=metrics)
-
-    def _heading_of(self, reading: Reading) -> str:
-        """Nothing marks where an evaluation's lines end, so its heading surely holds only for the first."""
-        if self._phase in (Phase.UNLABELLED, Phase.TRAINING):
-            return self._phase
-        if self._labelled is None:
-            self._labelled = reading.words
-            return self._phase
-        return LATER if reading.words == self._labelled else Phase.UNLABELLED
+_CUES = (b"train", b"val", b"test", b"dev", b"epoch", b"fold", b"seed", b"run", b"split", b"repeat", b"/ ", b"sanity")
 
 
 class PrintedStream:
@@ -90,6 +36,7 @@ class PrintedStream:
     def __init__(
         self, metric: str, pattern: str | None = None, others: Sequence[str] = (), ignored_words: Collection[str] = ()
     ) -> None:
+        self._metric = metric
         self._has_pattern = pattern is not None
         self._ignored_words = ignored_words
         self._others = {name: LineReader(name) for name in others if name != metric}
@@ -100,7 +47,7 @@ class PrintedStream:
         self._columns = Columns(metric)
         self._rows = Rows(metric)
         self._bars = Bars(metric)
-        self._headings = _Headings()
+        self._headings = Headings()
         self._last_meter: Reading | None = None  # if the line before was one
 
     def feed(self, data: bytes) -> Iterator[Reading | Others]:
@@ -138,6 +85,7 @@ class PrintedStream:
             self._headings.read(line)
 
         meter = self._last_meter
+        readings = [reading for reading in readings if not _is_placeholder(reading, self._metric)]
         is_meter = any(reading.kind is Kind.BAR for reading in readings)
         self._last_meter = readings[0] if is_meter else None
         if meter and readings and not is_meter:  # the line that sums a pass up
@@ -158,6 +106,12 @@ class PrintedStream:
 
     def _without_ignored_words(self, reading: Reading) -> Reading:
         return replace(reading, words=tuple(word for word in reading.words if word not in self._ignored_words))
+
+
+def _is_placeholder(reading: Reading, metric: str) -> bool:
+    """Returns whether a value is from before training by its own account: at epoch -1, or infinite at epoch 0."""
+    start = min(reading.position, default=1)
+    return start < 0 or (not any(reading.position) and start == 0 and math.isinf(reading.metrics[metric]))
 
 
 def _in_phase_of(meter: Reading, reading: Reading) -> Reading:

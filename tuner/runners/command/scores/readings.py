@@ -5,17 +5,32 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
+
+from tuner.core.steps import epoch_name, step_name
 
 PRINTED = "printed"  # the source of all that a command writes to its output
+PATTERN = ("pattern",)  # the words of every line that `objective.pattern` matches
+REDRAWN = "redrawn"  # a word of the series that has a value for each step of a line that is drawn again and again
+
+# The kinds of label that can split a form.
+INDEX = "index"  # a fold, a rank or the like
+HEADING = "heading"  # the phase that a line above has announced, or one of the two below
+BAR_LENGTH = "bar"  # bars without a title differ only in how many steps they have
+NUMBERING = "numbering"  # whether the line has a counter, which a check before training or a summary lacks
+TURN = "turn"  # how many lines of the form came before it in its epoch
+
+BEFORE = "before"  # training
+LATER = "later"  # than the first line under an evaluation's heading
 
 
 class Phase(StrEnum):
-    """The data that a value was measured on."""
+    """The data that a value was measured on, best first."""
 
     VALIDATION = "validation"
     TEST = "test"
-    TRAINING = "training"
     UNLABELLED = "unlabelled"
+    TRAINING = "training"
 
 
 class Kind(StrEnum):
@@ -25,12 +40,12 @@ class Kind(StrEnum):
     MEAN = "mean"  # of other values, such as those of the folds
     BAR = "bar"  # a running value, as it stood at the end of its pass
     BATCH = "batch"
-    BEST = "best"  # so far
+    BEST = "best"  # so far, or another value from outside the curve
     SETTING = "setting"  # a target, or a score from before training
     PART = "part"  # one fold, one rank's shard, or one of several passes that no label tells apart
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Reading:
     """A value of the objective.
 
@@ -42,6 +57,8 @@ class Reading:
         step: The source's own step.
         tolerance: How far the value may have been rounded.
         counters: The whole numbers before it on its line. One that goes round and round shows that lines are parts.
+        line_above: A number for the text of the line above, by which alone two unlabelled data sets may differ.
+        joined: The numbers that came apart from it, and belong to the same evaluation.
         splits: By their kind, labels such as `fold 2`. They divide the series only if they turn out to vary.
         needs_setting: Whether it is plainly another metric than the one named, as `train loss` is for `loss`.
     """
@@ -57,6 +74,28 @@ class Reading:
     counters: tuple[int, ...] = ()
     splits: Mapping[str, str] = field(default_factory=dict)
     needs_setting: bool = False
+    line_above: int | None = None
+    joined: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """The name of its form."""
+        return " ".join([self.source, *self.words])
+
+    @cached_property
+    def epoch(self) -> float | None:
+        """Its epoch, or else its episode, beside which `steps` is most often a length and not a position."""
+        name = epoch_name(self.metrics) or next((name for name in self.metrics if name.lower() == "episode"), None)
+        return self.metrics[name] if name else None
+
+    @cached_property
+    def position(self) -> tuple[float, ...]:
+        """Its epoch and its step, as far as it has them."""
+        step = self.step
+        name = step_name(self.metrics)
+        if step is None and name and name != epoch_name(self.metrics):
+            step = self.metrics[name]
+        return tuple(number for number in (self.epoch, step) if number is not None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +105,3 @@ class Others:
     source: str
     metrics: dict[str, float]
     step: float | None = None
-
-
-# The kinds of split.
-INDEX = "index"  # a fold, a rank or the like
-HEADING = "heading"  # the phase that a line above has announced
-BAR_LENGTH = "bar"  # bars without a title differ only in how many steps they have
-LATER = "later"  # the heading of a line that is not the first of its form under an evaluation's heading
