@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import uuid
 from typing import Any
 
@@ -22,6 +23,10 @@ from tuner.record.wording import counted
 
 FORMAT = 3
 MARKER = "run.json"
+# What a script has saved in `wandb.run.dir`, beside W&B's own files.
+_IN_WANDB_RUN = re.compile(
+    r"wandb/(?:offline-)?run-[^/]+/files/(?!wandb-|config\.yaml|requirements\.txt|output\.log|diff.*\.patch|code/|media/)(.+)"
+)
 
 
 def is_run(store: Store) -> bool:
@@ -219,7 +224,11 @@ class Run:
 
     def _files_in(self, folder: str) -> dict[str, str]:
         files = {path.removeprefix(f"{folder}/"): path for path in self.store.sizes(folder)}
-        return {name: path for name, path in files.items() if not name.startswith(("wandb/", "mlruns/"))}
+        kept = {name: path for name, path in files.items() if not name.startswith(("wandb/", "mlruns/"))}
+        in_wandb_run = {
+            found[1]: path for name, path in sorted(files.items()) if (found := _IN_WANDB_RUN.fullmatch(name))
+        }
+        return in_wandb_run | kept
 
     def front(self) -> list[dict[str, Any]]:
         """Returns the Pareto front, best score first. A trial's `checkpoint` is None if its weights were not kept."""
