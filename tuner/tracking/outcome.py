@@ -54,6 +54,8 @@ def _tie(state: RunState, winner: TrialRecord) -> list[str]:
 
 
 def _baseline_label(baseline: TrialRecord) -> str:
+    if not baseline.may_be_baseline:
+        return f"{one_line(baseline.label)} (the first config that was drawn)"
     return one_line(baseline.label).removesuffix(" (baseline)")
 
 
