@@ -47,11 +47,14 @@ def is_job_address(address: str | None) -> bool:
 
 
 def _failure(run: Run) -> SearchFailed:
+    from tuner.core.states import Cause
     from tuner.search.faults import by_cause
 
     assert run.state.ending
     lines = [f"The search failed: {run.state.ending.reason}."]
-    if groups := by_cause(run.state.trials.values()):
+    if stopped := [trial for trial in run.state.all_trials() if trial.cause is Cause.BAD_SETUP]:
+        lines += filter(None, [stopped[0].traceback, "Then run the same command again, and the search goes on."])
+    elif groups := by_cause(run.state.trials.values()):
         trial = groups[0][0]
         lines += [f"{trial.label} {trial.state}:", (trial.traceback or trial.reason or "").rstrip()]
         lines.append("Fix it, and run the same command with --retry-failed (in Python, retry_failed=True).")

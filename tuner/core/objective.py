@@ -6,6 +6,8 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
+from tuner.core.progress import START, Progress
+
 
 @dataclass(frozen=True, slots=True)
 class Objective:
@@ -59,24 +61,33 @@ class RunningScore:
         ([True, True, False], 0.3)
     """
 
-    __slots__ = ("_latest", "has_returned", "is_partial", "score")
+    __slots__ = ("_is_from_step_zero", "_latest", "has_returned", "is_partial", "score")
 
     def __init__(self) -> None:
         self.score: float | None = None
         self.is_partial = False  # it is a mean over fewer evaluations than `mean_of_last` asks for
         self.has_returned = False
         self._latest: deque[float] | None = None
+        self._is_from_step_zero = False
 
-    def add(self, objective: Objective, value: float | None, *, is_returned: bool = False) -> bool:
+    def add(
+        self, objective: Objective, value: float | None, at: Progress = START, *, is_returned: bool = False
+    ) -> bool:
         """Takes the next evaluation, and returns whether the score and the weights now go with that one.
 
         Args:
             objective: Says how evaluations give a score.
             value: The objective's value, or None if that was not finite.
+            at: Where training is.
             is_returned: Whether a function returned it. It then stands, whatever was reported before.
         """
         if value is None:
             return False
+        # Epochs, or a counter that goes from 0 to 1, may number trained epochs. Any other step 0 is untrained.
+        if self._is_from_step_zero and at.steps > 1 and at.steps != at.own_epochs:
+            self.score = None
+            self._latest = None
+        self._is_from_step_zero = at.epochs == 1 and at.steps == 0
         if is_returned:
             self.has_returned = True
             self.is_partial = False

@@ -28,6 +28,10 @@ class Series:
         """Whether it is labelled as validation, or was reported as the score. No other series overtakes such a one."""
         return self.role.startswith(("validation", "reported"))
 
+    def overtakes(self, chosen: Series) -> bool:
+        """Returns whether this is a validation series that the trial which settled the run's never got to."""
+        return self.is_validation and not chosen.is_validation and self.name not in chosen.rivals
+
     def stands_for(self, chosen: Series) -> bool:
         """Returns whether this is the chosen series as another trial gives it.
 

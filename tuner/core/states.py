@@ -59,6 +59,7 @@ class Cause(StrEnum):
     STOPPED = "stopped by the task"
     EXCEPTION = "exception"
     BAD_REPORT = "bad report"
+    BAD_SETUP = "bad setup"  # which later trials would share, so the search stops
     OUT_OF_MEMORY = "out of memory"
     TIME_LIMIT = "time limit"
     # Faults around the trial, after which it resumes.

@@ -38,7 +38,7 @@ from tuner.runners.command.frozen_folder import freeze, new_scratch
 from tuner.runners.in_memory import PICKLE
 from tuner.search.header import changes_the_record, check_comparable, driver_event
 from tuner.search.planner import Planner
-from tuner.search.recovery import forget_missing_files, reopen_failed, reopen_unscored
+from tuner.search.recovery import forget_missing_files, reopen_after_a_fix, reopen_failed
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.tracking.following import following
@@ -157,9 +157,8 @@ class Driver:
         if not state.drivers or is_corrected or changes_the_record(self._spec, state):
             self._begin()
         forget_missing_files(state, self._store, self._write, self._display.warn)
-        if is_corrected:
-            reopen_unscored(state, self._write)
-        elif self._retry_failed:
+        reopen_after_a_fix(state, self._write, is_corrected=is_corrected)
+        if self._retry_failed:
             reopen_failed(state, self._write)
         planner = Planner(self._spec, state, self._write)
         self._steering = Steering(planner, self._store, self._write, self._display.say)

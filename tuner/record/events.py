@@ -165,7 +165,7 @@ class Restarted(RepeatEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class SeriesChosen(RepeatEvent):
-    """A command's trial takes its scores from this series. The first that is settled holds for the whole run."""
+    """A command's trial takes its scores from this series. The first that is settled is the run's, unless overtaken."""
 
     series: Series
     is_settled: bool = False  # until then, a better one may still appear and take its place

@@ -28,6 +28,13 @@ class CheckRecord:
     driver: int
 
 
+def _keeps_to(series: Series, earlier: events.DriverStarted, later: events.DriverStarted) -> bool:
+    """Returns whether a driver's scores still come from the run's series. It may have been started to correct that."""
+    before, now = (driver.settings.get("objective", {}) for driver in (earlier, later))
+    is_same = earlier.task == later.task and all(before.get(key) == now.get(key) for key in ("metric", "pattern"))
+    return is_same and (now.get("series") == before.get("series") or now.get("series") == series.name)
+
+
 class RunState(Standings):
     """The trials of a run, and what they have cost. It changes only through `apply`.
 
@@ -174,7 +181,7 @@ class RunState(Standings):
                 trial.repeats[event.repeat].snapshots.append(self._kept(event.file, event.repeat))
             case events.SeriesChosen():
                 trial.repeats[event.repeat].source = event
-                if event.is_settled and self.series is None:
+                if event.is_settled and (self.series is None or event.series.overtakes(self.series)):
                     self.series = event.series
             case events.ModelBuilt():
                 trial.parameters = event.parameters
@@ -214,6 +221,8 @@ class RunState(Standings):
         trial.traceback = traceback
 
     def _on_driver_started(self, event: events.DriverStarted) -> None:
+        if self.series and self.drivers and not _keeps_to(self.series, self.drivers[-1], event):
+            self.series = None
         self.drivers.append(event)
         self.ending = None
         self._clock_read_at = None
@@ -263,7 +272,7 @@ class RunState(Standings):
     def _adds_to_the_score(self, evaluation: events.Evaluated, repeat: Repeat) -> bool:
         if not self.drivers:  # the objective is lost, but the worker knew it, and saved only improvements
             return bool(evaluation.weights) and repeat.running.add(self.objective, evaluation.score, is_returned=True)
-        return repeat.running.add(self.objective, evaluation.score, is_returned=evaluation.is_returned)
+        return repeat.running.add(self.objective, evaluation.score, evaluation.at, is_returned=evaluation.is_returned)
 
     def _on_checked(self, trial: TrialRecord, event: events.Checked) -> None:
         driver = len(self.drivers) - 1

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tuner.core.capabilities import OWN_LOOP
+from tuner.core.states import Cause
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.errors import Fault, InputError
 from tuner.record.events import DriverStarted
@@ -109,8 +110,18 @@ def _is_tuned(spec: SearchFile, path: KeyPath) -> bool:
     return path[0] == BASE and any(each[: len(path)] == path for each in tuned)
 
 
+def _correctable_keys(state: RunState) -> tuple[str, ...]:
+    """Returns the keys that may change although scores depend on them, since no score stands yet or the run asked."""
+    sound = [trial for trial in state.trials.values() if trial.cause is not Cause.BAD_SETUP]
+    if not any(trial.scores and not trial.has_provisional_scores for trial in sound):
+        return "task", "command", "objective"
+    if len(sound) < len(state.trials):
+        return "objective.series", "objective.pattern"
+    return ()
+
+
 def check_comparable(spec: SearchFile, state: RunState, location: str) -> bool:
-    """Returns whether the file corrects the task or the objective of a run that has no score yet.
+    """Returns whether the file corrects the task or the objective of a run that had to stop for that.
 
     Raises:
         InputError: If the file has changed so that new scores could not be compared with the run's.
@@ -124,8 +135,8 @@ def check_comparable(spec: SearchFile, state: RunState, location: str) -> bool:
     ]
     if not differences:
         return False
-    has_scores = any(trial.scores and not trial.has_provisional_scores for trial in state.trials.values())
-    if not has_scores and all(path[0] in ("task", "command", "objective") for path, _, _ in differences):
+    changed = {dotted(path) for path, _, _ in differences}
+    if all(key.startswith(_correctable_keys(state)) for key in changed):
         return True
     faults = [
         Fault(spec.document.place(path), dotted(path), f"was {_shown(old)}, is now {_shown(new)}.")

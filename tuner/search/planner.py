@@ -172,7 +172,13 @@ class Planner:
                 self._flat.add(number)
             case CanResume():
                 self._reads_checkpoints = True
-            case Evaluated() | SeriesChosen() | Restarted():
+            case SeriesChosen():
+                chosen = self.state.series
+                self._write(message)
+                self._observe(trial)
+                if self.state.series is not chosen:
+                    self._restart_those_with_other_series()
+            case Evaluated() | Restarted():
                 self._write(message)
                 self._observe(trial)
                 self.retention.trim(trial)
@@ -352,7 +358,7 @@ class Planner:
         attempt = self.active.pop(trial.number)
         self.live.pop(trial.number, None)
         self.state.claims.pop(trial.number, None)
-        if outcome.cause is Cause.STORAGE:
+        if outcome.cause in (Cause.STORAGE, Cause.BAD_SETUP):
             self.halt(SearchState.FAILED, outcome.reason or "")
         outcome = self._pruned_if_unable_to_resume(trial, faults.retried_if_transient(trial, outcome))
         self._flat.discard(trial.number)
@@ -411,6 +417,14 @@ class Planner:
         if not trial.is_retraining:
             self.limits.observe(trial)
             self.method.observe(trial)
+
+    def _restart_those_with_other_series(self) -> None:
+        """The run's series has been settled or overtaken. Running trials are looked at when their attempts end."""
+        for trial in self.state.all_trials():
+            is_stale = faults.restart_for_another_series(trial, self.state.series, has_search_failed=False)
+            if is_stale and trial.number not in self.active:
+                self._dequeue(trial)
+                self._enqueue(trial)
 
     def _dequeue(self, trial: TrialRecord) -> None:
         for queue in (self._waiting, self._at_rungs, self._owed_final):

@@ -42,12 +42,12 @@ def reopen_failed(state: RunState, write: Callable[[Event], None]) -> None:
             write(Restarted(trial=trial.number, repeat=trial.repeat, reason=reason, seed=trial.current.seed))
 
 
-def reopen_unscored(state: RunState, write: Callable[[Event], None]) -> None:
-    """Starts a run's trials again, after a change of its task or its objective before any score was settled."""
-    reopen_failed(state, write)
+def reopen_after_a_fix(state: RunState, write: Callable[[Event], None], *, is_corrected: bool) -> None:
+    """Starts the trials again that stopped the search, and those that a corrected task or objective concerns."""
     for trial in state.all_trials():
-        if trial.has_provisional_scores:
-            reason = "the task or the objective has changed"
+        has_void_scores = trial.has_provisional_scores or (trial.current.source is not None and state.series is None)
+        if trial.cause is Cause.BAD_SETUP or (is_corrected and (trial.state.has_crashed or has_void_scores)):
+            reason = "the task or the objective has changed" if is_corrected else "it had stopped the search"
             write(Restarted(trial=trial.number, repeat=trial.repeat, reason=reason, seed=trial.current.seed))
 
 

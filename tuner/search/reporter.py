@@ -52,6 +52,7 @@ class Reporter:
     def __init__(self, attempt: Attempt, settings: Settings, link: Link) -> None:
         self.evaluations = 0
         self.latest_score = math.nan
+        self.counts_to_an_end = False  # the code prints how far it has to go, as in `epoch 3/400`
         self.scored_at = attempt.scored_at
         self.weights = attempt.weights
         self.latest_checkpoint = attempt.checkpoint
@@ -65,7 +66,7 @@ class Reporter:
         self._rung = 0
         self._running = RunningScore()
         for recorded in attempt.recorded:
-            self._running.add(self._objective, recorded.score, is_returned=recorded.is_returned)
+            self._running.add(self._objective, recorded.score, recorded.at, is_returned=recorded.is_returned)
         self._curve: list[float] = []  # the finite scores, signed so that higher is better
         self._trained = 0  # the evaluations, less those that came first at step 0
         self._flat_at = 0  # the evaluation at which a flat curve was last looked at
@@ -212,7 +213,7 @@ class Reporter:
         numbers = as_recorded(metrics)
         score = numbers[self._objective.metric]
         weights = None
-        if self._running.add(self._objective, score, is_returned=fields["is_returned"]):
+        if self._running.add(self._objective, score, at, is_returned=fields["is_returned"]):
             weights = save_weights()
             self.scored_at = at
             self.weights = weights
@@ -245,7 +246,7 @@ class Reporter:
         return at.is_open_ended and (not length or not length.has_an_end or at.fraction >= MAX_ESTIMATED_FRACTION)
 
     def _would_never_end(self, at: Progress) -> bool:
-        return self._has_no_known_end(at) and has_stalled(self._curve)
+        return not self.counts_to_an_end and self._has_no_known_end(at) and has_stalled(self._curve)
 
     def _reaches_new_rung(self, at: Progress) -> bool:
         rung = rungs_passed(self._search, self._trained, at, self._attempt.first_share, self._objective.window)

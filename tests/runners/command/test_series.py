@@ -38,6 +38,11 @@ def twice(form):
         "epoch {e} train acc {other}, test acc {true}\n",
         "epoch {e} train_loss=0.1 acc={true}\n",
         "acc (train/val): {other}/{true}\n",
+        "epoch {e} acc {other}\nTest acc {true}\n",
+        "[{e}]\ttrain-acc:{other}\teval-acc:{true}\n",
+        "Evaluating on the training set\nacc: {other}\nEvaluating on the held-out set\nacc: {true}\n",
+        "Saving a checkpoint with acc {other}\nepoch {e} acc {true}\n",
+        "Episode {e}\tLast acc: {other}\tAverage acc: {true}\n",
         "acc: {other} (val: {true})\n",
         "val acc: 0.1 -> {true}\n",
         "val acc (top-1)：{true}\n",
@@ -119,7 +124,6 @@ def test_other_shapes_of_output(output, expected):
     [
         twice("val student acc {true}\nval teacher acc {other}\n"),
         twice("valid_0's acc: {other}\tvalid_1's acc: {true}\n"),
-        twice("epoch {e} acc {other}\nTest acc {true}\n"),
         twice("epoch {e} acc {other}\nepoch {e} acc {true}\n"),
         twice("epoch {e} acc {other}\nval batch 1 acc 0.1\nval batch 2 acc {true}\n"),
         twice("class 0 acc {other}\nclass 1 acc {true}\n"),
@@ -238,6 +242,40 @@ def test_a_trial_without_the_runs_series_does_not_fall_back_on_another(project):
     first, second = project.inline().status()["trials"]
     assert (first["scores"], second["state"], second["scores"]) == ([0.5], "failed", [])
     assert "without giving the run's series, `printed val acc`" in second["reason"]
+
+
+def test_a_first_trial_that_never_validates_does_not_fix_the_series(project):
+    script = "for e in 1 2; do echo step $e acc=0.99; test $0 = 1 && exit; echo val acc=0.$e; done"
+    run = project.write(SEARCH, command=shell(script)).inline()
+    assert [(trial["state"], trial["scores"]) for trial in run.status()["trials"]] == [
+        ("failed", []),
+        ("completed", [0.1, 0.2]),
+    ]
+    assert run.status()["objective"]["series"]["name"] == "printed val acc"
+
+
+def test_series_that_agree_only_in_the_first_trial_stop_the_search_later(project):
+    script = "for e in 1 2; do echo val a acc 0.${e}1; echo val b acc 0.$e$0; done"
+    project.write(SEARCH, command=shell(script.replace("${e}", "$e''")))
+    assert scores_of(project.inline()) == [[0.11, 0.21], []]
+    assert scores_of(project.inline(("objective.series", "b"))) == [[0.11, 0.21], [0.12, 0.22]]
+
+
+def test_a_score_from_before_training_is_on_the_curve_but_never_the_trials(project):
+    run = project.write(
+        SEARCH, command=shell("echo step 0 acc=0.9; echo step 50 acc=0.$0; echo step 100 acc=0")
+    ).inline()
+    assert [(trial["scores"], trial["score"]) for trial in run.status()["trials"]] == [
+        ([0.9, 0.1, 0], 0.1),
+        ([0.9, 0.2, 0], 0.2),
+    ]
+
+
+def test_a_reference_that_says_how_long_it_trains_is_not_taken_for_endless(project):
+    script = "for e in $(seq 400); do echo Epoch $e/400 acc=$((e > 300 ? 9 : e > 2 ? 3 : e)); done"
+    search = {"method": "random", "trials": 1}
+    run = project.write(SEARCH, command=shell(script), space={"allocate|x": [1, 2]}, search=search).inline()
+    assert (run.best()["state"], run.best()["score"]) == ("completed", 9)
 
 
 def test_a_word_that_differs_between_trials_does_not_hide_the_series(project):

@@ -72,6 +72,7 @@ class Curve:
             self._recorded = len(self.followed.readings) - 1
         reading = self.followed.readings[self._recorded]
         self._recorded += 1
+        self._reporter.counts_to_an_end |= reading.counts_to_an_end
         return self._reported.report(reading.joined | reading.metrics, step=reading.step)
 
     def record_rest(self, outcome: Outcome) -> None:

@@ -85,26 +85,28 @@ def _what_it_is(candidate: Candidate) -> str:
     notes = [f"{counted(len(candidate.values), 'value')}, from {' '.join(numbers)}"]
     if candidate.phase is Phase.TRAINING:
         notes.append("labelled as training")
-    if candidate.kind is Kind.PART:
+    if candidate.varied:
+        notes.append("several of the above together")
+    elif candidate.kind is Kind.PART:
         notes.append("for a part of the data, or from several passes")
     return ", ".join(notes)
 
 
 def undecided(objective: Objective, finalists: Sequence[Candidate], candidates: Sequence[Candidate]) -> Outcome:
     """Returns the outcome of a command that gave the objective's name, but no series that is clearly the score."""
-    reason = f"No rule says which series of {objective.metric!r} is the score."
+    reason = f"no rule says which series of {objective.metric!r} is the score"
     if objective.series and not selected(list(candidates), objective.series):
-        reason = f"The command gave no series of {objective.metric!r} that objective.series names."
+        reason = f"the command gave no series of {objective.metric!r} that objective.series names"
     listed = [*finalists, *(candidate for candidate in candidates if candidate not in finalists)]
-    lines = [f"{reason} The candidates are:", ""]
+    lines = ["The candidates are:", ""]
     for candidate in listed[:MAX_CANDIDATES]:
         lines.append(f'  objective.series="{candidate.name}"    ({_what_it_is(candidate)})')
         lines.append(f"      {candidate.as_series().sample}")
     if len(listed) > MAX_CANDIDATES:
         lines.append(f"  and {len(listed) - MAX_CANDIDATES} more")
-    fix = "Run the same command again with one of these settings, or put it under `objective` in the file."
+    fix = "Add one of these settings to the command line, or put it under `objective` in the file."
     lines += ["", f"{fix} If the score is on only some of a series' lines, or on several kinds, set objective.pattern."]
-    return Outcome(TrialState.FAILED, reason, Cause.BAD_REPORT, "\n".join(lines))
+    return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, "\n".join(lines))
 
 
 def cannot_start(error: OSError) -> Outcome:

@@ -33,7 +33,7 @@ from tuner.spec.scripts import script_of
 
 def _stop_the_search(outcome: Outcome, reason: str) -> Outcome:
     """Returns the outcome of a trial whose score cannot be trusted, for a reason that later trials would share."""
-    return Outcome(TrialState.FAILED, reason, Cause.STORAGE, at=outcome.at)
+    return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, at=outcome.at)
 
 
 def _own_paths(environment: dict[str, str], name: str, working: WorkingFolder) -> list[str]:

@@ -202,4 +202,4 @@ class Scorer:
 
     def _give_up(self, field: list[Candidate]) -> None:
         self._switch(None)
-        self.outcome = endings.undecided(self._settings.objective, field, list(self._chooser.candidates))
+        self.outcome = endings.undecided(self._settings.objective, field, self._chooser.candidates.with_wholes)

@@ -169,6 +169,11 @@ class Candidates:
         return list(dict.fromkeys([*self._forms, *(candidate.name for candidate in self)]))
 
     @property
+    def with_wholes(self) -> list[Candidate]:
+        """All series, and then each form that was split, as one. Only a setting can select those."""
+        return list(dict.fromkeys([*self, *(candidate.whole for candidate in self if candidate.whole)]))
+
+    @property
     def pinned(self) -> Candidate | None:
         """The series of the name that was asked for, once it has a value."""
         form = self._forms.get(self._pinned_name or "")

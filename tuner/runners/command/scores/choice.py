@@ -116,6 +116,9 @@ def _in_best_phase(field: Field, is_usable: Callable[[Candidate], bool]) -> Fiel
         may_be_folds = all(candidate.is_curve and not candidate.has_steps for candidate in validation)
         means = [each for each in usable if each.kind is Kind.MEAN and not each.is_curve and each not in validation]
         return validation + (means if may_be_folds else [])
+    tests = [candidate for candidate in usable if candidate.phase is Phase.TEST]
+    if any(candidate.is_curve and candidate.kind is not Kind.BEST for candidate in tests):
+        return tests  # a script that tests in every epoch has no other held-out data
     if any(candidate.phase is not Phase.UNLABELLED for candidate in field if candidate not in usable):
         return [candidate for candidate in usable if candidate.kind is Kind.MEAN or candidate.phase is Phase.TEST]
     return usable
@@ -172,8 +175,8 @@ def _covers(winner: Candidate, loser: Candidate) -> bool:
             return winner.values[0].order > loser.values[0].order
         is_enough = winner.is_curve or not loser.is_curve or (REDRAWN in loser.first.words and not winner.has_steps)
         return is_enough and winner.phase is loser.phase and winner.kind is not Kind.BAR
-    is_unnumbered = loser.kind is Kind.PLAIN and not loser.has_steps
-    return winner.kind is Kind.MEAN and is_unnumbered and loser.phase in (winner.phase, Phase.UNLABELLED)
+    may_be_pieces = loser.kind is Kind.PLAIN and (not loser.has_steps or loser.first.sample == winner.first.sample)
+    return winner.kind is Kind.MEAN and may_be_pieces and loser.phase in (winner.phase, Phase.UNLABELLED)
 
 
 def _has_other_epochs(candidate: Candidate, curve: Candidate) -> bool:

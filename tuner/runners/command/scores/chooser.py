@@ -110,7 +110,7 @@ class Chooser:
         return [
             candidate
             for candidate in choice.finalists(list(self.candidates), has_ended=has_ended)
-            if candidate.phase is Phase.VALIDATION and candidate.name not in self._chosen.rivals
+            if candidate.as_series().overtakes(self._chosen)
             if candidate.kind is not Kind.BEST and (has_ended or candidate.is_curve)
         ]
 
@@ -137,7 +137,7 @@ class Chooser:
         if self._chosen:
             field = [candidate for candidate in field if candidate.as_series().stands_for(self._chosen)]
         elif self._setting:
-            field = choice.selected(field, self._setting)
+            field = choice.selected(self.candidates.with_wholes, self._setting)
         if (self._chosen or self._setting) and len(field) == 1:
             return field
         return choice.finalists(field, has_ended=has_ended)

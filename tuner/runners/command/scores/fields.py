@@ -26,6 +26,7 @@ _VALUE = rf"""
     (?P<number> {_NUMBER} )
     (?: (?P<scale> [kKM] ) \b | [ ]? / [ ]? (?P<total> [1-9]\d*+ ) (?![\w./]) )?"""
 _NAME_START = r"(?<!\w) (?<!\w[-./@])"  # `loss` does not start inside `val_loss`, `val/loss` or `val-loss`
+_AFTER_DATA_SET = r"\t \w{1,20} - "  # but it does in XGBoost's `\teval-loss`
 _ANY_NAME = r"[^\W\d] [\w./@-]{0,80}+"
 _AFTER_NAME = r"""
     (?: ['"]? [ \t]*+ (?P<note> [(\[] [^()\[\]\d] [^()\[\].]{0,30} [)\]] )? [ \t]*+
@@ -117,8 +118,9 @@ class FieldFinder:
     """
 
     def __init__(self, name: str | None = None) -> None:
+        start = f"(?: {_NAME_START} | {_AFTER_DATA_SET} )" if name else _NAME_START
         self._pattern = re.compile(
-            f"{_NAME_START} (?P<name> {re.escape(name) if name else _ANY_NAME} ) {_AFTER_NAME} {_VALUE}", re.VERBOSE
+            f"{start} (?P<name> {re.escape(name) if name else _ANY_NAME} ) {_AFTER_NAME} {_VALUE}", re.VERBOSE
         )
 
     def find(self, line: str) -> Iterator[Field]:
@@ -126,13 +128,13 @@ class FieldFinder:
         for match in self._pattern.finditer(line):
             if not match["separator"] and not _is_field(match):
                 continue
-            qualifier = _QUALIFIER.search(line, max(0, match.start() - 40), match.start())
+            qualifier = _QUALIFIER.search(line, max(0, match.start("name") - 40), match.start("name"))
             last_item = _LAST_ITEM.match(line, match.end()) if match["bracket"] else None
             number = (last_item and number_at(last_item[1])) or _number(match)
             yield Field(
                 match["name"],
                 number,
-                match.start(),
+                match.start("name"),
                 match.end(),
                 qualifier=qualifier[1] if qualifier else "",
                 note=match["note"] or "",

@@ -13,6 +13,7 @@ from tuner.runners.command.scores.terminal import Line
 MAX_WORDS = 8
 MAX_KINDS_OF_LINE = 20
 _EPOCH = re.compile(r"\W*epoch\W*(\d{1,12})(?:\s*(?:/|of)\s*\d+)?\W*", re.IGNORECASE)
+_TO_AN_END = re.compile(r"(?:^|\b(?:epoch|step|iter|iteration|episode|round))\W*\d+\s*(?:/|of)\s*\d", re.IGNORECASE)
 _DECIMAL = re.compile(r"\d\.\d")
 _RESULT = re.compile(r"[=:]\s*-?\d*\.\d")
 _BEFORE = re.compile(r"sanity|before training|untrained|zero.shot|initial (?:eval|valid|test)", re.IGNORECASE)
@@ -21,11 +22,11 @@ _ABOUT_DATA = re.compile(r"\b(?:samples|examples|size|data|dataset|every|will)\b
 
 
 def _announced_by(words: list[str]) -> Phase:
-    """The first label counts, but `evaluating on the test set` is a test."""
+    """The first label counts, unless the data is named, as in `evaluating on the training set`."""
     phases = [phase for word in words if (phase := phase_of([word])) is not Phase.UNLABELLED]
-    if phases[:1] != [Phase.TRAINING] and Phase.TEST in phases:
-        return Phase.TEST
-    return phases[0] if phases else Phase.UNLABELLED
+    if not phases:
+        return Phase.UNLABELLED
+    return phases[-1] if "on" in words else phases[0]
 
 
 class Headings:
@@ -33,6 +34,7 @@ class Headings:
 
     def __init__(self) -> None:
         self._epoch: float | None = None
+        self._counts_to_an_end = False
         self._index = ""
         self._heading: str = Phase.UNLABELLED
         self._labelled: tuple[str, ...] | None = None  # the words of the first reading under that heading
@@ -47,6 +49,7 @@ class Headings:
             self._line_above = text
         if epoch := _EPOCH.fullmatch(text):
             self._epoch = float(epoch[1])
+            self._counts_to_an_end |= bool(_TO_AN_END.search(text))
             self._announce(Phase.UNLABELLED)
             return
         if _RESULT.search(text) or (_DECIMAL.search(text) and not line.is_redrawn):
@@ -63,7 +66,9 @@ class Headings:
                 self._announce(LATER)
         elif _BEFORE.search(text) and not line.is_redrawn:
             self._announce(BEFORE)
-        elif phase is Phase.TRAINING or (phase is not Phase.UNLABELLED and not _ABOUT_DATA.search(text)):
+        elif phase is Phase.TRAINING or (
+            phase is not Phase.UNLABELLED and ("on" in words or not _ABOUT_DATA.search(text))
+        ):
             self._announce(phase)
 
     def renew(self) -> None:
@@ -80,7 +85,8 @@ class Headings:
             metrics = {"epoch": self._epoch} | metrics
         elif step_name(metrics) is None and reading.phase is Phase.UNLABELLED and not reading.counters:
             line_above = self._number_of_line_above()
-        return replace(reading, splits=splits, metrics=metrics, line_above=line_above)
+        has_an_end = self._counts_to_an_end or bool(_TO_AN_END.search(reading.sample))
+        return replace(reading, splits=splits, metrics=metrics, line_above=line_above, counts_to_an_end=has_an_end)
 
     def _announce(self, heading: str) -> None:
         self._heading = heading

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from tuner.runners.command.scores.readings import Kind, Phase
 
 _PHASES = {
-    Phase.VALIDATION: r"val|valid|validat(?:e|ed|ion|ing)|eval|evaluat(?:e|ed|ion|ing)|dev|hol?dout|heldout|oo[bf]|cv",
+    Phase.VALIDATION: r"val|valid|validat(?:e|ed|ion|ing)|eval|evaluat(?:e|ed|ion|ing)|dev|h[oe]ld.?out|oo[bf]|cv",
     Phase.TEST: r"test|tested|testing|tst",
-    Phase.TRAINING: r"train|training|trn|learn",
+    Phase.TRAINING: r"train|training|trainval|trn|learn",
 }
 _KINDS = {
     Kind.SETTING: r"initial|untrained|sanity|target|threshold|namespace|args|arguments|hparams|hyperparameters|config"
     r"|baseline|majority|chance",
-    Kind.BEST: r"best|lowest|highest|min|max|minimum|maximum|previous|prev",
+    Kind.BEST: r"best|lowest|highest|min|max|minimum|maximum|previous|prev|saving|saved",
     Kind.MEAN: r"mean|averaged?|avg|overall|total|all|global|across|aggregated?",
     Kind.BATCH: r"batch|minibatch",
 }

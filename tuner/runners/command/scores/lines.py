@@ -55,6 +55,10 @@ def _kind_of(own_words: list[str], labels: list[str]) -> Kind:
     return kind
 
 
+def _has_unknown_qualifier(field: Field) -> bool:
+    return bool(field.qualifier) and phase_of([field.qualifier]) is Phase.UNLABELLED
+
+
 class LineReader:
     """Looks for one metric in lines.
 
@@ -93,8 +97,7 @@ class LineReader:
 
     def _is_another_metric(self, field: Field, fields: list[Field]) -> bool:
         """Returns whether this is the `aux loss` of a line that also has a bare `loss`."""
-        is_unknown_word = bool(field.qualifier) and phase_of([field.qualifier]) is Phase.UNLABELLED
-        return is_unknown_word and field is not fields[0] and not fields[0].qualifier
+        return _has_unknown_qualifier(field) and not _has_unknown_qualifier(fields[0])
 
     def _read_field(self, line: str, field: Field, others: dict[str, float], *, follows_meter: bool) -> list[Reading]:
         prefix = line[: field.start]

@@ -57,6 +57,7 @@ class Reading:
         step: The source's own step.
         tolerance: How far the value may have been rounded.
         counters: The whole numbers before it on its line. One that goes round and round shows that lines are parts.
+        counts_to_an_end: Whether the script says how far it has to go, as in `epoch 3/400`.
         line_above: A number for the text of the line above, by which alone two unlabelled data sets may differ.
         joined: The numbers that came apart from it, and belong to the same evaluation.
         splits: By their kind, labels such as `fold 2`. They divide the series only if they turn out to vary.
@@ -74,6 +75,7 @@ class Reading:
     counters: tuple[int, ...] = ()
     splits: Mapping[str, str] = field(default_factory=dict)
     needs_setting: bool = False
+    counts_to_an_end: bool = False
     line_above: int | None = None
     joined: dict[str, float] = field(default_factory=dict)
 
