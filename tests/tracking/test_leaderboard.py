@@ -20,7 +20,8 @@ def falling(_, config, epoch):
 
 def test_a_gain_is_shown_only_against_a_fully_trained_baseline(simulated):
     runs = [*runs_of(*({"x": x / 10} for x in range(4))), {"name": "baseline"}]
-    cut = status(simulated(falling, unit_space("x"), 8, method="random", runs=runs, search={"budget": "50 epochs", "halving": False}))
+    limited = {"budget": "50 epochs", "halving": False}
+    cut = status(simulated(falling, unit_space("x"), 8, method="random", runs=runs, search=limited))
     assert re.search(r"trial 4, is not fully trained \(paused at \d+%\), so the gain", cut)
     assert "against" not in cut
     whole = status(simulated(falling, unit_space("x"), 8, method="random", runs=runs))
