@@ -109,6 +109,7 @@ def test_what_comes_before_or_after_training_is_no_score(around):
         ("Sanity check\nval acc 0.99\nval acc 0.6\nval acc 0.7\n*** Test ***\nval acc 0.99\n", [0.6, 0.7]),
         ("epoch 1 val acc 0.6\nepoch 2 val acc 0.7\nepoch 2 val acc 0.99\nTest acc 0.9\n", [0.6, 0.7]),
         ("[warmup] epoch 1 acc 0.6\n[main] epoch 2 acc 0.7\n", [0.6, 0.7]),
+        ("CV acc: [0.9, 0.3]\nCV acc: 0.6 +/- 0.3\n", [0.6]),
         ("step 1 acc 0\nstep 2 acc 17, lr 0.1\n", [0, 17]),
         ("global_step=8, acc=1\nglobal_step=8, acc=2\nglobal_step=16, acc=3\n", [1, 2, 3]),
         ("\rEpoch:  0%| | 0/2 [?]\rEpoch: 50%|#| 1/2 [acc=0.6]\rEpoch: 100%|#| 2/2 [acc=0.7]\n", [0.6, 0.7]),
@@ -181,6 +182,12 @@ def test_a_structured_source_beats_text_if_it_has_a_whole_series(output):
 
 def test_an_unlabelled_log_file_does_not_beat_a_printed_validation_score():
     assert curve([*logged("tensorboard", 0.9, 0.99, 0.98, 0.97), ("stdout", twice("val acc {true}\n"))]) is None
+
+
+def test_a_validation_outside_lightnings_fit_is_not_its_curve():
+    calls = [("validate", 0, 0.9), ("", 0, 0.6), ("", 1, 0.7), ("validate", 2, 0.99)]
+    output = [Message("lightning.log", {"val_acc": value, "epoch": e}, context=context) for context, e, value in calls]
+    assert curve(output, "val_acc") == [0.6, 0.7]
 
 
 def test_logged_folds_and_tables_of_predictions_are_not_taken_for_the_score():

@@ -181,7 +181,7 @@ def _covers(winner: Candidate, loser: Candidate) -> bool:
 
 def _has_other_epochs(candidate: Candidate, curve: Candidate) -> bool:
     """Returns whether a line takes the place of a curve's own at some epochs, so that neither has them all."""
-    if not candidate.is_by_epoch or not curve.is_by_epoch:
+    if candidate.source != PRINTED or not candidate.is_by_epoch or not curve.is_by_epoch:
         return False
     epochs = {reading.epoch for reading in curve.readings}
     return any(reading.epoch not in epochs for reading in candidate.readings if reading.epoch)

@@ -76,6 +76,7 @@ class Field:
     qualifier: str = ""
     note: str = ""
     total: float | None = None
+    is_in_brackets: bool = False
     is_last_of_list: bool = False
 
 
@@ -139,6 +140,7 @@ class FieldFinder:
                 qualifier=qualifier[1] if qualifier else "",
                 note=match["note"] or "",
                 total=float(match["total"]) if match["total"] else None,
+                is_in_brackets=bool(match["bracket"]),
                 is_last_of_list=last_item is not None,
             )
 

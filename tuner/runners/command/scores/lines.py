@@ -107,6 +107,8 @@ class LineReader:
         text_fields = _TEXT_FIELD.findall(line, field.end)
         data_sets = [*text_fields, *(found[1] for found in [_DATA_SET_AFTER.match(line, field.end)] if found)]
         words = [*stable_words(prefix), *words_of_name(self._metric), *own_labels, *stable_words(" ".join(text_fields))]
+        if field.is_in_brackets:
+            words.append("list")
         if prefix.isspace():  # as in a printed config
             words.insert(0, "indented")
         elif prefix.startswith("{"):
