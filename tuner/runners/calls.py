@@ -22,7 +22,8 @@ class TrialStopped(SystemExit):
 class Listener(Protocol):
     """Answers the two calls for a trial that runs in this process."""
 
-    _metric: str
+    def is_score(self, metrics: Mapping[str, float]) -> bool:
+        """Returns whether an evaluation has the objective, and notes its names."""
 
     def on_report(self, metrics: Any, checkpoint: str | None) -> None:
         """Takes a report, and raises TrialStopped if the trial is to end."""
@@ -55,7 +56,7 @@ def is_score(metrics: dict[str, float]) -> bool:
     The search hears the names of the others, to list them if the objective never comes.
     """
     if listener := _listeners.get(os.getpid()):
-        return listener._metric in metrics
+        return listener.is_score(metrics)
     metric = os.environ.get(METRIC_VARIABLE)
     if metric is None or metric in metrics:
         return True

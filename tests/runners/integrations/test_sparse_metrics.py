@@ -49,6 +49,13 @@ def test_a_report_says_how_far_training_is(project, library, trainer, progress):
     assert [(metrics["epoch"], metrics["global_step"]) for metrics in reports if metrics][:3] == progress
 
 
+@pytest.mark.parametrize(("library", "name"), [("lightning", "cheap"), ("transformers", "eval_b_loss")])
+def test_a_training_that_never_gives_the_objective_fails_with_the_names_it_gave(project, library, name):
+    [trial] = search(project, library, "score").inline().status()["trials"]
+    assert trial["state"] == "failed"
+    assert name in trial["reason"].partition("never gave the metric 'score'. It gave")[2]
+
+
 def test_a_command_leaves_the_same_evaluations_out(project):
     pytest.importorskip("lightning")
     file = {

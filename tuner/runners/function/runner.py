@@ -11,7 +11,7 @@ from typing import Any
 
 from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
-from tuner.errors import ReportError
+from tuner.errors import ReportError, suggest
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import TrialStopped, listening
 from tuner.runners.function import isolation
@@ -32,6 +32,11 @@ class _Call:
         self._lock = threading.Lock()
         self._outcome: Outcome | None = None
         self._error: Exception | None = None
+        self._evaluated_names: dict[str, None] = {}
+
+    def is_score(self, metrics: Mapping[str, float]) -> bool:
+        self._evaluated_names |= dict.fromkeys(metrics)
+        return self._metric in metrics
 
     def on_report(self, metrics: Any, checkpoint: str | None) -> None:
         with self._lock:
@@ -79,6 +84,11 @@ class _Call:
             return as_metrics(returned)
         if self._reported.has_scores:
             return None
+        if names := self._evaluated_names:
+            raise ReportError(
+                f"The training never gave the metric {self._metric!r}. It gave {', '.join(names)}. "
+                f"{suggest(self._metric, names)}"
+            )
         fix = f"Call tuner.report({{{self._metric!r}: ...}}), or return a number."
         if returned is None:
             raise ReportError(f"The function ended without reporting the metric {self._metric!r}. {fix}")
