@@ -1,0 +1,56 @@
+"""What a reported checkpoint needs besides the code's own files, so that a resume from it is exact.
+
+It is stored beside the checkpoint, so that an export holds only what the code has saved.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tuner.core.files import SavedFile
+from tuner.errors import DamagedFile
+from tuner.record.storage import Store
+
+SUFFIX = ".resume"
+
+# Plain data, such as the states of random generators. With `is_exact: False`, no trial resumes from the checkpoint.
+ResumeState = dict[str, Any]
+
+
+def is_exact(state: ResumeState | None) -> bool:
+    """Returns whether a trial may resume from the checkpoint that came with this state."""
+    return not state or bool(state.get("is_exact", True))
+
+
+def store_resume_state(store: Store, checkpoint: SavedFile, state: ResumeState | None) -> None:
+    """Writes the state beside its checkpoint in the run."""
+    if not state or not is_exact(state):
+        return
+    with store.writing(checkpoint.path + SUFFIX) as file:
+        file.write_text(json.dumps(state), "utf-8")
+
+
+def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path) -> None:
+    """Writes a checkpoint's state, if it has one, beside the folder into which the checkpoint was unpacked.
+
+    Raises:
+        DamagedFile: If it is not whole.
+    """
+    path = checkpoint.path + SUFFIX
+    if store.size(path) is None:
+        return
+    with store.reading(path) as file:
+        try:
+            state = json.loads(file.read_bytes())
+        except ValueError:
+            raise DamagedFile(store.address(path), checkpoint.path) from None
+    Path(f"{folder}{SUFFIX}").write_text(json.dumps(state), "utf-8")
+
+
+def read_resume_state(folder: Path) -> ResumeState:
+    """Returns the state of the checkpoint that was unpacked into this folder."""
+    file = Path(f"{folder}{SUFFIX}")
+    state: ResumeState = json.loads(file.read_bytes()) if file.exists() else {}
+    return state
