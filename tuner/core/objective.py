@@ -70,6 +70,11 @@ class RunningScore:
         self._latest: deque[float] | None = None
         self._is_from_step_zero = False
 
+    @property
+    def is_mean(self) -> bool:
+        """Whether the score is a mean over evaluations, and so belongs to no single one."""
+        return self._latest is not None and not self.has_returned
+
     def add(
         self, objective: Objective, value: float | None, at: Progress = START, *, is_returned: bool = False
     ) -> bool:

@@ -31,6 +31,8 @@ _KINDS: dict[str, type[Event]] = {
     "restart": events.Restarted,
     "state": events.StateChanged,
     "released": events.FilesReleased,
+    "deleted": events.FilesDeleted,
+    "passed_over": events.PassedOver,
     "series": events.SeriesChosen,
     "model": events.ModelBuilt,
     "log": events.Logged,
@@ -38,6 +40,7 @@ _KINDS: dict[str, type[Event]] = {
     "evaluation": events.Evaluated,
     "final": events.FinalEvaluated,
     "checkpoint": events.CheckpointSaved,
+    "saved": events.ModelSaved,
     "snapshot": events.SnapshotSaved,
     "check": events.Checked,
 }

@@ -124,6 +124,21 @@ class FilesReleased(TrialEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FilesDeleted(TrialEvent):
+    """`keep.disk` had no room for these files, which a script wrote."""
+
+    paths: list[str]
+    size: int  # in bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassedOver(TrialEvent):
+    """The trial would win, but has no model and cannot get one. It ranks behind the others until it starts again."""
+
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class StateChanged(TrialEvent):
     """An attempt ended, or a paused trial was pruned."""
 
@@ -208,6 +223,7 @@ class Evaluated(Measured):
 
     score: float | None
     weights: SavedFile | None = None  # saved if this evaluation now gives the trial its score
+    is_unsaved: bool = False  # it has no weights and an earlier one has, so the result stays with those
     is_returned: bool = False  # a function returned the score, which then stands whatever it reported before
     rate: float | None = None  # the learning rate, where that is known
     phase: Phase | None = None  # of the schedule, where a task says
@@ -227,6 +243,14 @@ class CheckpointSaved(RepeatEvent):
 
     file: SavedFile
     at: Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSaved(RepeatEvent):
+    """A script has saved these files by itself. They and the evaluation that they earned are now its result."""
+
+    file: SavedFile
+    evaluation: int  # its index in the repeat
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from tuner.core.states import TrialState
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.record import events
 from tuner.record.confirmation import Confirmation, Finalist
+from tuner.record.results import Result, result_of
 from tuner.record.trials import KeptFile, TrialRecord
 
 UNKNOWN_OBJECTIVE = Objective("score", "unknown")
@@ -28,25 +29,32 @@ class Standings:
         self.objective = UNKNOWN_OBJECTIVE
         self.tradeoffs = Tradeoffs()
         self.returns_other_scores = False  # a function has returned another score than its reports gave
+        self.saves_models = False  # some evaluation has had weights
+        self.saves_other_scores = False  # a whole training has had no files for the score of its curve
 
     def standing(self, trial: TrialRecord) -> tuple[Any, ...]:
         """Returns a key that sorts the best first."""
         has_no_score, badness = self.objective.sort_key(trial.score)
         if not self.drivers:
-            return has_no_score, False, False, 0, trial.number
-        return has_no_score, bool(self.unmet(trial)), not self.has_whole_score(trial), badness, trial.number
+            return has_no_score, False, False, False, 0, trial.number
+        is_passed_over = trial.passed_over is not None
+        is_partial = not self.has_whole_score(trial)
+        return has_no_score, bool(self.unmet(trial)), is_passed_over, is_partial, badness, trial.number
 
     def has_whole_score(self, trial: TrialRecord) -> bool:
         """Returns whether the trial's score is all there. One that is not does not compete with one that is.
 
         A mean over some of the folds is not, nor one over fewer than `mean_of_last` evaluations, nor a report of a
-        function that goes on to return something else.
+        function that goes on to return something else. Nor is the best score of a trial that was pruned before it
+        saved, where whole trainings have shown that the model comes with another score.
         """
         first = trial.repeats[0]
         if not trial.has_every_repeat:
             return False
         if self.returns_other_scores and not first.running.has_returned:
             return first.ended is TrialState.COMPLETED
+        if self.saves_other_scores and not first.ended and not (first.scored and first.scored.weights):
+            return False
         return not first.running.is_partial or first.ended is not None
 
     def unmet(self, trial: TrialRecord) -> list[Condition]:
@@ -153,7 +161,11 @@ class Standings:
         ended = [index for index in scored if trial.repeats[index].ended]
         return min(ended or scored, key=lambda index: self.objective.sort_key(trial.repeats[index].score), default=0)
 
+    def result(self, trial: TrialRecord, repeat: int | None = None) -> Result:
+        """Returns the model that stands for the trial, or for one of its repeats, with the score that it earned."""
+        training = self.model_of(trial)
+        return result_of(training, self.best_repeat(training) if repeat is None else repeat)
+
     def best_weights(self, trial: TrialRecord) -> KeptFile | None:
         """Returns the weights that stand for the trial, if the run has them."""
-        model = self.model_of(trial)
-        return model.repeats[self.best_repeat(model)].weights
+        return self.result(trial).weights

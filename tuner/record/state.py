@@ -13,6 +13,7 @@ from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.record import events
 from tuner.record.lengths import LengthEstimate, with_fraction
+from tuner.record.results import move_result
 from tuner.record.standings import Standings
 from tuner.record.trials import AttemptRecord, KeptFile, Repeat, RestartRecord, TrialRecord
 from tuner.record.values import copied, with_changes
@@ -160,6 +161,10 @@ class RunState(Standings):
                 self._on_restarted(trial, event)
             case events.FilesReleased():
                 self._on_files_released(trial, event)
+            case events.FilesDeleted():
+                trial.deleted += event.paths
+            case events.PassedOver():
+                trial.passed_over = event.reason
             case _:
                 if trial.attempts:
                     trial.attempts[-1].until = self.seconds
@@ -177,6 +182,9 @@ class RunState(Standings):
                 self._advance(trial.repeats[event.repeat], event.at)
                 trial.checkpoints.append(self._kept(event.file, event.repeat, event.at))
                 trial.faults.clear()
+            case events.ModelSaved():
+                for evaluation in trial.repeats[event.repeat].evaluations[event.evaluation :][:1]:  # unless damaged
+                    self._move_result(trial, replace(evaluation, weights=event.file))
             case events.SnapshotSaved():
                 trial.repeats[event.repeat].snapshots.append(self._kept(event.file, event.repeat))
             case events.SeriesChosen():
@@ -230,6 +238,8 @@ class RunState(Standings):
         self.objective = event.objective
         self.tradeoffs = Tradeoffs.of(event.settings.get("objective", {}))
         self.pause_running("interrupted")
+        for trial in self.trials.values():
+            trial.passed_over = None
 
     def _on_attempt_started(self, trial: TrialRecord, event: events.AttemptStarted) -> None:
         attempt = AttemptRecord(
@@ -256,18 +266,21 @@ class RunState(Standings):
         repeat.latest |= event.metrics or {}
         repeat.final = None
         trial.faults.clear()
-        if event.is_returned and repeat.score is not None and event.score != repeat.score:
+        if event.is_returned and repeat.running.score not in (None, event.score):
             self.returns_other_scores = True
         gives_the_score = self._adds_to_the_score(event, repeat)
-        repeat.scores_so_far.append(repeat.score)
-        if not gives_the_score:
-            return
-        repeat.scored = event
-        if repeat.weights and repeat.weights.saved == event.weights:  # a returned score keeps a report's checkpoint
-            return
-        if repeat.weights and not trial.has_checkpoint(repeat.weights.path):
-            self.released.append(repeat.weights)
-        repeat.weights = self._kept(event.weights, event.repeat, event.at) if event.weights else None
+        repeat.scores_so_far.append(repeat.running.score)
+        if event.weights or (gives_the_score and not event.is_unsaved):
+            self._move_result(trial, event)
+
+    def _move_result(self, trial: TrialRecord, evaluation: events.Evaluated) -> None:
+        weights = None
+        if evaluation.weights:
+            weights = self._kept(evaluation.weights, evaluation.repeat, evaluation.at)
+            self.saves_models = True
+        displaced = move_result(trial.repeats[evaluation.repeat], evaluation, weights)
+        if displaced and not trial.has_checkpoint(displaced.path):
+            self.released.append(displaced)
 
     def _adds_to_the_score(self, evaluation: events.Evaluated, repeat: Repeat) -> bool:
         if not self.drivers:  # the objective is lost, but the worker knew it, and saved only improvements
@@ -287,6 +300,8 @@ class RunState(Standings):
         if event.repeat_ended:
             if trial.is_open_ended or (self.drivers and self.drivers[-1].has_own_loop):
                 self._learn_length(event.repeat_ended, trial.current)
+            if trial.current.score != trial.current.running.score:
+                self.saves_other_scores = True
             trial.current.ended = event.repeat_ended
         if event.cause:
             trial.faults[event.cause] += 1
@@ -311,6 +326,7 @@ class RunState(Standings):
         repeat = trial.repeats[event.repeat]
         trial.restarts.append(RestartRecord(event, repeat.scores))
         trial.faults.clear()
+        trial.passed_over = None
         repeat.ended = None
         if event.seed is not None:
             self.released += filter(None, [repeat.weights, *repeat.snapshots, *trial.checkpoints])

@@ -28,6 +28,8 @@ def trial_summary(state: RunState, trial: TrialRecord) -> dict[str, Any]:
     }
     if trial.device:
         summary["device"] = trial.device
+    if trial.passed_over:
+        summary["passed_over"] = trial.passed_over
     if trial.traceback:
         summary["traceback"] = trial.traceback
     if restarts := [restart for restart in trial.restarts if not restart.event.is_rescored]:

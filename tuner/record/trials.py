@@ -85,7 +85,7 @@ class Repeat:
     running: RunningScore = field(default_factory=RunningScore, compare=False)
     scores_so_far: list[float | None] = field(default_factory=list)  # the score as of each evaluation
     untrained: int = 0  # how many evaluations came first at step 0
-    scored: Evaluated | None = None  # the evaluation that gives the score, or the last of those that do
+    scored: Evaluated | None = None  # the evaluation that gives the result
     weights: KeptFile | None = None
     snapshots: list[KeptFile] = field(default_factory=list)
     before: EvaluatedBefore | None = None
@@ -109,7 +109,10 @@ class Repeat:
 
     @property
     def score(self) -> float | None:
-        return self.running.score
+        """The score of its result, which is the curve's unless only other evaluations have files."""
+        if self.scored is None or self.running.is_mean:
+            return self.running.score
+        return self.scored.score
 
     @property
     def scores(self) -> list[float | None]:
@@ -140,6 +143,8 @@ class TrialRecord:
     first_rate: float | None = None  # its learning rate before training
     faults: Counter[Cause] = field(default_factory=Counter)  # how its attempts have ended since it last made progress
     was_stopped: bool = False  # by `tuner stop`
+    deleted: list[str] = field(default_factory=list)  # the script's own files for which `keep.disk` had no room
+    passed_over: str | None = None  # why it cannot win
 
     @property
     def name(self) -> str | None:

@@ -75,7 +75,7 @@ def unpack_checkpoint(store: Store, checkpoint: SavedFile, folder: Path) -> None
             archive.extractall(folder, filter="data")
 
 
-def _unpack_model(run: Run, trial: TrialRecord, repeat: int | None, folder: Path) -> None:
+def unpack_model(run: Run, trial: TrialRecord, repeat: int | None, folder: Path) -> None:
     """Writes the trial's best checkpoint into a folder or, for a command without one, the files that it saved."""
     saved = run.saved_by_command(trial, repeat)
     if not saved:
@@ -88,14 +88,14 @@ def unpack_temporarily(run: Run, trial: TrialRecord, repeat: int | None) -> Path
     """Returns a folder with the files of the trial's model, which is deleted when this process ends."""
     folder = Path(tempfile.mkdtemp(prefix="tuner-checkpoint-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    _unpack_model(run, trial, repeat, folder)
+    unpack_model(run, trial, repeat, folder)
     return folder
 
 
 def export_checkpoint(run: Run, trial: TrialRecord, folder: Path) -> list[Path]:
     """Writes the files of the trial's model and its config into a folder, and returns their paths."""
     with tempfile.TemporaryDirectory(prefix="tuner-export-") as scratch:
-        _unpack_model(run, trial, None, Path(scratch))
+        unpack_model(run, trial, None, Path(scratch))
         config = Path(scratch, "config.yaml")
         if config.exists():  # the checkpoint's own
             config = config.with_name("tuner-config.yaml")

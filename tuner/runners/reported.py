@@ -18,6 +18,7 @@ from tuner.errors import ReportError, suggest
 from tuner.record.lengths import with_fraction
 from tuner.runners.base import WorkerContext
 from tuner.runners.checkpoints import store_checkpoint, unpack_checkpoint
+from tuner.runners.resume_state import ResumeState, is_exact, store_resume_state, unpack_resume_state
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 
@@ -76,14 +77,15 @@ class ReportedAttempt:
         checkpoint = self._attempt.checkpoint
         if checkpoint and not self.has_scores:
             unpacked = tempfile.TemporaryDirectory(prefix="tuner-checkpoint-", ignore_cleanup_errors=True)
-            unpack_checkpoint(self._store, checkpoint, Path(unpacked.name))
+            unpack_checkpoint(self._store, checkpoint, Path(unpacked.name, "checkpoint"))
+            unpack_resume_state(self._store, checkpoint, Path(unpacked.name, "checkpoint"))
             self._unpacked = unpacked
             self._latest_checkpoint = checkpoint
             self._start = self._attempt.checkpoint_at
             self._at = self._start
             self._reporter.skip_to(int(self._start.epochs))
         if self._unpacked:
-            return Path(self._unpacked.name)
+            return Path(self._unpacked.name, "checkpoint")
         return None
 
     def start_over(self, reason: str) -> Reporter:
@@ -94,7 +96,11 @@ class ReportedAttempt:
         return self._reporter
 
     def report(
-        self, metrics: Mapping[str, float], checkpoint: str | None = None, step: float | None = None
+        self,
+        metrics: Mapping[str, float],
+        checkpoint: str | None = None,
+        step: float | None = None,
+        resume_state: ResumeState | None = None,
     ) -> Outcome | None:
         """Takes a report, and returns the outcome if the attempt has to end here.
 
@@ -102,6 +108,7 @@ class ReportedAttempt:
             metrics: Its numbers, the objective among them.
             checkpoint: The file or folder that came with it.
             step: Its source's own step, if that has one.
+            resume_state: What a resume from the checkpoint needs besides.
 
         Raises:
             ReportError: If the objective or `objective.step` is missing, or the checkpoint does not exist.
@@ -110,14 +117,21 @@ class ReportedAttempt:
         self._check_has_step(metrics)
         at = self._position(metrics, step)
         self._latest_checkpoint = None
-        if checkpoint:
+        if checkpoint and is_exact(resume_state):
             self._latest_checkpoint = store_checkpoint(self._store, self._attempt, int(at.epochs), Path(checkpoint))
+            store_resume_state(self._store, self._latest_checkpoint, resume_state)
+
+        def save_weights() -> SavedFile | None:
+            if checkpoint and not self._latest_checkpoint:  # it is the report's model, though no place to resume from
+                return store_checkpoint(self._store, self._attempt, int(at.epochs), Path(checkpoint))
+            return self._latest_checkpoint
+
         self._at = at
         self._reporter.advance(self._at)
         decision = self._reporter.report(
             metrics,
             self._at,
-            save_weights=lambda: self._latest_checkpoint,
+            save_weights=save_weights if checkpoint else None,
             checkpoint=self._latest_checkpoint,
             rate=_finite(metrics, rate_name(metrics)),
         )

@@ -54,6 +54,7 @@ class Reporter:
         self.latest_score = math.nan
         self.counts_to_an_end = False  # the code prints how far it has to go, as in `epoch 3/400`
         self.scored_at = attempt.scored_at
+        self.weights_score = attempt.score
         self.weights = attempt.weights
         self.latest_checkpoint = attempt.checkpoint
         self._attempt = attempt
@@ -101,7 +102,7 @@ class Reporter:
         at: Progress,
         *,
         files: Mapping[str, MediaFile] | None = None,
-        save_weights: Callable[[], SavedFile | None] = lambda: None,
+        save_weights: Callable[[], SavedFile | None] | None = None,
         checkpoint: SavedFile | None = None,
         is_returned: bool = False,
         rate: float | None = None,
@@ -113,7 +114,7 @@ class Reporter:
             metrics: Its numbers, the objective among them.
             at: Where training is.
             files: What it gave besides numbers.
-            save_weights: Saves the model. It is called only if this evaluation gives the trial its score.
+            save_weights: Saves the model, if there is one. It is called only if that is to be the trial's result.
             checkpoint: What the trial could resume from after this evaluation, if that has been saved already.
             is_returned: Whether it is a function's result, which stands as the score whatever came before.
             rate: The learning rate, if that is known.
@@ -207,17 +208,29 @@ class Reporter:
         self,
         metrics: Mapping[str, float],
         at: Progress,
-        save_weights: Callable[[], SavedFile | None],
+        save_weights: Callable[[], SavedFile | None] | None,
         fields: dict[str, Any],
     ) -> None:
         numbers = as_recorded(metrics)
         score = numbers[self._objective.metric]
         weights = None
-        if self._running.add(self._objective, score, at, is_returned=fields["is_returned"]):
+        leads = self._running.add(self._objective, score, at, is_returned=fields["is_returned"])
+        if save_weights and (leads or self.beats_weights(score)):
             weights = save_weights()
+        if weights or (leads and not self.weights):
             self.scored_at = at
             self.weights = weights
-        self.record(Evaluated, score=score, metrics=numbers, at=at, weights=weights, **fields)
+            self.weights_score = score
+        is_unsaved = leads and self.weights is not None and weights is None
+        self.record(Evaluated, score=score, metrics=numbers, at=at, weights=weights, is_unsaved=is_unsaved, **fields)
+
+    def beats_weights(self, score: float | None) -> bool:
+        """Returns whether a later model with this score is to replace the one that the trial has."""
+        if score is None:
+            return False
+        if self.weights is None or self.weights_score is None or self._objective.use != "best":
+            return True
+        return self._objective.is_better(score, than=self.weights_score)
 
     def _count(self, at: Progress) -> None:
         self.evaluations += 1

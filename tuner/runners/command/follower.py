@@ -67,7 +67,7 @@ class _Follower:
         if message.source == GET_CHECKPOINT:
             message.answer(str(self._reported.resume() or ""))
         elif message.source == REPORT and message.metrics is not None:
-            self._scorer.on_report(message.metrics, message.checkpoint)
+            self._scorer.on_report(message.metrics, message.checkpoint, message.resume_state)
             message.answer(self._scorer.outcome is None)
             if self._scorer.outcome:
                 self._stop_in(UNWINDING_SECONDS)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 CHUNK_BYTES = 1 << 20
 MAX_FOLDER_BYTES = 70  # the whole path of a Unix socket has to fit in about 100
@@ -23,6 +24,7 @@ class Message:
         source: The call that sent it.
         metrics: The numbers by name, or None if the source only announces itself.
         checkpoint: The file or folder that came with a report.
+        resume_state: What a resume from that checkpoint needs besides, such as the random generators.
         step: The source's own step, if it has one.
         context: Words that tell the source's series apart, such as a file's path or a row's `split`.
         is_part: Whether the metrics cover only a part of the trial, such as one fold.
@@ -35,6 +37,7 @@ class Message:
     step: float | None = None
     context: str = ""
     is_part: bool = False
+    resume_state: dict[str, Any] | None = None
     sender: socket.socket | None = None
 
     def answer(self, value: bool | str | None) -> None:

@@ -19,6 +19,7 @@ from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.chooser import Chooser
 from tuner.runners.command.startup.tuner_connection import REPORT
 from tuner.runners.reported import ReportedAttempt
+from tuner.runners.resume_state import ResumeState
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 from tuner.spec.settings import Settings
@@ -68,14 +69,14 @@ class Scorer:
             return False
         return self.outcome.state is not TrialState.COMPLETED or self._curve.has_unrecorded_points
 
-    def on_report(self, metrics: Mapping[str, float], checkpoint: str | None) -> None:
+    def on_report(self, metrics: Mapping[str, float], checkpoint: str | None, resume_state: ResumeState | None) -> None:
         """Takes a call of `tuner.report`, which says what the score is, unless the run already has another series."""
         if not self.outcome and not self._curve.is_settled and (self._is_reporting or not self._attempt.series):
             sample = ", ".join(f"{name}={value:g}" for name, value in metrics.items())[:200]
             self._switch(Series(REPORT, REPORT, "reported", sample), is_settled=True)
             self._is_reporting = True
         if not self.outcome and self._is_reporting:
-            self.outcome = self._reported.report(metrics, checkpoint)
+            self.outcome = self._reported.report(metrics, checkpoint, resume_state=resume_state)
 
     def update(self) -> None:
         """Records the scores that the chooser has gained."""

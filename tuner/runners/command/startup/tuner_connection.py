@@ -73,11 +73,12 @@ class Connection:
         with self._lock:
             self._write(message)
 
-    def report(self, metrics: dict[str, float], checkpoint: str | None) -> bool:
+    def report(self, metrics: dict[str, float], checkpoint: str | None, resume_state: object = None) -> bool:
         """Sends a report, and returns whether the trial continues."""
         if not is_first_rank():
             return True
-        return bool(self._ask({"source": REPORT, "metrics": metrics, "checkpoint": checkpoint}))
+        message = {"source": REPORT, "metrics": metrics, "checkpoint": checkpoint, "resume_state": resume_state}
+        return bool(self._ask(message))
 
     def get_checkpoint(self) -> str | None:
         """Returns the folder to resume from, if there is one."""
