@@ -1,0 +1,244 @@
+"""Swaps the secrets in a config or a file for placeholders such as `<secret:base.hf_token>`, and back.
+
+A placeholder is named after the place of its secret, and never after its value. So a changed secret changes no config.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tuner.errors import InputError
+from tuner.secrets import rules
+from tuner.secrets.redaction import know, know_environment, know_key_file, known_spans, merged, replace_spans
+from tuner.secrets.rules import Span, Syntax
+
+T = TypeVar("T")
+PLACEHOLDER = re.compile(r"<secret:([^<>\s]+)>")
+JOB_SECRETS = "TUNER_JOB_SECRETS"  # in the driver of a submitted job, the values by name as JSON
+_OPTIONS_OF_A_KEY = ("choice", "grid", "values", "value")  # as in `allocate|api_key: {choice: [...]}`
+
+
+def variable_for(name: str) -> str:
+    """Returns the environment variable that can give a secret whose own place no longer has it."""
+    return "TUNER_SECRET_" + re.sub(r"[^A-Za-z0-9]+", "_", name).upper()
+
+
+def as_name(place: str) -> str:
+    """Returns a dotted path or a file's path in the characters that are safe in any format."""
+    return re.sub(r"[^\w./:-]+", "_", re.sub(r"\b(allocate|nested)\|/?", "", place), flags=re.ASCII)
+
+
+def names_in(value: object) -> list[str]:
+    """Returns the names of the placeholders anywhere in a value."""
+    return list(dict.fromkeys(PLACEHOLDER.findall(repr(value))))
+
+
+def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
+    """Returns plain data with each text in it changed. Any other object is left as it is."""
+    if type(value) is str:
+        return change(value)
+    if type(value) is dict:
+        return {key: map_texts(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_texts(item, change) for item in value)
+    return value
+
+
+def _map_leaves(value: Any, place: str, key: str, change: Callable[[Any, str, str], Any]) -> Any:
+    """Calls `change` with each leaf, its dotted path, and the key that says what it is."""
+    if isinstance(value, dict):
+        is_group = rules.is_group_of_secrets(key)
+        return {
+            name: _map_leaves(
+                item, f"{place}.{name}", key if is_group or name in _OPTIONS_OF_A_KEY else str(name), change
+            )
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        # An entry of `runs` goes by its name, which stays when another is put before it.
+        labels = (item.get("name", index) if isinstance(item, dict) else index for index, item in enumerate(value))
+        return type(value)(
+            _map_leaves(item, f"{place}.{label}", key, change) for label, item in zip(labels, value, strict=True)
+        )
+    return change(value, place, key)
+
+
+@dataclass
+class Secrets:
+    """The secrets of one search.
+
+    Attributes:
+        values: Each by its name.
+        key_files: The files of the project that hold nothing but secrets. Only their paths ever travel.
+        variables: What is secret of the environment variables that the search passes on.
+        obstacle: Why some could not be read again, if that is known.
+    """
+
+    values: dict[str, str | int] = field(default_factory=dict, repr=False)
+    key_files: list[Path] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+    obstacle: str = ""
+
+    def add(self, place: str, value: str | int) -> str:
+        """Notes a secret, and returns its name. A value that is in several places is named after the first."""
+        for name, earlier in self.values.items():
+            if earlier == value:
+                return name
+        return self._add_new(as_name(place), value)
+
+    def _add_new(self, first_choice: str, value: str | int) -> str:
+        names = chain([first_choice], (f"{first_choice}-{number}" for number in count(2)))
+        name = next(name for name in names if self.values.get(name, value) == value)
+        self.values[name] = value
+        know(name, str(value))
+        return name
+
+    def take(self, value: T, place: str) -> T:
+        """Returns plain data with a placeholder for each secret that its key or its shape shows to be one."""
+        taken: T = _map_leaves(value, place, place.rpartition(".")[2], self._take_leaf)
+        return taken
+
+    def take_copies(self, value: T, place: str) -> T:
+        """Returns plain data with a placeholder for each secret that is known from elsewhere, such as a variable."""
+
+        def take_known(leaf: Any, place: str, key: str) -> Any:
+            return self._take_spans(leaf, place, known_spans(leaf)) if isinstance(leaf, str) else leaf
+
+        taken: T = _map_leaves(value, place, "", take_known)
+        return taken
+
+    def take_from_search(self, parts: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
+        """Returns parts of a search file, by their keys, with placeholders. A `command` is a list of words.
+
+        Args:
+            parts: The parts. Their order decides the name of a secret that is in several.
+            variables: The environment variables that the search passes on.
+        """
+        taken = {
+            key: self._take_from_command(part) if key == "command" and part else self.take(part, key)
+            for key, part in parts.items()
+        }
+        for name, value in variables.items():
+            # `DATASET=cifar100` is no secret if the config says so too.
+            is_public = value in repr(taken) and not rules.looks_random(value)
+            if rules.is_secret(name, value) or (rules.may_be_secret_variable(name, value) and not is_public):
+                self.variables[name] = value
+            elif span := next(rules.spans_in_value(value), None):
+                self.variables[name] = value[span.start : span.end]
+        for name, value in self.variables.items():
+            know(name, value)
+        return {key: self.take_copies(part, key) for key, part in taken.items()}
+
+    def _take_from_command(self, words: list[str]) -> list[str]:
+        """Returns a command's words with a placeholder for each secret, as in `--api-key=KEY` or `--api-key KEY`."""
+        taken = []
+        for index, (previous, word) in enumerate(zip(["", *words], words, strict=False)):
+            key, value = "", word
+            if assigned := re.fullmatch(r"([\w.+-]+)=(.*)", word, re.DOTALL):
+                key, value = assigned.groups()
+            elif re.fullmatch(r"--?[\w.-]+", previous) and not word.startswith("-"):
+                key = previous
+            place = f"command.{key.lstrip('+-') or index}"
+            taken.append(word.removesuffix(value) + self._take_leaf(value, place, key))
+        return taken
+
+    def take_from_file(self, text: str, path: str, syntax: Syntax | None) -> str:
+        """Returns a file's text with placeholders that start with its path. With no syntax, only known secrets go."""
+        spans = merged(text, chain(rules.spans_in(text, syntax) if syntax else (), known_spans(text)))
+        prefix = f"{as_name(path)}:"
+        named = []
+        for span in spans:
+            words_before = re.findall(r"[A-Za-z]\w*", text[max(0, span.start - 80) : span.start], re.ASCII)
+            name = prefix + "".join(words_before[-1:])
+            named.append(span._replace(key=self._add_new(name, text[span.start : span.end])))
+        return replace_spans(text, named)
+
+    def _take_leaf(self, value: Any, place: str, key: str) -> Any:
+        is_number = type(value) is int and "pass" in key.lower()
+        if (isinstance(value, str) or is_number) and rules.is_secret(key, str(value)):
+            return f"<secret:{self.add(place, value)}>"
+        if isinstance(value, str):
+            return self._take_spans(value, place, rules.spans_in_value(value))
+        return value
+
+    def _take_spans(self, text: str, place: str, spans: Iterator[Span]) -> str:
+        named = [span._replace(key=self.add(place, text[span.start : span.end])) for span in merged(text, spans)]
+        return replace_spans(text, named)
+
+    def value_of(self, name: str) -> str | int | None:
+        """Returns a secret's value, or None if it is missing."""
+        if name in self.values:
+            return self.values[name]
+        return job_secrets().get(name, os.environ.get(variable_for(name)))
+
+    def fill(self, value: T) -> T:
+        """Returns plain data with the value of each secret in it. The placeholder of a missing one stays."""
+
+        def text_for(found: re.Match[str]) -> str:
+            secret = self.value_of(found[1])
+            return found[0] if secret is None else str(secret)
+
+        def fill_text(text: str) -> str | int:
+            whole = PLACEHOLDER.fullmatch(text)
+            if whole and (secret := self.value_of(whole[1])) is not None:
+                return secret
+            return PLACEHOLDER.sub(text_for, text)
+
+        filled: T = map_texts(value, fill_text)
+        return filled
+
+    def describe_missing(self, name: str) -> str:
+        """Returns the message for a secret that has no value."""
+        fix = f"A run stores no secrets, so give it again where it was given, or set {variable_for(name)}."
+        return " ".join(filter(None, [f"The secret {name} is missing.", fix, self.obstacle]))
+
+
+def job_secrets() -> Mapping[str, str | int]:
+    """Returns the secrets that a submitted job was sent. Any other process has none."""
+    return dict(json.loads(os.environ.get(JOB_SECRETS, "{}")))
+
+
+_active = Secrets()
+_by_run: dict[str, Secrets] = {}
+
+
+def activate(secrets: Secrets, location: str) -> None:
+    """Makes these the secrets that this process gives to the user's code, and has it redact them."""
+    global _active
+    _active = _by_run[location] = secrets
+    know_environment()
+    for file in secrets.key_files:
+        know_key_file(file)
+    for name, value in secrets.values.items():
+        know(name, str(value))
+    for name, value in secrets.variables.items():
+        know(name, value)
+
+
+def active() -> Secrets:
+    """Returns the secrets of the search that this process works on."""
+    return _active
+
+
+def given_for(location: str) -> Secrets | None:
+    """Returns the secrets that this process was given for a run, if it was given any."""
+    return _by_run.get(location)
+
+
+def reveal(value: T) -> T:
+    """Returns plain data as the user's code gets it, with the value of each secret.
+
+    Raises:
+        InputError: Naming each secret that is missing.
+    """
+    names = names_in(value)
+    if missing := [name for name in names if _active.value_of(name) is None]:
+        raise InputError(*map(_active.describe_missing, missing))
+    return _active.fill(value) if names else value

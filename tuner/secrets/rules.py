@@ -1,0 +1,229 @@
+"""What is secret: by the name of its key, by its place in a URI, by its shape, or by the file that holds it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from enum import Enum
+from functools import lru_cache
+from pathlib import PurePath
+from typing import NamedTuple
+
+# Names, which are matched as lower-case words with a space before each.
+_OWNERS = (
+    "api|access|secret|private|auth|oauth|bearer|refresh|license|encryption|signing|ssh|bot|db|database|mysql|redis"
+    "|smtp|hf|hub|huggingface|face|wandb|comet|neptune|mlflow|kaggle|openai|anthropic|github|gh|gitlab|slack|telegram"
+    "|aws|azure|gcp"
+)
+_ALWAYS_SECRET = re.compile(
+    r"(passwords?|passwd|passphrase|secrets?|credentials?|apikey|authorization|webhook( url)?|access key id"
+    rf"| ({_OWNERS}) (keys?|token|pass|pwd|pat))$"
+)
+_NEVER_SECRET = re.compile(
+    r" (pad|padding|eos|bos|eot|eod|unk|sep|cls|class|mask|start|end|stop|special|image|placeholder|per"
+    r"|sort|label|metric|monitor|input|output|target|cache|group|primary) (token|key)$"
+)
+_GROUP_OF_SECRETS = re.compile(r"(passwords|secrets|credentials| (api|access) (keys|tokens))$")
+
+# Values.
+_NO_SECRET = re.compile(
+    r"(?i:|true|false|yes|no|on|off|none|null|auto|[~?*.]+|\d{1,3}|[+-]?(\d*\.\d+(e[+-]?\d+)?|\de[+-]?\d+))"
+    r"|[\w~./-]+\.(json|ya?ml|toml|txt|pem|key|py)"  # it only says where the secret is
+    r"|.*(\$\{|<secret[:>]).*",
+    re.DOTALL,
+)
+_PLAIN = re.compile(r"[A-Z]?[a-z]*|[\d.]*")
+_IDENTIFIER = re.compile(r"[a-z_.]+|[A-Z_]+")
+_TOKEN = re.compile(r"(?![\d.]+[a-z/]{,5}$)[\w.+/=~:-]{8,}")  # and no amount, like `12.345ms`
+_RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d|[A-Za-z]*[A-Z]{3}[a-z])(?=\d*[A-Za-z])[A-Za-z\d]{12}")
+_TOKEN_SHAPES = re.compile(
+    r"hf_[A-Za-z\d]{20,}|gh[pousr]_[A-Za-z\d]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|wandb_v1_\w{20,}"
+    r"|sk-(?=[a-z-]*[A-Z\d])[\w-]{20,}|xox[abprs]-[\w-]{10,}|AKIA[A-Z\d]{16}|ASIA[A-Z\d]{16}|AIza[\w-]{35}"
+    r"|pypi-Ag[\w-]{20,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"
+    r"|hooks\.slack\.com/services/([\w/]{20,})|Bearer ((?=[a-z]*[A-Z\d._-]\w)[\w.+/=~-]{8,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\-]*?-----END [A-Z ]*PRIVATE KEY-----"
+)
+_ASSIGNMENT = re.compile(
+    r"""(?:key|token|secret|pass(?:word|wd|phrase)?|pwd|key_id)
+        (?P<sign> (?:\\?["']\]?)? (?:\ *:\ *str)? \ *[:=]\ * | ["'],\ *(?=["']) | \ + )
+        (?: \\?(?P<quote>["']) (?P<quoted>[^\s"']*[^\s"'\\]) \\?(?P=quote)
+          | (?P<bare>[^\s"'`\\,;&()\[\]{}<>*!|$%=-][^\s"'`\\,;&()\[\]{}]*+) (?![(\[]) )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+# People paste secrets into URIs without encoding them, so one may hold `/`, `@`, `?` or anything else. Whatever lies
+# between `KEY:` and the last `@` therefore counts.
+URI_CREDENTIALS = re.compile(
+    r"""(?<=://)
+        (?! (?: (?<=hdfs://) | (?<=http://) | (?<=https://) ) [^/@:\s]*:\d+ (?:[/?\s'"]|$) )  # not HOST:PORT
+        (?: [^/@:?\s]*:.* | [^/?\s]* ) @""",
+    re.VERBOSE | re.DOTALL,
+)
+URI_OPTION = re.compile(r"(?i)(?<=[?&])([\w-]*(?:secret|password|token|key|sig)[\w-]*=)([^&]+)")
+ENDPOINT_CREDENTIALS = re.compile(r"(?<=endpoint_override=)[^&/]*@")
+_URI_IN_TEXT = re.compile(r"""://[^\s"'`]+""")
+
+# Variables that tune a library or name a project.
+_SETTING = re.compile(r"(OMP|MKL|NCCL|GLOO|CUDA|PYTHON|PYTORCH|TORCH|TUNER|LD|LC)\w*|WANDB_(PROJECT|ENTITY|MODE)|PATH")
+_KEY_FILE = re.compile(
+    r"\.env(\..+)?|.+\.(env|pem|key|p12|pfx)|[._]netrc|\.comet\.config|\.pypirc|\.git-credentials|\.pgpass"
+    r"|id_(rsa|ed25519|ecdsa).*|kubeconfig|kaggle\.json|service[-_]account.*\.json"
+    r"|.*credentials.*|secrets?(\..+)?|secrets.+|.*_secret.*|token(\..+)?"
+)
+
+
+class Syntax(Enum):
+    """What a value without quotes is, after `key =` or `key:`."""
+
+    CONFIG = "a value"
+    CODE = "an expression"
+    TEXT = "either, or prose"
+
+
+class Span(NamedTuple):
+    """The place of a secret in a text, and its key if it has one."""
+
+    start: int
+    end: int
+    key: str = ""
+
+
+@lru_cache(maxsize=4096)
+def _words(key: str) -> str:
+    return "".join(f" {word.lower()}" for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key))
+
+
+def looks_random(value: str) -> bool:
+    """Returns whether a value looks as if a machine has made it up."""
+    return _RANDOM_RUN.search(value) is not None
+
+
+def is_distinctive(value: str) -> bool:
+    """Returns whether a secret can be searched for in any text. A short word or number would garble what is none."""
+    return len(value) >= (9 if _PLAIN.fullmatch(value) else 6)
+
+
+def is_secret(key: str, value: str) -> bool:
+    """Returns whether the whole value of a key is secret.
+
+    `token` and `key` mean other things in machine learning too, so for those the value has to look the part.
+    """
+    words = _words(key)
+    if _ALWAYS_SECRET.search(words):
+        return not _NO_SECRET.fullmatch(value)
+    if not words.endswith(("token", "key", " auth")) or _NEVER_SECRET.search(words):
+        return False
+    if _NO_SECRET.fullmatch(value) or not _TOKEN.fullmatch(value):
+        return False
+    if words.endswith("token"):
+        return is_distinctive(value) and (words == " token" or not re.fullmatch(r"[a-z_]+", value))
+    return looks_random(value)
+
+
+def is_group_of_secrets(key: str) -> bool:
+    """Returns whether every value in a mapping under this key is secret."""
+    return _GROUP_OF_SECRETS.search(_words(key)) is not None
+
+
+def is_setting(variable: str) -> bool:
+    """Returns whether an environment variable is known to hold a setting of a library."""
+    return _SETTING.fullmatch(variable) is not None
+
+
+def may_be_secret_variable(name: str, value: str) -> bool:
+    """Returns whether a variable that a search passes on counts as secret, although its name does not say so."""
+    is_location = value.startswith(("/", "~", "./", "../")) or "://" in value
+    is_word = re.fullmatch(r"[A-Z]?[a-z]{,15}|[\d.,]*", value)
+    return is_distinctive(value) and not (is_location or is_word or is_setting(name))
+
+
+def is_key_file(file: PurePath) -> bool:
+    """Returns whether a file's name says that it holds nothing but secrets."""
+    if file.suffix == ".py":
+        return file.stem in ("secret", "secrets")
+    if _KEY_FILE.fullmatch(file.name):
+        return True
+    words = _words(file.stem)
+    has_secret_name = _ALWAYS_SECRET.search(words) or (words.endswith(" token") and not _NEVER_SECRET.search(words))
+    return bool(has_secret_name) and file.suffix in ("", ".txt", ".json")
+
+
+def _spans_in_uri(text: str, start: int, end: int) -> Iterator[Span]:
+    for pattern in (URI_CREDENTIALS, ENDPOINT_CREDENTIALS):
+        if found := pattern.search(text, start, end):
+            user, colon, password = found[0][:-1].partition(":")
+            if not colon:
+                if looks_random(user):  # a token, and not `git@`
+                    yield Span(found.start(), found.end() - 1)
+            elif password and "<secret" not in found[0] and not password.startswith(("$", "{", "%s")):
+                is_template = "{" in user
+                yield Span(found.start() + (len(user) + 1 if is_template else 0), found.end() - 1)
+    for found in URI_OPTION.finditer(text, start, end):
+        if not _NO_SECRET.fullmatch(found[2]) and not found[2].startswith(("$", "{")):
+            yield Span(*found.span(2))
+
+
+def _assigned_span(text: str, found: re.Match[str], syntax: Syntax) -> Span | None:
+    before = text[max(0, found.start() - 60) : found.start("sign")]
+    key = re.split(r"[^\w-]", before)[-1]
+    if not set(found["sign"]) & set(":=") and not key.startswith("--"):
+        return None
+    group = "quoted" if found["quote"] else "bare"
+    value = found[group]
+    if value.startswith(("-", "{", "$")) or not is_secret(key, value):
+        return None
+    if group == "quoted":
+        is_value = bool(_ALWAYS_SECRET.search(_words(key))) or not _IDENTIFIER.fullmatch(value)
+    elif syntax is Syntax.TEXT:
+        is_value = is_distinctive(value) and not _IDENTIFIER.fullmatch(value)
+    else:
+        is_value = syntax is Syntax.CONFIG
+    return Span(*found.span(group), key.lstrip("-")) if is_value else None
+
+
+def spans_in(text: str, syntax: Syntax = Syntax.TEXT) -> Iterator[Span]:
+    """Yields the secrets that a text gives away by itself. They may overlap."""
+    for found in _ASSIGNMENT.finditer(text):
+        if span := _assigned_span(text, found, syntax):
+            yield span
+    for found in _TOKEN_SHAPES.finditer(text):
+        if not text[found.start() - 1 : found.start()].isalnum():
+            yield Span(*found.span(found.lastindex or 0))
+    for found in _URI_IN_TEXT.finditer(text):
+        yield from _spans_in_uri(text, *found.span())
+
+
+def spans_in_value(value: str) -> Iterator[Span]:
+    """Yields the secrets within one value of a config. If it is a URI, its password may hold spaces and quotes."""
+    yield from spans_in(value)
+    if re.match(r"[\w+.-]+://[^/@\s]*:", value):
+        yield from _spans_in_uri(value, 0, len(value))
+
+
+def gives_values_to_variables(content: bytes) -> bool:
+    """Returns whether a file is a search file with values under `environment.variables`, or a script that sets those.
+
+    It goes by the text, so that backups and search files with a syntax error are recognised too.
+    """
+    content = content.replace(b"\0", b"")  # which leaves the ASCII of UTF-16 and UTF-32
+    if b"variables" not in content:
+        return False
+    if re.search(rb"environment\.variables[\w.]*=|(?m:^\[environment\.variables\])", content):
+        return True
+    is_toml = re.search(rb"(?m)^\[environment\]", content) is not None
+    keys = (rb"environment", rb"variables", rb"task|objective|search|loop")
+    is_search_file = is_toml or all(re.search(rb"""\b(?:%s)["']?\s*:""" % key, content) for key in keys)
+    return is_search_file and not _lists_only_names(content.decode("utf-8-sig", "ignore"), is_toml=is_toml)
+
+
+def _lists_only_names(text: str, *, is_toml: bool) -> bool:
+    import tomllib  # these two here, since the relay starts without any package
+
+    import yaml
+
+    try:
+        data = tomllib.loads(text) if is_toml else yaml.safe_load(text)
+        variables = data["environment"]["variables"]
+    except (yaml.YAMLError, LookupError, TypeError, ValueError, RecursionError):
+        return False
+    return isinstance(variables, list) and all(isinstance(name, str) and name.isidentifier() for name in variables)
