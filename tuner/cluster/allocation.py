@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 
 from tuner.cluster import compat
+from tuner.core.memory import MEBIBYTE, slurm_memory, slurm_number
 
-MEBIBYTE = 1 << 20
 OBJECT_STORE_SHARE = 0.1  # a search keeps next to nothing there, so most of the memory is left to trials
 MIN_OBJECT_STORE_BYTES = 100 * MEBIBYTE  # Ray refuses much less
 MAX_OBJECT_STORE_BYTES = 4096 * MEBIBYTE
@@ -30,7 +30,7 @@ class Allocation:
     @classmethod
     def of_this_process(cls) -> Allocation:
         """Reads the limits from the CPU affinity and from Slurm's variables."""
-        return cls(_allotted_cpus(), _allotted_gpus(), _allotted_memory())
+        return cls(_allotted_cpus(), _allotted_gpus(), slurm_memory())
 
     def ray_options(self) -> dict[str, int]:
         """Returns the options that keep a Ray node within the limits, named as for `ray start` but with underscores."""
@@ -47,20 +47,12 @@ class Allocation:
         return options
 
 
-def _slurm_number(name: str) -> int:
-    """Returns the value of one of Slurm's variables, or 0 if it is unset."""
-    value = os.environ.get(f"SLURM_{name}", "")
-    if value.isdecimal():
-        return int(value)
-    return 0
-
-
 def _machine_cpus() -> int:
     return os.cpu_count() or 1
 
 
 def _allotted_cpus() -> int | None:
-    cpus = _slurm_number("CPUS_ON_NODE") or _machine_cpus()
+    cpus = slurm_number("CPUS_ON_NODE") or _machine_cpus()
     if hasattr(os, "sched_getaffinity"):  # macOS has none
         cpus = min(cpus, len(os.sched_getaffinity(0)))
     if cpus < _machine_cpus():
@@ -74,17 +66,8 @@ def _allotted_gpus() -> int | None:
     Slurm names the GPUs that it grants in `CUDA_VISIBLE_DEVICES`, which Ray reads, but sets nothing if it grants none.
     A job with the whole node keeps its GPUs, since some sites do not schedule them at all.
     """
-    shares_its_node = 0 < _slurm_number("CPUS_ON_NODE") < _machine_cpus()
-    was_granted_any = _slurm_number("GPUS_ON_NODE") or "CUDA_VISIBLE_DEVICES" in os.environ
+    shares_its_node = 0 < slurm_number("CPUS_ON_NODE") < _machine_cpus()
+    was_granted_any = slurm_number("GPUS_ON_NODE") or "CUDA_VISIBLE_DEVICES" in os.environ
     if shares_its_node and not was_granted_any:
         return 0
     return None
-
-
-def _allotted_memory() -> int | None:
-    mebibytes = (
-        _slurm_number("MEM_PER_NODE")
-        or _slurm_number("MEM_PER_CPU") * _slurm_number("CPUS_ON_NODE")
-        or _slurm_number("MEM_PER_GPU") * _slurm_number("GPUS_ON_NODE")
-    )
-    return mebibytes * MEBIBYTE or None

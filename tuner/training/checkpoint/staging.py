@@ -6,9 +6,9 @@ import copy
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
+from tuner.core.memory import available_memory
 from tuner.training.checkpoint.storages import is_bare, layout_of, storage_key, storages_of, tensors_in, view_of
 from tuner.training.state.values import map_tensors
 
@@ -74,7 +74,7 @@ class StagingBuffer:
         if size <= len(self._memory):
             return True
         self.release()
-        if size > MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available:
+        if size > MAX_SHARE_OF_FREE_MEMORY * available_memory():
             return False
         try:
             self._memory = np.empty(size, np.uint8)
