@@ -97,6 +97,16 @@ def slurm(project):
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def test_the_step_asks_for_the_cpus_of_the_job(project):
+    srun = project.folder / "srun"
+    srun.write_text('#!/bin/sh\necho "$@" > .srun\n')
+    srun.chmod(0o755)
+    variables = {"SLURMD_NODENAME": "first", "SLURM_JOB_NUM_NODES": "1", "SLURM_CPUS_PER_TASK": "16"}
+    variables["PATH"] = f"{project.folder}{os.pathsep}{os.environ['PATH']}"
+    project.call("python", "-m", "tuner.cluster.slurm", "search.yaml", env=variables, code=1)
+    assert "--cpus-per-task=16" in (project.folder / ".srun").read_text().split()
+
+
 @pytest.mark.slow
 def test_a_job_on_two_nodes_saves_at_the_warning_and_resumes_when_it_is_requeued(project, slurm):
     runs = runs_of({"x": 1}, {"x": 2})

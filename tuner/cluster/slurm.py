@@ -58,6 +58,8 @@ def _ray_on_every_node(*, has_dashboard: bool) -> Iterator[str]:
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     port = free_port()
     srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=1"]
+    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # from Slurm 22.05 to 23.11, a step does not inherit the job's
+        srun.append(f"--cpus-per-task={cpus}")
     node = [sys.executable, "-m", slurm_node.__name__, os.environ["SLURMD_NODENAME"], str(port), str(has_dashboard)]
     # Leaving the block closes the step's standard input, on which each node stops its Ray.
     with subprocess.Popen([*srun, *node], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as step:
