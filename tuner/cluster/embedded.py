@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import shutil
 import site
 import tempfile
 from collections.abc import Iterator
@@ -26,9 +27,9 @@ from tuner.cluster.environment import (
     token_authentication,
 )
 from tuner.cluster.network import free_port
-from tuner.cluster.reaper import reaped_afterwards
 from tuner.engine.interruption import children_shielded
 from tuner.errors import SearchFailed
+from tuner.runners.reaper import Reaper, kill_all, marked_with, with_descendants
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,24 @@ def own_ray_variables(scratch: str) -> dict[str, str]:
     """Returns the environment for a Ray that tuner starts. Its home is the scratch folder, where it probes no cloud."""
     compat.prevent_cloud_probes(Path(scratch))
     home = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase(), SCRATCH: scratch}
-    return RAY_DEFAULTS | compat.NO_SPARE_WORKERS | token_authentication() | home | token_variables()
+    # Without this, a process overwrites its environment with its title, and the reaper cannot tell that it is Ray's.
+    titles = {"SPT_NOENV": "1"}
+    return RAY_DEFAULTS | compat.NO_SPARE_WORKERS | token_authentication() | home | titles | token_variables()
+
+
+@contextmanager
+def reaped_afterwards(scratch: str) -> Iterator[None]:
+    """Kills the processes of the Ray with this scratch folder and deletes that, when the block or this process ends.
+
+    Ray's own clean-up leaves its agents running for a minute or more after the driver is killed.
+    """
+    reaper = Reaper(SCRATCH, scratch, folder=scratch)
+    try:
+        yield
+    finally:
+        kill_all(lambda: marked_with(SCRATCH, scratch))
+        shutil.rmtree(scratch, ignore_errors=True)
+        reaper.dismiss()
 
 
 def token_variables() -> dict[str, str]:
@@ -88,10 +106,7 @@ def _stop(roots: set[psutil.Process]) -> None:
     """Disconnects from Ray and kills its processes, workers included."""
     import ray
 
-    family = set(roots)
-    for root in roots:
-        with suppress(psutil.Error):
-            family.update(root.children(recursive=True))
+    family = with_descendants(roots)
     with compat.stopping_without_sigterm():
         ray.shutdown()
     for process in family:
@@ -130,7 +145,7 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
     variables |= stack.enter_context(short_temp_paths())
     roots: set[psutil.Process] = set()
     with children_shielded():
-        reaper = stack.enter_context(reaped_afterwards(scratch))
+        stack.enter_context(reaped_afterwards(scratch))
         stack.callback(_stop, roots)
         others = set(psutil.Process().children())
         try:
@@ -151,7 +166,6 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
             ) from None
         finally:
             roots.update(set(psutil.Process().children()) - others)
-        reaper.mark_ray_started()
     logger.debug("Started an embedded Ray, with its home in %s", scratch)
     if not has_dashboard:
         return None, scratch

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import subprocess
 import sys
 import tempfile
 
 from tuner.cluster.allocation import Allocation
-from tuner.cluster.embedded import DASHBOARD_PORT, own_ray_variables, short_temp_paths
+from tuner.cluster.embedded import DASHBOARD_PORT, own_ray_variables, reaped_afterwards, short_temp_paths
 from tuner.cluster.environment import changed_environment
 from tuner.cluster.network import free_port
-from tuner.cluster.reaper import reaped_afterwards
 from tuner.engine.interruption import children_shielded
+from tuner.runners.leftovers import adopt_orphans
 
 READY = "Ray is up on"
-PR_SET_CHILD_SUBREAPER = 36
 # With these, Lightning and others would take each trial for one rank of a job that spans the allocation.
 RANK_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID")
 # Other jobs may run Ray on the same node, so no port is left at its default.
@@ -65,7 +63,7 @@ def main(head_node: str, port: int, *, has_dashboard: bool) -> None:
             flags += ["--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard_port}"]
             ready += f" To see its dashboard: ssh -L {dashboard_port}:localhost:{dashboard_port} {node}"
     # Ray's daemons stay this process's descendants, so that a Slurm without cgroups finds them too.
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     scratch = tempfile.mkdtemp(prefix="tuner-ray-")
     with (
         children_shielded(),

@@ -17,6 +17,7 @@ from tuner.runners.base import TrialRunner, WorkerContext
 from tuner.runners.code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
+from tuner.runners.leftovers import Leftovers
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 from tuner.spec.search_file import SearchFile
@@ -54,9 +55,12 @@ class InlineExecutor:
     def execute(self, loop: DriverLoop) -> None:
         with contextlib.chdir(self._code.working_folder):
             runner = self._create_runner()
-            while attempt := loop.next_attempt(slot=0):
-                link = _PollingLink(loop, attempt)
-                link.deliver(Report(outcome=self._run(runner, attempt, link)))
+            with contextlib.closing(Leftovers()) as leftovers:
+                while attempt := loop.next_attempt(slot=0):
+                    link = _PollingLink(loop, attempt)
+                    with leftovers.ended_afterwards():
+                        outcome = self._run(runner, attempt, link)
+                    link.deliver(Report(outcome=outcome))
 
     def _create_runner(self) -> TrialRunner:
         gpus = self._settings.resources.gpu

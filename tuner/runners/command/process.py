@@ -17,6 +17,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tuner.runners.leftovers import WORKER_MARK
+
 REAPER = Path(__file__).with_name("reaper.py")
 GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
 TERMINAL_SIZE = (50, 240)  # wide, so that programs neither wrap nor cut their lines of metrics
@@ -69,6 +71,8 @@ class ProcessTree:
         environment: Mapping[str, str],
         grace_seconds: float = GRACE_SECONDS,
     ) -> None:
+        # If the worker dies, the command gets SIGTERM and a moment from its own parent, and not the worker's SIGKILL.
+        environment = {name: value for name, value in environment.items() if name != WORKER_MARK}
         self._program = arguments[0]
         self._is_stopping = False
         self._programs = tempfile.TemporaryDirectory(prefix="tuner-bin-")
