@@ -176,7 +176,23 @@ class Secrets:
         """Returns a secret's value, or None if it is missing."""
         if name in self.values:
             return self.values[name]
+        if name in self.variables:
+            return self.variables[name]
         return job_secrets().get(name, os.environ.get(variable_for(name)))
+
+    def hide(self, text: str) -> str:
+        """Returns a text that the user's code has saved, with placeholders that `fill` turns back exactly."""
+        spans = [
+            Span(*found.span(), name)
+            for name, value in (self.variables | self.values).items()
+            if isinstance(value, str) and value in text and rules.is_distinctive(value)
+            for found in re.finditer(re.escape(value), text)
+        ]
+        apart: list[Span] = []  # joining two that overlap could not be undone
+        for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+            if not apart or span.start >= apart[-1].end:
+                apart.append(span)
+        return replace_spans(text, merged(text, apart))
 
     def fill(self, value: T) -> T:
         """Returns plain data with the value of each secret in it. The placeholder of a missing one stays."""
