@@ -7,12 +7,13 @@ import errno
 import logging
 import os
 import shutil
+import stat
 import tempfile
 import time
 import uuid
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -104,6 +105,9 @@ class Store(ABC):
     def make_durable(self, path: str) -> None:  # noqa: B027
         """Returns once the file would survive a power cut."""
 
+    def restrict_to(self, sources: Iterable[Path], path: str = "") -> None:  # noqa: B027
+        """Closes a file, by default the whole folder, to all who may not read every source. A bucket has no modes."""
+
     def without_waiting(self) -> Store:
         """Returns the same store, for a caller that tries again by itself instead of waiting out a passing error."""
         return self
@@ -175,6 +179,18 @@ class LocalStore(Store):
     @contextmanager
     def reading(self, path: str) -> Iterator[Path]:
         yield self.root / path
+
+    def restrict_to(self, sources: Iterable[Path], path: str = "") -> None:
+        closed = 0
+        for source in sources:
+            with suppress(OSError):
+                mode = source.stat().st_mode
+                closed |= 0 if mode & stat.S_IROTH else stat.S_IRWXO
+                closed |= 0 if mode & (stat.S_IRGRP | stat.S_IROTH) else stat.S_IRWXG
+        target = self.root / path
+        if closed:
+            with suppress(OSError):  # it is another user's, or the disk has no permissions
+                target.chmod(stat.S_IMODE(target.stat().st_mode) & ~closed)
 
     def make_durable(self, path: str) -> None:
         file = self.root / path

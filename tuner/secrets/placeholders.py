@@ -5,6 +5,7 @@ A placeholder is named after the place of its secret, and never after its value.
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
@@ -44,8 +45,10 @@ def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
     """Returns plain data with each text in it changed. Any other object is left as it is."""
     if type(value) is str:
         return change(value)
-    if type(value) is dict:
-        return {key: map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, dict):
+        changed = copy.copy(value)  # which keeps a subclass, such as Lightning's for hyperparameters
+        changed.update({key: map_texts(item, change) for key, item in value.items()})
+        return changed
     if type(value) in (list, tuple):
         return type(value)(map_texts(item, change) for item in value)
     return value
@@ -112,6 +115,14 @@ class Secrets:
             return self._take_spans(leaf, place, known_spans(leaf)) if isinstance(leaf, str) else leaf
 
         taken: T = _map_leaves(value, place, "", take_known)
+        return taken
+
+    def override(self, key: str, value: T) -> T:
+        """Returns a new value for a key of the config with placeholders. Its secrets replace those of that key."""
+        place = f"base.{key.removeprefix('base.')}"
+        given = Secrets()
+        taken = given.take_copies(given.take(value, place), place)
+        self.values |= given.values
         return taken
 
     def take_from_search(self, parts: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:
