@@ -27,6 +27,7 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
+from tuner.runners.leftovers import Leftovers
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 
@@ -107,6 +108,7 @@ class Worker:
         os.chdir(self._code.working_folder)
         context = WorkerContext(config.settings, store, self._code, config.gpus, self._rank)
         self._runner = create_runner(context)
+        self._leftovers = Leftovers()
         # Dynamo and inductor keep their settings in context variables, which the training thread would not inherit.
         self._after_import = contextvars.copy_context()
         gc.freeze()  # collecting between trials then has little to look through
@@ -124,7 +126,7 @@ class Worker:
         attempt, mailbox = self._attempts.get()
         time.sleep(attempt.delay)
         try:
-            with self._output.capture(attempt) as log:
+            with self._output.capture(attempt) as log, self._leftovers.ended_afterwards():
                 outcome = self._after_import.copy().run(self._run, attempt, mailbox, log)
         except BaseException as error:  # the trial's log could not be opened
             outcome = _outcome_of_raised(error)
