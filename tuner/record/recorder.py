@@ -9,19 +9,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tuner.errors import InputError
-from tuner.record.events import CheckpointSaved, DriverStarted, Evaluated, Event, Logged, SnapshotSaved
+from tuner.record.events import CheckpointSaved, DriverStarted, Evaluated, Event, Logged, SnapshotSaved, TrialEvent
 from tuner.record.ledger import CURVES, LedgerReader, LedgerWriter
 from tuner.record.lock import acquire_lock
-from tuner.record.retention import may_delete
 from tuner.record.run import FORMAT, Run, create_run, is_run, write_marker
-from tuner.record.shared_files import shared_by, unneeded_shared_files
+from tuner.record.shared_files import missing_part, shared_by, unneeded_shared_files
 from tuner.record.storage import Store
+from tuner.record.trials import TrialRecord
 
 _TASK_STATE = r"(checkpoint-[^/]+/state|(weights|snapshot)-[^/]+)\.pt"
-_REPORTED_STATE = r"checkpoint-[\d.]+-report\d+(\.tar|/[^/]+)"
+_REPORTED_STATE = r"checkpoint-[\d.]+-report\d+(\.tar(\.resume)?|/[^/]+)"
+RESUME_SUFFIX = ".resume"  # of a reported checkpoint's companion, which no event names
 SAVED_STATE = re.compile(rf"trials/\d+/({_TASK_STATE}|{_REPORTED_STATE})")
 DELETE_AT_ONCE = 1 << 18  # bytes; smaller files wait for the ledger's next sync, since syncing takes time
 DELETE_EVERY_SECONDS = 1
+
+
+def _with_companion(path: str) -> list[str]:
+    """Returns the path, after that of the file which lives and dies with it if it is a reported checkpoint."""
+    if re.search(_REPORTED_STATE, path) and not path.endswith(RESUME_SUFFIX):
+        return [path + RESUME_SUFFIX, path]
+    return [path]
 
 
 class Recorder:
@@ -57,6 +65,8 @@ class Recorder:
         self.state.released.clear()  # `delete_orphans` finds whichever of them are left
         self._unsynced_files: set[str] = set()
         self._deleted_at = 0.0
+        self._leader: int | None = None  # among the trials with weights, when files were last deleted
+        self._changed: set[int] = set()  # the trials with events since then
 
     def write(self, event: Event) -> None:
         """Appends the event to the ledger, and applies it to the run's state."""
@@ -70,8 +80,11 @@ class Recorder:
                 return
             case DriverStarted():
                 event = replace(event, line=self._events.count)
+                self._leader = None  # the objective may have changed
             case Evaluated(weights=file) | CheckpointSaved(file=file) | SnapshotSaved(file=file) if file:
                 self._unsynced_files.add(file.path)
+        if isinstance(event, TrialEvent):
+            self._changed.add(event.trial)
         self._events.append(event)
         self.state.apply(event)
 
@@ -92,7 +105,8 @@ class Recorder:
         if self.run.damage:
             return  # a damaged line may have named it
         stored = {path for path in self.store.sizes("trials") if SAVED_STATE.fullmatch(path)}
-        named = {file.path for trial in self.state.all_trials() for file in trial.files()}
+        kept = (file.path for trial in self.state.all_trials() for file in trial.files())
+        named = {part for path in kept for part in _with_companion(path)}
         self._delete((stored - named) | unneeded_shared_files(self.state, self.store))
 
     def close(self) -> None:
@@ -103,7 +117,8 @@ class Recorder:
         """Deletes what the record has let go of, once the files that replace it are safely stored."""
         released = {file.path for file in self.state.released}
         for path in self._unsynced_files - released:
-            self.store.make_durable(path)
+            for part in _with_companion(path):
+                self.store.make_durable(part)
         self._unsynced_files.clear()
         if shared_by(self.state.released) and not self.run.damage:
             released |= unneeded_shared_files(self.state, self.store)
@@ -113,9 +128,33 @@ class Recorder:
 
     def _delete(self, paths: set[str]) -> bool:
         """Deletes saved state if that is safe now, and returns whether it was."""
-        if not may_delete(self.state, self.store):
+        if not self._may_delete():
             return False
         self._events.sync()
         for path in paths:
-            self.store.delete(path)
+            for part in _with_companion(path):
+                self.store.delete(part)
         return True
+
+    def _may_delete(self) -> bool:
+        """Returns whether the best weights on record are in storage.
+
+        Every deletion of saved state asks this first. So whichever weights led before are deleted only after better
+        ones have been seen whole, and not merely reported by a worker.
+        """
+        leader = self._best_with_weights()
+        weights = leader and self.state.best_weights(leader)
+        return not weights or missing_part(self.store, weights.saved) is None
+
+    def _best_with_weights(self) -> TrialRecord | None:
+        state = self.state
+        if state.rounds and (winner := state.winner()) and state.best_weights(winner):
+            return winner
+        trials = state.trials
+        if self._leader is not None and self._leader not in self._changed:  # only a changed trial can have passed it
+            trials = {number: trials[number] for number in (self._leader, *self._changed) if number in trials}
+        with_weights = (trial for trial in trials.values() if any(repeat.weights for repeat in trial.repeats))
+        leader = min(with_weights, key=state.standing, default=None)
+        self._leader = leader.number if leader else None
+        self._changed.clear()
+        return leader

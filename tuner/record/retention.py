@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from tuner.core.files import SharedFile
-from tuner.core.pareto import spread_order
 from tuner.core.states import TrialState
 from tuner.record.events import Event, FilesReleased
-from tuner.record.shared_files import missing_part, shared_by
+from tuner.record.shared_files import shared_by
 from tuner.record.state import RunState
-from tuner.record.storage import Store
 from tuner.record.trials import KeptFile, TrialRecord
+
+if TYPE_CHECKING:
+    from tuner.core.front import Front
 
 ADAM_CHECKPOINT_FACTOR = 3  # its two moments make a checkpoint three times the size of the weights
 
@@ -22,45 +24,31 @@ def _size(files: Iterable[KeptFile]) -> int:
     return sum(file.size for file in files)
 
 
-def _files_of(trials: Iterable[TrialRecord]) -> list[KeptFile]:
-    return [file for trial in trials for file in trial.files()]
+class _Usage:
+    """Running totals of the bytes that trials keep, so that no decision has to look at every trial."""
 
+    def __init__(self) -> None:
+        self.unfinished = 0
+        self.finished = 0
+        self.shared = 0  # each shared file counts once
+        self._counted: dict[int, tuple[bool, int, frozenset[SharedFile]]] = {}
+        self._users: Counter[SharedFile] = Counter()
 
-class _Room(NamedTuple):
-    """The bytes that are left of `keep.disk`. A shared file counts for the first trial that needs it."""
-
-    left: int
-    counted: frozenset[SharedFile] = frozenset()
-
-    def without_shared(self, files: list[KeptFile]) -> _Room:
-        """Returns what is left beside the shared files that these files need."""
-        new = shared_by(files) - self.counted
-        if not new:
-            return self
-        return _Room(self.left - sum(shared.size for shared in new), self.counted | new)
-
-    def without(self, *trials: TrialRecord) -> _Room:
-        """Returns what is left beside all that these trials keep."""
-        if not trials:
-            return self
-        files = _files_of(trials)
-        return _Room(self.left - _size(files), self.counted).without_shared(files)
-
-
-def may_delete(state: RunState, store: Store) -> bool:
-    """Returns whether released files may be deleted now, which is only while the leader's weights are in storage.
-
-    Every deletion of saved state asks this first. So whichever weights led before are deleted only after better
-    ones have been seen whole, and not merely reported by a worker.
-    """
-    leader = state.winner()
-    if leader is None:
-        return True
-    model = state.model_of(leader)
-    repeat = model.repeats[state.best_repeat(model)]
-    if repeat.weights is None:
-        return not repeat.has_lost_weights
-    return missing_part(store, repeat.weights.saved) is None
+    def update(self, trial: TrialRecord, *, is_finished: bool) -> None:
+        """Counts the trial's files as they are now."""
+        was_finished, old_size, old_shared = self._counted.get(trial.number, (False, 0, frozenset()))
+        size, shared = _size(trial.files()), shared_by(trial.files())
+        self._counted[trial.number] = is_finished, size, shared
+        self.finished += size * is_finished - old_size * was_finished
+        self.unfinished += size * (not is_finished) - old_size * (not was_finished)
+        for file in shared - old_shared:
+            if not self._users[file]:
+                self.shared += file.size
+            self._users[file] += 1
+        for file in old_shared - shared:
+            self._users[file] -= 1
+            if not self._users[file]:
+                self.shared -= file.size
 
 
 class Retention:
@@ -82,20 +70,28 @@ class Retention:
         self._best = best
         self._disk = disk
         self._checkpoints = checkpoints
+        self._usage = _Usage()
         self._finished: dict[int, TrialRecord] = {}  # trials that are over and still have files
+        self._top: list[TrialRecord] = []  # the best few of those, in order
+        self._front: Front | None = None  # of those too
+        self._outranked: set[int] = set()  # the rest of those, which stay only while a confirmation needs them
         self._failed: dict[int, TrialRecord] = {}  # failed trials that a retry could resume
         self._retrainings: dict[int, TrialRecord] = {}  # that are over and still have files
-        self._sharing: dict[int, TrialRecord] = {}  # trials with files that need shared files
         self._largest_weights = 0
         self._largest_checkpoint = 0
+        if state.tradeoffs.also:
+            from tuner.core import front  # a search with one objective need not wait for NumPy
+
+            self._front = front.Front(1 + len(state.tradeoffs.also))
 
     def trim(self, trial: TrialRecord) -> None:
-        """Releases the checkpoints that the trial will not resume from."""
+        """Takes note of the trial's files, and releases the checkpoints that it will not resume from."""
+        if not trial.state.is_finished:  # it may have been started again
+            self._forget(trial)
+        self._count(trial)
         weights = _size(repeat.weights for repeat in trial.repeats if repeat.weights)
         self._largest_weights = max(self._largest_weights, weights)
         self._largest_checkpoint = max(self._largest_checkpoint, _size(trial.checkpoints[-1:]))
-        if shared_by(trial.files()):
-            self._sharing[trial.number] = trial
         count = self._checkpoints
         may_resume = not trial.state.is_finished or trial.state is TrialState.FAILED
         if may_resume and trial.latest_checkpoint(trial.repeat):
@@ -116,8 +112,7 @@ class Retention:
             return math.inf
         # A running trial holds each file and, for a moment, its successor.
         kept = max(self._best, len(self._finished))
-        room = _Room(self._disk).without_shared(_files_of(self._sharing.values()))
-        return (room.left - kept * self._largest_weights) // trial_size - 2 * self.slots
+        return (self._disk - self._usage.shared - kept * self._largest_weights) // trial_size - 2 * self.slots
 
     def settle(self, trial: TrialRecord) -> None:
         """Decides which files stay, now that this trial is over, final evaluation and all.
@@ -125,6 +120,7 @@ class Retention:
         Only such trials are ranked here: one that leads while it runs may yet diverge, and then the best of
         these is the winner.
         """
+        self._forget(trial)
         if trial.is_retraining:
             self._retrainings[trial.number] = trial
         elif not any(trial.files()):
@@ -135,20 +131,61 @@ class Retention:
         elif trial.state is TrialState.FAILED:
             self._failed[trial.number] = trial
         else:
-            self._finished[trial.number] = trial
-        room = _Room(self._disk - self.slots * 2 * (self._largest_weights + self._largest_checkpoint))
-        room = room.without_shared(_files_of(each for each in self._sharing.values() if not each.state.is_finished))
+            self._rank(trial)
+        self._count(trial)
         protected = self._protected()
-        self._thin_out_retrainings(protected)
-        self._thin_out_finished(room.without(*self._retrainings.values()), protected)
-        if self._failed:
-            self._thin_out_failed(room.without(*self._finished.values()))
+        for number in sorted((self._retrainings.keys() | self._outranked) - protected):
+            self._drop(self._state.trial(number))
+        while self._room() < 0 and (least_wanted := self._least_wanted(protected)):
+            self._drop(least_wanted)
+        self._thin_out_failed()
+
+    def _count(self, trial: TrialRecord) -> None:
+        self._usage.update(trial, is_finished=trial.number in self._finished or trial.number in self._retrainings)
+
+    def _room(self) -> int:
+        """Returns the bytes that are left beside the finished trials and the running ones."""
+        running = self.slots * 2 * (self._largest_weights + self._largest_checkpoint)
+        return self._disk - running - self._usage.shared - self._usage.finished
+
+    def _rank(self, trial: TrialRecord) -> None:
+        """Finds the trial's place among the best few and on the front, and notes whom that leaves in neither."""
+        self._finished[trial.number] = trial
+        ranked = sorted([*self._top, trial], key=self._state.standing)
+        self._top = ranked[: self._best]
+        displaced = {other.number for other in ranked[self._best :]}
+        if self._front is not None:
+            if self._state.front([trial]):
+                displaced.update(self._front.add(trial.number, self._state.objective_values(trial) or ()))
+            displaced = {number for number in displaced if number not in self._front}
+        self._outranked |= displaced - {other.number for other in self._top}
+
+    def _forget(self, trial: TrialRecord) -> None:
+        """Takes the trial out of every ranking."""
+        self._failed.pop(trial.number, None)
+        self._retrainings.pop(trial.number, None)
+        if not self._finished.pop(trial.number, None):
+            return
+        self._outranked.discard(trial.number)
+        if self._front is not None:
+            self._front.discard(trial.number)
+        was_leader = self._top[0] is trial
+        self._top = [other for other in self._top if other is not trial]
+        if was_leader:
+            self._top = sorted(self._finished.values(), key=self._state.standing)[: self._best]
+            self._outranked -= {other.number for other in self._top}
+
+    def _drop(self, trial: TrialRecord) -> None:
+        """Releases all of a trial's files, unless it has been started again since."""
+        self._forget(trial)
+        if trial.state.is_finished:
+            self._release(trial, trial.files())
+        self._count(trial)
 
     def _release(self, trial: TrialRecord, files: Iterable[KeptFile]) -> None:
         if paths := [file.path for file in files]:
             self._write(FilesReleased(trial=trial.number, paths=paths))
-            if not any(trial.files()):
-                self._sharing.pop(trial.number, None)
+            self._count(trial)
 
     def _protected(self) -> set[int]:
         """Returns the trainings that stand for the confirmed winner, and for each finalist that may yet become it."""
@@ -160,45 +197,27 @@ class Retention:
             finalists.append(complete.winner)
         return {state.model_of(finalist.trial).number for finalist in finalists}
 
-    def _thin_out_retrainings(self, protected: set[int]) -> None:
-        for number in self._retrainings.keys() - protected:
-            retraining = self._retrainings.pop(number)
-            if retraining.state.is_finished:  # it may have been restarted since
-                self._release(retraining, retraining.files())
+    def _least_wanted(self, protected: set[int]) -> TrialRecord | None:
+        """Returns whose weights go next for lack of room: the runners-up from the worst, and then the front's."""
+        order = [trial.number for trial in reversed(self._top)]
+        if self._front is not None:
+            order = [number for number in order if number not in self._front] + self._front.most_crowded_first()
+        for number in order:
+            if number not in protected and number != self._top[0].number:
+                return self._finished[number]
+        return None
 
-    def _most_wanted_first(self) -> list[TrialRecord]:
-        """Returns the finished trials whose weights are worth keeping: the leader, the Pareto front, the best few."""
-        state = self._state
-        wanted = sorted(self._finished.values(), key=state.standing)[: self._best]
-        if state.tradeoffs.also:
-            front = {each.number: state.objective_values(each) or () for each in state.front(self._finished.values())}
-            numbers = [each.number for each in wanted]
-            wanted = [self._finished[each] for each in dict.fromkeys([*numbers[:1], *spread_order(front), *numbers])]
-        return wanted
-
-    def _thin_out_finished(self, room: _Room, protected: set[int]) -> None:
-        room = room.without(*(trial for trial in self._finished.values() if trial.number in protected))
-        kept = set(protected)
-        for place, trial in enumerate(self._most_wanted_first()):
-            if trial.number not in protected:
-                room = room.without(trial)
-            if place == 0 or room.left >= 0:
-                kept.add(trial.number)
-        for number in sorted(self._finished.keys() - kept):
-            trial = self._finished.pop(number)
-            self._release(trial, trial.files())
-
-    def _thin_out_failed(self, room: _Room) -> None:
+    def _thin_out_failed(self) -> None:
         """Keeps the failed trials that were among the best, without letting them displace a finished one."""
-        ranked = sorted([*self._finished.values(), *self._failed.values()], key=self._standing_before_failure)
+        room = self._room()
+        ranked = sorted([*self._top, *self._failed.values()], key=self._standing_before_failure)
         for place, trial in enumerate(ranked):
             if trial.number not in self._failed:
                 continue
-            room = room.without(trial)
+            room -= _size(trial.files())
             is_leader = place == 0
-            if not is_leader and (place >= self._best or room.left < 0):
-                del self._failed[trial.number]
-                self._release(trial, trial.files())
+            if not is_leader and (place >= self._best or room < 0):
+                self._drop(trial)
 
     def _standing_before_failure(self, trial: TrialRecord) -> tuple[float, ...]:
         return *self._state.objective.sort_key(trial.score_so_far), trial.number

@@ -18,7 +18,6 @@ from tuner.engine.mailbox import Mailbox
 from tuner.errors import DamagedFile, TaskError
 from tuner.record.events import FilesReleased
 from tuner.record.recorder import Recorder
-from tuner.record.retention import may_delete
 from tuner.record.run import Run
 from tuner.record.storage import LocalStore
 from tuner.search.messages import Claim
@@ -167,7 +166,6 @@ def test_a_damaged_shared_file_is_named_and_written_again(project, damage):
     file = next((project.run / "shared").iterdir())
     if damage == "deleted":
         file.unlink()
-        assert not may_delete(run.state, run.store)
     else:
         file.write_bytes(b"\1\2\3\4" + file.read_bytes()[4:])
     with pytest.raises(DamagedFile, match=file.name):
