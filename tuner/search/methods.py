@@ -17,7 +17,6 @@ from tuner.search.schedulers.asha import StoppingAsha
 from tuner.search.schedulers.base import FifoScheduler, Scheduler
 from tuner.search.schedulers.promotion import PromotionAsha
 from tuner.search.schedulers.rungs import Rungs
-from tuner.search.schedulers.tradeoff_rungs import TradeoffRungs
 from tuner.spec.search_file import EXHAUSTIVE, SearchFile
 
 if TYPE_CHECKING:
@@ -60,12 +59,16 @@ def _plain_method(
     search = spec.settings.search
     history = History(spec.configs, state)
     reference = Reference(state)
-    rungs = None
-    if search.halving:
-        rungs = (TradeoffRungs if state.tradeoffs else Rungs)(state, search, reference)
+    rungs: Rungs | None = None
+    if search.halving and state.tradeoffs:
+        from tuner.search.schedulers.tradeoff_rungs import TradeoffRungs
+
+        rungs = TradeoffRungs(state, search, reference)
+    elif search.halving:
+        rungs = Rungs(state, search, reference)
     scheduler: Scheduler = StoppingAsha(rungs) if rungs else FifoScheduler()
     sampler: Sampler
-    # SciPy and Optuna take a second to import, so only the methods that use them do.
+    # NumPy, SciPy and Optuna take a second to import, so only the methods that use them do.
     if search.method == "auto" and state.tradeoffs:
         from tuner.search.samplers.tradeoffs import TradeoffSampler
         from tuner.search.surrogate.model import Surrogate

@@ -15,9 +15,9 @@ from tuner.search.surrogate.gaussian_process import Kernel
 from tuner.search.surrogate.model import Surrogate
 from tuner.search.surrogate.prediction import Prediction
 from tuner.search.surrogate.regression import MAX_POINTS, Regression
+from tuner.search.tradeoff_history import Window
 
 MIN_MEASURED = 3
-MAX_TRIALS = 400  # the latest, besides those on the front
 REFIT_GROWTH = 1.5
 UNMET_PENALTY = 10.0  # on the surrogate's scale, where scores have a standard deviation of about 1
 
@@ -59,6 +59,7 @@ class TradeoffModel:
     def __init__(self, surrogate: Surrogate, state: RunState) -> None:
         self.surrogate = surrogate
         self._state = state
+        self._window = Window(state)
         self._threads = ThreadpoolController()
         self._version = -1
         self._known: KnownTrials | None = None
@@ -71,6 +72,7 @@ class TradeoffModel:
         rows = self.surrogate.table.read()
         if self._version != self.surrogate.table.version:
             self._version = self.surrogate.table.version
+            rows = rows[self._window.places(rows["number"])]
             with self._threads.limit(limits=1):
                 self._known = self._fit(rows[~np.isnan(rows["value"]).all(axis=1)])
         return self._known
@@ -111,10 +113,6 @@ class TradeoffModel:
         if len(rows) < MIN_MEASURED:
             return None
         state = self._state
-        if len(rows) > MAX_TRIALS:
-            is_kept = np.isin(rows["number"], [trial.number for trial in state.front()])
-            is_kept[-MAX_TRIALS:] = True
-            rows = rows[is_kept]
         rows = rows[::-1]  # the latest say most about where the search is now
         trials = [state.trials[number] for number in rows["number"]]
         metrics = [trial.metrics for trial in trials]
