@@ -54,6 +54,7 @@ class Attempt:
     first_share: float | None = None  # of the length, from which rungs count if trials report at their own points
     expected_reports: int | None = None  # in a whole training, for the plateau rule of a file that sets one
     has_default_plateau: bool = False  # the file has no `plateau` key, so a flat score ends nothing by itself
+    runs_to_its_end: bool = False  # no plateau stops it, since it trains again to reach its save
     delay: float = 0.0  # seconds to wait first, so that a transient fault can pass
     follows_crash: bool = False
     checks_restore: bool = False  # whether to compare the restored task with the checkpoint's fingerprint

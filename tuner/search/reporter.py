@@ -63,7 +63,7 @@ class Reporter:
         self._outbox = Outbox(link)
         self._search = settings.search
         self._objective = settings.objective.primary
-        self._plateau = PlateauDetector(settings.plateau) if settings.plateau else None
+        self._plateau = PlateauDetector(settings.plateau) if settings.plateau and not attempt.runs_to_its_end else None
         self._rung = 0
         self._running = RunningScore()
         for recorded in attempt.recorded:

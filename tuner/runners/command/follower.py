@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import time
+from collections import defaultdict
 
 from tuner.core.decisions import Outcome
 from tuner.runners.base import WorkerContext
@@ -17,6 +18,7 @@ from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, REPOR
 from tuner.runners.reported import ReportedAttempt
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
+from tuner.secrets.redaction import LineRedactor
 from tuner.spec.settings import Settings
 
 UNWINDING_SECONDS = 3.0  # for a script's `finally` blocks after `tuner.report` has made it exit, before SIGTERM
@@ -43,6 +45,7 @@ class _Follower:
         self._listener = Listener(settings.objective, attempt)
         self._scorer = Scorer(settings, attempt, self._listener.chooser, reported, reporter)
         self._stop_at: float | None = None
+        self._redactors: dict[str, LineRedactor] = defaultdict(LineRedactor)  # by stream
 
     def follow(self) -> Outcome:
         """Returns how the attempt has ended, once all of the command's processes are gone."""
@@ -51,10 +54,12 @@ class _Follower:
                 self._scorer.update()
                 self._stop_if_due()
             elif isinstance(event, Output):
-                _write_to_log(event.data)
+                _write_to_log(self._redactors[event.stream].feed(event.data))
                 self._listener.on_output(event)
             else:
                 self._on_message(event)
+        for redactor in self._redactors.values():
+            _write_to_log(redactor.finish())
         try:
             exit_code = self._execution.exit_code()
         except OSError as error:

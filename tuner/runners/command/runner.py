@@ -22,10 +22,13 @@ from tuner.runners.command.files import TrialFolders, trial_folders
 from tuner.runners.command.follower import run_command
 from tuner.runners.command.frozen_folder import IMAGE, freeze, new_scratch
 from tuner.runners.command.parsed_values import ParsedValues
+from tuner.runners.command.secret_inputs import with_secrets
 from tuner.runners.command.wandb_agent import wandb_agent
 from tuner.runners.command.working_folder import WorkingFolder
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
+from tuner.secrets.placeholders import reveal
+from tuner.secrets.saved_files import filled_meanwhile
 from tuner.spec.macros import ARGUMENT_FORMS, WANDB_FILE, Macros, macros_in, trial_variables
 from tuner.spec.passing import Passing, passed_params
 from tuner.spec.scripts import script_of
@@ -79,9 +82,14 @@ class CommandRunner:
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         attempt = replace(attempt, params=passed_params(self._driver, attempt.params, attempt.config))
-        with trial_folders(self._context.store, attempt) as folders, self._working_folder(attempt, folders) as working:
+        with (
+            trial_folders(self._context.store, attempt) as folders,
+            filled_meanwhile(folders.own, folders.written),
+            self._working_folder(attempt, folders) as working,
+        ):
             folders.write_inputs(attempt)
-            outcome = self._launch(attempt, reporter, folders, working)
+            with with_secrets(attempt, folders, self._scratch) as (given, given_folders):
+                outcome = self._launch(given, reporter, given_folders, working)
             if changed := working.changed_shared_path():
                 return _stop_the_search(
                     outcome,
@@ -119,7 +127,7 @@ class CommandRunner:
         environment = self._environment(attempt, working)
         own, inputs = str(folders.own), str(folders.inputs)
         macros = Macros(attempt.params, attempt.config, own, inputs, environment.get, self._passing.parser)
-        arguments = macros.expand(self._context.code.command)
+        arguments = reveal(macros.expand(self._context.code.command))
         script = script_of(arguments)
         if script and (own_script := working.own_version(script)):
             arguments[arguments.index(script)] = own_script
