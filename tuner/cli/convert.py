@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tuner.api import load
 from tuner.errors import InputError
-from tuner.spec.search_file import read_document
+from tuner.spec.merging import read_document
 from tuner.spec.sweeps.translation import is_sweep
 from tuner.spec.writer import as_yaml
 

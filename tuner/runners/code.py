@@ -21,8 +21,9 @@ from tuner.core.sources import IN_MEMORY
 from tuner.errors import TaskError, suggest
 from tuner.record.code_archive import unpack_snapshot
 from tuner.record.events import DriverStarted
+from tuner.record.origin import search_folder
 from tuner.record.snapshot import PACKAGES, PROJECT
-from tuner.record.storage import LocalStore, Store
+from tuner.record.storage import Store
 from tuner.runners.in_memory import provided_task, unpickled
 
 _extracted: dict[str, Path] = {}
@@ -228,20 +229,6 @@ def _extract(store: Store, archive: str) -> Path:
         (folder / PROJECT).mkdir(exist_ok=True)
         _extracted[key] = folder
     return _extracted[key]
-
-
-def search_folder(store: Store, driver: DriverStarted) -> Path | None:
-    """Returns the search file's folder: where it was, or in the same place relative to the run if both have moved."""
-    original = Path(driver.folder)
-    places = [original]
-    if isinstance(store, LocalStore) and driver.folder_from_run:
-        places.append(Path(os.path.normpath(store.root / driver.folder_from_run)))
-    for place in places:
-        if os.path.exists(place / driver.search_file):
-            return place
-    if os.path.isdir(original):
-        return original
-    return None
 
 
 def code_of_run(store: Store, driver: DriverStarted) -> TaskCode:

@@ -14,28 +14,26 @@ from typing import Any
 
 from tuner.core.capabilities import BUILT_IN_LOOP, OWN_LOOP, Capabilities
 from tuner.core.sources import DICT
-from tuner.errors import Fault, InputError, Place, suggest
+from tuner.errors import Fault, InputError, suggest
 from tuner.record.uris import is_uri, joined, text_without_secrets, without_secrets
 from tuner.record.wording import printable
-from tuner.spec.bases import read_base
-from tuner.spec.command import FROM_SWEEP, Command, check_macros, parse_command
+from tuner.spec.command import Command, check_macros, parse_command
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.constraints import Constraint
 from tuner.spec.document import Document
 from tuner.spec.dry_run import dry_run
 from tuner.spec.earlier import EarlierSearch, read_earlier
-from tuner.spec.formats.plain_data import document_of
 from tuner.spec.injection import InjectionTarget, TargetIndex
 from tuner.spec.lint import lint
-from tuner.spec.overrides import Override, apply_override, recordable
+from tuner.spec.merging import merged_document
+from tuner.spec.overrides import Override, recordable
 from tuner.spec.own_loop import check_own_loop, complete_loop
-from tuner.spec.reader import missing_file_fix, read_file, resolve_path
+from tuner.spec.reader import resolve_path
 from tuner.spec.resources import check_gpus_of_task
 from tuner.spec.runs import RunEntry, parse_runs
 from tuner.spec.settings import LIMITS, Settings, validated
 from tuner.spec.space import Space, parse_space
-from tuner.spec.sweeps.translation import as_search_file, is_sweep
-from tuner.spec.task_source import TaskSource, name_of, parse_task
+from tuner.spec.task_source import TaskSource, parse_task
 from tuner.spec.unpassed import with_passing
 
 logger = logging.getLogger(__name__)
@@ -110,51 +108,10 @@ class SearchFile:
         return InputError(Fault(self.document.place(path), ".".join(path), message))
 
 
-def read_document(file: Path) -> Document:
-    """Reads a search file or a sweep file, without checking its keys."""
-    place = Place(str(file))
-    if file.suffix == ".py":
-        raise InputError(Fault(place, "", "a search file is YAML, JSON or TOML, not Python. `tuner init` writes one."))
-    try:
-        document = read_file(file)
-    except OSError as error:
-        fix = missing_file_fix(file)
-        if file.is_dir():
-            fix = "Name the search file inside it."
-        raise InputError(Fault(place, "", f"cannot be read: {error.strerror}. {fix}")) from None
-    if not isinstance(document.data, dict):
-        document.fault((), "a search file is a mapping with task, objective, loop and search. `tuner init` writes one.")
-        raise InputError(*document.faults)
-    return document
-
-
-def _document_of_dict(search: Mapping[str, Any]) -> Document:
-    """Returns the document for a dict. Its task, if that is an object, is the one value that is not plain data."""
-    task = search.get("task")
-    if not callable(task):
-        return document_of(search, DICT)
-    document = document_of({"name": name_of(task), **search, "task": None}, DICT)
-    document.data["task"] = task
-    return document
-
-
 def _capabilities_of(task: object) -> Capabilities:
     if isinstance(task, TaskSource) and not task.is_function:
         return BUILT_IN_LOOP
     return OWN_LOOP
-
-
-def _apply_base_and_overrides(document: Document, folder: Path, overrides: list[Override]) -> None:
-    """Replaces `base` with the merged config, or with None if it cannot be read. Overrides inside it come last."""
-    for key, value in overrides:
-        if not key.startswith("base."):
-            apply_override(document, key, value)
-    document.data["base"] = read_base(document, folder)
-    if document.data["base"] is None:
-        return
-    for key, value in overrides:
-        if key.startswith("base."):
-            apply_override(document, key, value)
 
 
 def _check_top_level_keys(document: Document) -> None:
@@ -378,18 +335,9 @@ def load_search(
         >>> spec.settings.search.trials
         5
     """
-    if isinstance(file, Mapping):
-        document = _document_of_dict(file)
-        file = Path(DICT)
-    else:
-        file = Path(file)
-        document = read_document(file)
     overrides = list(overrides)
-    given = recordable(overrides)
-    if is_sweep(document.data):
-        document, overrides = as_search_file(document, overrides)
-        document.data[FROM_SWEEP] = True
-    _apply_base_and_overrides(document, file.parent, overrides)
+    document = merged_document(file if isinstance(file, Mapping) else Path(file), overrides)
+    file = Path(DICT if isinstance(file, Mapping) else file)
     spec = _parse(document, file, open_task=open_task)
 
     warnings = _in_file_order(document.warnings)
@@ -399,4 +347,4 @@ def load_search(
         warn(f"{len(warnings) - MAX_WARNINGS:,} more warnings are not shown.")
     if spec is None:
         raise InputError(*_in_file_order(document.faults))
-    return replace(spec, overrides=given)
+    return replace(spec, overrides=recordable(overrides))
