@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
@@ -13,26 +16,36 @@ from tuner.search.schedulers.rungs import Place, Rungs
 from tuner.spec.settings import Search
 
 
-@dataclass(slots=True)
-class _Entry:
-    """A trial at a rung, with how it compares with the others there."""
+class _Entries:
+    """The trials at one rung, as arrays, so that placing one hardly takes longer as they grow."""
 
-    value: float
-    further: tuple[float, ...] | None  # None if the evaluation lacked one
-    excess: float  # summed over the conditions that it breaks; 0 if it is not known to break any
-    peers: int = 0
-    ahead: int = 0  # of the peers
+    def __init__(self, further_objectives: int) -> None:
+        self._numbers = np.empty(0, dtype=int)
+        self._columns = np.empty((2 + further_objectives, 0))  # for each trial: its value, its excess, and the rest
+        self.excess: dict[int, float] = {}  # summed over the conditions that it breaks; 0 if none is known to
 
-    def meet(self, other: _Entry, step: int) -> None:
-        """Counts another trial at the rung in, or with a step of -1 out again."""
-        if self.excess:
-            is_ahead = (other.excess, -other.value) < (self.excess, -self.value)
-        elif other.excess or (self.further and other.further and any(map(float.__lt__, other.further, self.further))):
-            return
+    def add(self, number: int, value: float, excess: float, further: Sequence[float]) -> None:
+        """Enters a trial. A further objective that it lacks is NaN, and so is neither better nor worse than any."""
+        self.excess[number] = excess
+        self._numbers = np.append(self._numbers, number)
+        self._columns = np.column_stack([self._columns, [value, excess, *further]])
+
+    def remove(self, number: int) -> None:
+        if self.excess.pop(number, None) is not None:
+            self._columns = self._columns.compress(self._numbers != number, axis=1)
+            self._numbers = self._numbers[self._numbers != number]
+
+    def ahead_and_peers(self, number: int) -> tuple[int, int]:
+        """Returns how many of the trial's peers are ahead of it, and how many peers it has."""
+        is_peer = self._numbers != number
+        own = self._columns[:, [is_peer.argmin()]]
+        values, excesses = self._columns[:2]
+        is_ahead = values > own[0]
+        if self.excess[number]:
+            is_ahead = (excesses < own[1]) | ((excesses == own[1]) & is_ahead)
         else:
-            is_ahead = other.value > self.value
-        self.peers += step
-        self.ahead += step * is_ahead
+            is_peer &= (excesses == 0) & ~(self._columns[2:] < own[2:]).any(axis=0)
+        return int((is_ahead & is_peer).sum()), int(is_peer.sum())
 
 
 class TradeoffRungs(Rungs):
@@ -44,46 +57,40 @@ class TradeoffRungs(Rungs):
 
     def __init__(self, state: RunState, search: Search, reference: Reference) -> None:
         super().__init__(state, search, reference)
-        self._entries: dict[int, dict[int, _Entry]] = defaultdict(dict)  # by rung, and by trial
+        self._entries: dict[int, _Entries] = defaultdict(lambda: _Entries(len(state.tradeoffs.also)))  # by rung
 
     def update(self, trial: TrialRecord) -> None:
         super().update(trial)
+        tradeoffs = self._state.tradeoffs
         climb = self._climbs[trial.number]
         for rung, value in climb.values.items():
-            entries = self._entries[rung]
-            if trial.number not in entries:
-                entry = self._entry(trial, value, climb.reached_at[rung])
-                for other in entries.values():
-                    other.meet(entry, 1)
-                    entry.meet(other, 1)
-                entries[trial.number] = entry
+            if trial.number in self._entries[rung].excess:
+                continue
+            metrics = trial.repeats[0].evaluations[climb.reached_at[rung]].metrics or {}
+            excesses = [condition.excess(metrics) for condition in tradeoffs.unmet(metrics)]
+            total = sum(max(excess, math.ulp(0)) for excess in excesses if excess is not None)
+            further = tradeoffs.further_values(metrics) or [math.nan] * len(tradeoffs.also)
+            self._entries[rung].add(trial.number, value, total, further)
 
     def _wipe(self, number: int) -> None:
         super()._wipe(number)
         for entries in self._entries.values():
-            if wiped := entries.pop(number, None):
-                for other in entries.values():
-                    other.meet(wiped, -1)
+            entries.remove(number)
 
     def place(self, trial: TrialRecord) -> Place:
         place = super().place(trial)
         entries = self._entries[place.rung]
-        entry = entries.get(trial.number)
-        if entry is None or not entry.peers:
+        if trial.number not in entries.excess:
             return replace(place, better=0)
-        if entry.excess and self._is_stuck(trial, entry) and not all(other.excess for other in entries.values()):
+        ahead, peers = entries.ahead_and_peers(trial.number)
+        if not peers:
+            return replace(place, better=0)
+        if self._is_stuck(trial, entries.excess[trial.number]) and not all(entries.excess.values()):
             return replace(place, better=place.count - 1)
-        return replace(place, better=math.ceil(entry.ahead / entry.peers * (place.count - 1)))
+        return replace(place, better=math.ceil(ahead / peers * (place.count - 1)))
 
-    def _is_stuck(self, trial: TrialRecord, entry: _Entry) -> bool:
+    def _is_stuck(self, trial: TrialRecord, excess: float) -> bool:
         """Returns whether training has not brought the trial any nearer to meeting the conditions, as with a size."""
-        first, *later = (entries[trial.number] for entries in self._entries.values() if trial.number in entries)
-        return bool(later) and entry.excess >= first.excess > 0
-
-    def _entry(self, trial: TrialRecord, value: float, evaluation: int) -> _Entry:
-        tradeoffs = self._state.tradeoffs
-        metrics = trial.repeats[0].evaluations[evaluation].metrics or {}
-        excesses = [condition.excess(metrics) for condition in tradeoffs.unmet(metrics)]
-        excess = sum(max(each, math.ulp(0)) for each in excesses if each is not None)
-        further = tradeoffs.further_values(metrics)
-        return _Entry(value, further and tuple(map(float, further)), excess)
+        reached = (entries.excess for entries in self._entries.values() if trial.number in entries.excess)
+        first, *later = (excesses[trial.number] for excesses in reached)
+        return bool(later) and excess >= first > 0
