@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 import statistics
 from bisect import bisect_left, bisect_right, insort
@@ -225,11 +224,11 @@ class Rungs:
         """Returns whether the trial is rising towards a better end than any finished trial's."""
         best = self.reference.best
         share = climb.repeat.at.fraction
-        if best is None or best.repeats[0].score is None or not share:
+        if best is None or best.repeats[0].running.score is None or not share:
             return False
         sign = self._state.objective.sign
         curve = [sign * each for each in climb.repeat.scores_so_far[climb.repeat.untrained :] if each is not None]
-        return curve[-1] < sign * best.repeats[0].score < projected(curve, share)
+        return curve[-1] < sign * best.repeats[0].running.score < projected(curve, share)
 
     def _may_be_warming_up(self, repeat: Repeat, index: int) -> bool:
         """Goes by the rates of the finished trials, where a trial's own cannot show it."""
@@ -256,19 +255,19 @@ class Rungs:
             self._evidence_version = self.reference.version
             self._evidence.clear()
         if rung not in self._evidence:
-            latest = heapq.nlargest(MAX_PASSAGES, self.reference.shapes)
+            latest = sorted(self.reference.shapes, reverse=True)[:MAX_PASSAGES]
             passages = [passage for number in latest if (passage := self._passage(number, rung))]
             self._evidence[rung] = Evidence(passages) if passages else None
         return self._evidence[rung]
 
     def _passage(self, number: int, rung: int) -> Passage | None:
         climb = self._climbs.get(number)
-        if climb is None or rung not in climb.values or climb.repeat.score is None:
+        if climb is None or rung not in climb.values or climb.repeat.running.score is None:
             return None
         sign = self._state.objective.sign
         shape = self.reference.shapes[number]
         share = climb.repeat.evaluations[climb.reached_at[rung]].at.fraction
-        final = sign * climb.repeat.score
+        final = sign * climb.repeat.running.score
         return Passage(climb.values[rung], final, shape.noise, share <= shape.flat_until, share < shape.last_jump)
 
     def is_on_a_rung(self, trial: TrialRecord) -> bool:
