@@ -31,6 +31,7 @@ from tuner.runners.code import TaskCode
 from tuner.runners.failures import users_traceback
 from tuner.runners.recorded import code_and_settings, recorded_attempt
 from tuner.search.attempts import Attempt
+from tuner.secrets.redaction import redacted_streams
 from tuner.spec.command import Command
 from tuner.spec.settings import Loop, Settings, validated
 from tuner.tracking.command_lines import planned_driver
@@ -151,7 +152,8 @@ def _train_task(job: _Job, folder: Path, options: Options, show: Callable[[Event
 def _train_into(folder: Path, job: _Job, options: Options, show: Callable[[Event], None]) -> _Result:
     train_it = _train_own_loop if job.code.is_function else _train_task
     try:
-        return train_it(job, folder.absolute(), options, show)
+        with redacted_streams():
+            return train_it(job, folder.absolute(), options, show)
     except TaskError as error:
         raise SearchFailed(users_traceback(error).replace("tuner.errors.TaskError: ", "").rstrip()) from error
 

@@ -32,6 +32,7 @@ from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import counts_text, one_line, params_text, printable, rungs_text, score_text, trained_text
 from tuner.search.faults import signature
+from tuner.secrets.redaction import redact
 from tuner.tracking.values import TrialValues
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class ProgressDisplay:
     def say(self, text: str) -> None:
         try:
             if self._live:
-                self._live.console.print(Text(printable(text)), soft_wrap=True)
+                self._live.console.print(Text(printable(redact(text))), soft_wrap=True)
             else:
                 streams.say(text)
         except OSError:

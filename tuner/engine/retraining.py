@@ -23,6 +23,7 @@ from tuner.record.storage import LocalStore
 from tuner.record.trials import TrialRecord
 from tuner.record.values import copied, dotted, replaced
 from tuner.search.attempts import Attempt
+from tuner.secrets.placeholders import active
 from tuner.spec.assignments import check_loop, parse_assignments, parse_values
 from tuner.spec.configs import Configs
 from tuner.spec.injection import BASE, LOOP, Assignment, TargetIndex, inject
@@ -54,7 +55,7 @@ def _changed_settings(settings: Settings, values: dict[str, Any]) -> Settings:
 
 def with_overrides(run: Run, trial: TrialRecord, attempt: Attempt, settings: Settings, texts: list[str]) -> Changed:
     """Applies overrides to the config, the loop and the plateau rule of a trial. References follow the new values."""
-    values = parse_values(texts)
+    values = {key: active().override(key, value) for key, value in parse_values(texts).items()}
     plateau = {key: values.pop(key) for key in list(values) if key.partition(".")[0] == "plateau"}
     overrides = parse_assignments(values, run.state)
 
@@ -109,6 +110,8 @@ class RetrainedRun:
         if is_run(store):
             raise InputError(f"--output: {folder} holds a run already. Choose another folder.")
         self._recorder = Recorder(store, store.root.name, say=lambda _: None)
+        if isinstance(source.store, LocalStore):
+            store.restrict_to([source.store.root])
         self._number = trial.number
         for path in source.store.sizes("code"):
             store.write(path, source.store.read(path))

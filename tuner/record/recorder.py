@@ -9,9 +9,19 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tuner.errors import InputError
-from tuner.record.events import CheckpointSaved, DriverStarted, Evaluated, Event, Logged, SnapshotSaved, TrialEvent
+from tuner.record.events import (
+    CheckpointSaved,
+    DriverStarted,
+    Evaluated,
+    Event,
+    Logged,
+    ModelSaved,
+    SnapshotSaved,
+    TrialEvent,
+)
 from tuner.record.ledger import CURVES, LedgerReader, LedgerWriter
 from tuner.record.lock import acquire_lock
+from tuner.record.redacted_events import redacted
 from tuner.record.run import FORMAT, Run, create_run, is_run, write_marker
 from tuner.record.shared_files import missing_part, shared_by, unneeded_shared_files
 from tuner.record.storage import Store
@@ -73,7 +83,7 @@ class Recorder:
         if self.run.format < FORMAT:  # an earlier release would misread what follows, so it has to refuse the run
             write_marker(self.store, self.run.name, self.run.id)
             self.run.format = FORMAT
-        event = replace(event, time=round(time.time(), 3))
+        event = replace(redacted(event), time=round(time.time(), 3))
         match event:
             case Logged():
                 self._curves.append(event)
@@ -81,8 +91,10 @@ class Recorder:
             case DriverStarted():
                 event = replace(event, line=self._events.count)
                 self._leader = None  # the objective may have changed
-            case Evaluated(weights=file) | CheckpointSaved(file=file) | SnapshotSaved(file=file) if file:
+            case Evaluated(weights=file) if file:
                 self._unsynced_files.add(file.path)
+            case CheckpointSaved() | SnapshotSaved() | ModelSaved():
+                self._unsynced_files.add(event.file.path)
         if isinstance(event, TrialEvent):
             self._changed.add(event.trial)
         self._events.append(event)

@@ -15,6 +15,7 @@ from tuner.record.events import (
     Evaluated,
     Event,
     FilesReleased,
+    ModelSaved,
     Restarted,
     RungsChanged,
     SearchEnded,
@@ -178,7 +179,7 @@ class Planner:
                 self._observe(trial)
                 if self.state.series is not chosen:
                     self._restart_those_with_other_series()
-            case Evaluated() | Restarted():
+            case Evaluated() | ModelSaved() | Restarted():
                 self._write(message)
                 self._observe(trial)
                 self.retention.trim(trial)
