@@ -9,6 +9,7 @@ from importlib import metadata
 
 import pytest
 
+import tuner
 from tests.support import NOISY, runs_of
 
 HEAVY = "import sys; print(sorted({'ray', 'torch', 'optuna'} & set(sys.modules)))"
@@ -116,7 +117,9 @@ def test_train_and_its_aids(project):
 @pytest.mark.slow
 def test_train_repeats_a_trial_and_finds_anomalies(project):
     score = project.write(NOISY).inline().trial(2).score
-    assert project.call("tuner", "train", project.run, "--trial", 2).stdout.endswith(f"loss {score:.5g}\n")
+    assert f"Completed: loss {score:.5g}\n" in project.call("tuner", "train", project.run, "--trial", 2).stdout
+    task = tuner.load_best(project.run.with_name("project-retrained"))
+    assert task.evaluate(task.trial)["loss"] == score
     project.write(base={"fault": "nan"}, runs=[{}])
     assert "returned nan values" in project.call("tuner", "train", "search.yaml", "--detect-anomalies", code=1).stderr
 

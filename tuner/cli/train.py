@@ -17,7 +17,7 @@ from tuner.cli.check import samples
 from tuner.core.decisions import Outcome
 from tuner.core.seeds import derived_seed
 from tuner.display.streams import say
-from tuner.engine.retraining import RetrainedRun, default_folder, with_overrides
+from tuner.engine.retraining import Changed, RetrainedRun, default_folder, with_overrides
 from tuner.errors import InputError, SearchFailed, TaskError
 from tuner.record.events import Evaluated, EvaluatedBefore, Event, FinalEvaluated, Logged, Measured, ModelBuilt
 from tuner.record.run import Run
@@ -50,6 +50,10 @@ class Options:
     anomalies: bool = False
     unused: bool = False
     profile: Path | None = None
+
+    @property
+    def has_aids(self) -> bool:
+        return self.overfit or self.anomalies or self.unused or self.profile is not None
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ def _show(event: Event) -> None:
 def _train_own_loop(job: _Job, folder: Path, options: Options, show: Callable[[Event], None]) -> _Result:
     from tuner.runners.debugging import call_here
 
-    if options.overfit or options.anomalies or options.unused or options.profile:
+    if options.has_aids:
         raise InputError("--overfit, --detect-anomalies, --unused and --profile work only on a Task. Remove it.")
     context = WorkerContext(job.settings, LocalStore(str(folder)), job.code)
     return _Result(*call_here(context, job.attempt, show))
@@ -181,9 +185,11 @@ def _train_for_debugging(job: _Job, options: Options) -> None:
 
 
 def _retrain(run: Run, trial: TrialRecord, overrides: list[str], options: Options) -> None:
-    """Trains a trial with overrides, and keeps the result as a new run."""
+    """Trains a trial again, with any overrides, and keeps the result as a new run."""
     job = _recorded_job(run, trial, options.repeat)
-    changed = with_overrides(run, trial, job.attempt, job.settings, overrides)
+    changed = Changed(job.attempt, job.settings)
+    if overrides:
+        changed = with_overrides(run, trial, job.attempt, job.settings, overrides)
     job = _Job(job.code, changed.settings, changed.attempt)
     folder = options.output or default_folder(run)
     say(f"Training {trial.label} with {params_text(changed.attempt.params)}")
@@ -214,7 +220,7 @@ def train(source: str, overrides: list[str], options: Options) -> None:
         return
     run = Run(source)
     trial = run.model() if options.trial is None else run.trial(options.trial)
-    if overrides:
-        _retrain(run, trial, overrides, options)
-    else:
+    if options.has_aids and not overrides:
         _train_for_debugging(_recorded_job(run, trial, options.repeat), options)
+    else:
+        _retrain(run, trial, overrides, options)

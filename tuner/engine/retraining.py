@@ -1,13 +1,14 @@
-"""`tuner train RUN KEY=VALUE`: trains a recorded trial with some changes, into a run of its own."""
+"""`tuner train RUN`: trains a recorded trial again, with any changes, into a run of its own."""
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tuner.core.decisions import Outcome
-from tuner.core.states import AttemptKind, SearchState, TrialState
+from tuner.core.states import AttemptKind, SearchState
 from tuner.errors import Fault, InputError
 from tuner.record.events import (
     AttemptStarted,
@@ -83,9 +84,9 @@ def with_overrides(run: Run, trial: TrialRecord, attempt: Attempt, settings: Set
 
 
 def default_folder(run: Run) -> Path:
-    """Returns an unused folder beside the run or, for a run on an object store, under `runs`."""
+    """Returns an unused folder beside the run or, where none can be made there, under `runs`."""
     parent = Path("runs")
-    if isinstance(run.store, LocalStore):
+    if isinstance(run.store, LocalStore) and os.access(run.store.root.parent, os.W_OK):
         parent = run.store.root.parent
     folder = parent / f"{run.name}-retrained"
     number = 1
@@ -145,7 +146,7 @@ class RetrainedRun:
                 repeat_ended=ended,
             )
         )
-        state = SearchState.FAILED if outcome.state is TrialState.DIVERGED else SearchState.COMPLETED
+        state = SearchState.FAILED if outcome.state.has_crashed else SearchState.COMPLETED
         self._recorder.write(SearchEnded(state=state, reason="trained once by `tuner train`"))
         self._recorder.delete_orphans()
 
