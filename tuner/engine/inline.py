@@ -20,6 +20,7 @@ from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.leftovers import Leftovers
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
+from tuner.secrets.redaction import redacted_streams
 from tuner.spec.search_file import SearchFile
 
 ADDRESS = "inline"
@@ -53,7 +54,7 @@ class InlineExecutor:
         self._code = code_of_run(run.store, run.state.drivers[-1])
 
     def execute(self, loop: DriverLoop) -> None:
-        with contextlib.chdir(self._code.working_folder):
+        with contextlib.chdir(self._code.working_folder), redacted_streams():
             runner = self._create_runner()
             with contextlib.closing(Leftovers()) as leftovers:
                 while attempt := loop.next_attempt(slot=0):
