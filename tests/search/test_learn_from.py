@@ -1,6 +1,7 @@
 import random
 
 import numpy as np
+import optuna
 import pytest
 
 from tests.search.simulated import QUICK, search_file, simulate
@@ -24,13 +25,49 @@ def read(folder, text, space=SPACE, **changes):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        "sep=;\nMy results;;\n\nX;Y;Score;Notes\n0,5;1.024;0,75;good, really\n;;;\n0,25;8;0,5\nTotal;;1,25\n",
-        'score , y , x\n75%, "1,024", .5\n50 %,8,2.5E-01\n,1,1\n# the end\n',
-        "number\tvalue\tparams_x\tparams_y\n0\t0.75\t0.5\t1 024\n1\t0.5\t0.25\t8.0\n2\tN/A\t1\t1",
+        "sep=;\nMy results;;\n\nX;Y;Score;Notes\n0,5;1024;0,75;good, really\n;;;\n0,25;8;0,5\nTotal;;1,25\n",
+        'score , y , x\n75%, "1024", .5\n50 %,8,2.5E-01\n,1,1\n# the end\n',
+        "number\tvalue\tparams_x\tparams_y\n0\t0.75\t0.5\t1024\n1\t0.5\t0.25\t8.0\n2\tN/A\t1\t1",
     ],
 )
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
     assert read(tmp_path, text) == [({"x": 0.5, "y": 1024}, 0.75), ({"x": 0.25, "y": 8}, 0.5)]
+
+
+NESTED = {"allocate|optim.lr": {"uniform": [0, 1]}, "allocate|loss": ["mse", None]}
+LOSS = {"objective": {"metric": "loss", "mode": "min"}, "base": {"optim": {"lr": 0.1}, "loss": "mse"}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "loss,lr,config/optim/lr,config/loss\n0.25,0.01,0.5,mse\n",  # Ray Tune, with the decayed rate as a result
+        "loss,config/train_loop_config/optim/lr,config/train_loop_config/loss\n0.25,0.5,mse\n",
+        "status,metrics.loss,metrics.lr,params.loss,params.optim.lr\nFINISHED,0.25,0.01,mse,0.5\n",  # MLflow
+        ",summary,config,name\n0,\"{'loss': 0.25, 'a': nan}\",\"{'optim': {'lr': 0.5}, 'loss': 'mse'}\",x\n",  # W&B
+        "number,score,optim.lr,loss\n0,0.25,0.5,mse\n",  # tuner status --csv
+    ],
+)
+def test_another_tuners_settings_are_told_from_its_results(tmp_path, text):
+    assert read(tmp_path, text, space=NESTED, **LOSS) == [({"optim.lr": 0.5, "loss": "mse"}, -0.25)]
+
+
+@pytest.mark.parametrize(
+    ("values", "names", "attributes"),
+    [([0.25], None, {}), ([0.25], ["loss"], {}), ([0.9], None, {"loss": 0.25}), ([0.9, 0.25], ["acc", "loss"], {})],
+)
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_optunas_table_is_read_by_the_column_with_the_metrics_name(tmp_path, values, names, attributes):
+    study = optuna.create_study(directions=["minimize"] * len(values))
+    if names:
+        study.set_metric_names(names)
+    study.enqueue_trial({"optim.lr": 0.5, "loss": None}, user_attrs=attributes)
+    trial = study.ask()
+    trial.suggest_float("optim.lr", 0, 1)
+    trial.suggest_categorical("loss", ["mse", None])
+    study.tell(trial, values)
+    text = study.trials_dataframe().to_csv()
+    assert read(tmp_path, text, space=NESTED, **LOSS) == [({"optim.lr": 0.5, "loss": None}, -0.25)]
 
 
 def test_choices_are_matched_and_a_crash_ranks_last(tmp_path):
@@ -51,6 +88,9 @@ def test_choices_are_matched_and_a_crash_ranks_last(tmp_path):
         (CLEAN.replace("0.25", "#DIV/0!"), "past.csv:3: x: '#DIV/0!' is not a number"),
         (CLEAN.replace("0.75", "0,75"), "past.csv:2: this row has more cells"),
         ("x;y;score\n1;1,024;3\n", "past.csv:2: y: in '1,024', the mark may be decimal"),
+        ("x;y;score\n0,5;1.024;3\n", "past.csv:2: y: in '1.024', the mark may be decimal"),
+        (CLEAN.replace("1024", "1 024"), "past.csv:2: y: '1 024' is not a number. Write it like 1024"),
+        ("config/a/x,config/b/x,score\n1,1,1\n", "two columns have this name, 'config/a/x' and 'config/b/x'"),
         ("x,x,score\n1,1,1\n", "two columns have this name"),
         ("x,y,score\n", "holds no result"),
         ("", "no row names the columns"),

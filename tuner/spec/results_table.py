@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import csv
 import io
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,60 +19,18 @@ from tuner.spec.configs import Configs
 from tuner.spec.distributions import Choice, Distribution
 from tuner.spec.formats.yaml_format import read_yaml
 from tuner.spec.scalars import is_number, parse_scalar
+from tuner.spec.table_columns import Columns, find_columns
 
 MAX_BYTES = 20_000_000
 MAX_TITLE_ROWS = 50
 DELIMITERS = ",;\t|"
-SCORE_COLUMNS = ("score", "value")  # of `tuner status --csv`, and of Optuna
 BLANKS = ("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "?")
+MAPPING_COLUMNS = ("summary", "config")  # W&B's recipe for an export writes a run's dicts into these
 
-_PREFIX = re.compile(r"^(params?[._]|config[./]|allocate\||metrics[./])")
-_SPACES = re.compile(r"(?<=\d)[\s'’](?=\d{3})")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_LAST_MARK = re.compile(r"[-+]?[\d.,]*([.,])\d+([eE][-+]?\d+)?")
 
 Row = tuple[int, list[str]]  # with its line
-
-
-@dataclass(frozen=True)
-class _Header:
-    """Where the columns are."""
-
-    cells: list[str]
-    metric: int
-    keys: dict[str, int]
-
-
-def _normal(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def _without_prefix(name: str) -> str:
-    return _PREFIX.sub("", _normal(name))
-
-
-def _column(cells: list[str], names: list[str], place: Place) -> int | None:
-    """Returns the index of the first of the names that is there, by its exact spelling if possible."""
-    for name in names:
-        for spelt in (str.strip, _normal, _without_prefix):
-            found = [index for index, cell in enumerate(cells) if spelt(cell) == spelt(name)]
-            if len(found) > 1:
-                raise InputError(Fault(place, name, "two columns have this name. Rename or remove one."))
-            if found:
-                return found[0]
-    return None
-
-
-def _key_columns(cells: list[str], configs: Configs, place: Place) -> dict[str, int]:
-    last_words = [key.rpartition(".")[2] for key in configs.targets]
-    columns = {}
-    for (key, target), last_word in zip(configs.targets.items(), last_words, strict=True):
-        names = [f"params.{key}", key, *target.names]
-        if last_words.count(last_word) == 1:
-            names.append(last_word)
-        if (index := _column(cells, names, place)) is not None:
-            columns[key] = index
-    return columns
 
 
 def _rows(text: str, delimiter: str, file: Path) -> Iterator[Row]:
@@ -85,8 +42,37 @@ def _rows(text: str, delimiter: str, file: Path) -> Iterator[Row]:
         raise InputError(Fault(Place(str(file), reader.line_num), "", f"{error}. Check its quotes.")) from None
 
 
-def _find_header(text: str, file: Path, configs: Configs, metric: str) -> tuple[_Header, list[Row]]:
-    """Returns the header and the rows below it. The delimiter is the one that gives a row the expected names."""
+def _leaves(name: str, node: ast.expr) -> Iterator[tuple[str, str]]:
+    """Yields the dotted name and the text of each value in a dict, which need not be a literal: it may hold `nan`."""
+    if not isinstance(node, ast.Dict):
+        yield name, str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
+        return
+    for key, value in zip(node.keys, node.values, strict=True):
+        if isinstance(key, ast.Constant):
+            yield from _leaves(f"{name}.{key.value!s}", value)
+
+
+def _with_mappings_spread(header: Row, rows: Iterator[Row], file: Path) -> Iterator[Row]:
+    """Yields the table with a column for each value in the dicts of `MAPPING_COLUMNS`."""
+    records = {}
+    for line, cells in rows:
+        record: dict[str, str] = {}
+        for name, cell in zip(header[1], cells, strict=False):
+            if name in MAPPING_COLUMNS and cell:
+                try:
+                    record.update(_leaves(name, ast.parse(cell, mode="eval").body))
+                except (SyntaxError, ValueError, RecursionError):
+                    message = "this is not a dict. Correct it, or remove the row."
+                    raise InputError(Fault(Place(str(file), line), name, message)) from None
+        records[line] = record
+    names = list(dict.fromkeys(name for record in records.values() for name in record))
+    yield header[0], names
+    for line, record in records.items():
+        yield line, [record.get(name, "") for name in names]
+
+
+def _find_header(text: str, file: Path, configs: Configs, metric: str) -> tuple[list[str], Columns, list[Row]]:
+    """Returns the header, its meaning and the rows below it. The delimiter is the one that gives the expected names."""
     problem = Fault(
         Place(str(file)), "", f"no row names the columns. Add one with {', '.join([*configs.targets, metric])}."
     )
@@ -94,11 +80,14 @@ def _find_header(text: str, file: Path, configs: Configs, metric: str) -> tuple[
         rows = _rows(text, delimiter, file)
         for line, cells in islice(rows, MAX_TITLE_ROWS):
             place = Place(str(file), line)
-            keys = _key_columns(cells, configs, place)
-            column = _column(cells, [metric, *SCORE_COLUMNS], place)
-            if keys and column is not None and column not in keys.values():
-                return _Header(cells, column, keys), list(rows)
-            if keys:
+            columns = find_columns(cells, configs, metric, place)
+            if not columns.keys and set(MAPPING_COLUMNS) <= set(cells):
+                rows = _with_mappings_spread((line, cells), rows, file)
+                _, cells = next(rows)
+                columns = find_columns(cells, configs, metric, place)
+            if columns.score is not None:
+                return cells, columns, list(rows)
+            if columns.keys:
                 message = (
                     f"no column is named {metric!r}; there are {', '.join(cells):.300}. Rename the scores' column."
                 )
@@ -106,34 +95,17 @@ def _find_header(text: str, file: Path, configs: Configs, metric: str) -> tuple[
     raise InputError(problem)
 
 
-def _bare(cell: str) -> str:
-    """Returns a number without its percent sign, a spreadsheet's apostrophe, or spaces between thousands."""
-    return _SPACES.sub("", cell.removeprefix("'").removesuffix("%").strip().replace("\N{MINUS SIGN}", "-"))
-
-
-def _decimal_marks(cells: list[str]) -> set[str]:
-    """Returns the marks that some number shows to be decimal. In 1,024, the mark may as well group thousands."""
-    marks = set()
-    for cell in map(_bare, cells):
-        match = _LAST_MARK.fullmatch(cell)
-        if match and not _EITHER_MARK.fullmatch(cell) and cell.count(match[1]) == 1:
-            marks.add(match[1])
-    return marks
-
-
-def _number(cell: str, marks: set[str]) -> float:
-    """Raises ValueError with the cause, if the cell is not a number."""
-    text = _bare(cell)
-    if _EITHER_MARK.fullmatch(text) and len(marks) != 1 and ("," in text or marks):
+def _number(cell: str, has_decimal_commas: bool) -> float:
+    """Raises ValueError with the cause, if the cell is not a number or could be either of two."""
+    text = cell.removesuffix("%").strip()
+    if _EITHER_MARK.fullmatch(text) and ("," in text or has_decimal_commas):
         raise ValueError(
             f"in {cell!r}, the mark may be decimal or may group thousands. Write numbers like 1024 or 0.5."
         )
-    own_marks = _decimal_marks([text]) or marks
-    decimal, grouping = (",", ".") if own_marks == {","} else (".", ",")
     try:
-        value = float(text.replace(grouping, "").replace(decimal, "."))
+        value = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
     except ValueError:
-        raise ValueError(f"{cell!r:.60} is not a number. Correct it, or remove the row.") from None
+        raise ValueError(f"{cell!r:.60} is not a number. Write it like 1024 or -0.5, or remove the row.") from None
     return value / 100 if cell.endswith("%") else value
 
 
@@ -141,23 +113,24 @@ def _is_numeric(distribution: Distribution) -> bool:
     return not isinstance(distribution, Choice) or all(map(is_number, distribution.options))
 
 
-def _value(cell: str, distributions: list[Distribution], marks: set[str]) -> Any:
-    """Returns the option that a cell spells, or its number."""
+def _value(cell: str, distributions: list[Distribution], has_decimal_commas: bool) -> Any:
+    """Returns the option that a cell spells, or its number. It returns NaN for a cell without a value."""
+    cell = cell.removeprefix("'")  # which keeps a spreadsheet from reading a formula
+    is_blank = cell.casefold() in BLANKS
     if all(map(_is_numeric, distributions)):
-        return _number(cell, marks)
-    options = [option for each in distributions if isinstance(each, Choice) for option in each.options]
-    cell = cell.removeprefix("'")
-    spelt = [cell, parse_scalar(cell.lower())]
+        return math.nan if is_blank else _number(cell, has_decimal_commas)
+    options = [option for choice in distributions if isinstance(choice, Choice) for option in choice.options]
+    spelt = [cell, parse_scalar(cell.lower())]  # an empty cell is None, as pandas writes that
     with suppress(ValueError):
-        spelt.append(_number(cell, marks))
+        spelt.append(_number(cell, has_decimal_commas))
     if cell.startswith(("[", "(", "{")):
         with suppress(InputError):
             spelt.append(read_yaml(cell.replace("(", "[").replace(")", "]"), "").data)
-    prints = [fingerprint(each) for each in spelt]
+    prints = [fingerprint(value) for value in spelt]
     exact = [option for option in options if fingerprint(option) in prints]
     loose = [option for option in options if str(option).casefold() == cell.casefold()]
     numbers = filter(is_number, spelt)
-    return [*exact, *loose, *numbers, cell][0]
+    return [*exact, *loose, *numbers, math.nan if cell in ("", "-") else cell][0]
 
 
 def _read_text(file: Path) -> str:
@@ -166,7 +139,7 @@ def _read_text(file: Path) -> str:
             Fault(Place(str(file)), "", f"this is over {MAX_BYTES // 10**6} MB. Keep fewer rows or columns.")
         )
     try:
-        return unicodedata.normalize("NFKC", file.read_text("utf-8-sig"))
+        return file.read_text("utf-8-sig")
     except UnicodeError:
         raise InputError(Fault(Place(str(file)), "", "this is not UTF-8 text. Save it as CSV in UTF-8.")) from None
 
@@ -182,17 +155,21 @@ def read_results(file: Path, configs: Configs, metric: str) -> list[tuple[dict[s
     Raises:
         InputError: With the line and the column of the first cell that cannot be read.
     """
-    header, rows = _find_header(_read_text(file), file, configs, metric)
-    width = len(header.cells)
-    dimensions = configs.space.dimensions.values()
-    distributions = {key: [each.distribution for each in dimensions if each.label == key] for key in header.keys}
-    columns = [header.metric, *header.keys.values()]
-    marks = _decimal_marks([cells[index] for _, cells in rows for index in columns if index < len(cells)])
+    header, columns, rows = _find_header(_read_text(file), file, configs, metric)
+    assert columns.score is not None
+    width = len(header)
+    distributions: dict[str, list[Distribution]] = {key: [] for key in configs.targets}
+    for dimension in configs.space.dimensions.values():
+        distributions.setdefault(dimension.label, []).append(dimension.distribution)
+    used = [columns.score, *columns.keys.values()]
+    has_decimal_commas = any(
+        _DECIMAL_COMMA.fullmatch(cells[index]) for _, cells in rows for index in used if index < len(cells)
+    )
 
     results = []
     for line, written in rows:
         cells = written + [""] * (width - len(written))
-        if cells[header.metric].casefold() in BLANKS or cells == header.cells or _is_remark(cells):
+        if cells[columns.score].casefold() in BLANKS or cells == header or _is_remark(cells):
             continue
         place = Place(str(file), line)
         if any(cells[width:]):
@@ -200,11 +177,9 @@ def read_results(file: Path, configs: Configs, metric: str) -> list[tuple[dict[s
         params = {}
         column = metric
         try:
-            score = _number(cells[header.metric], marks)
-            for column, index in header.keys.items():
-                blanks = BLANKS if all(map(_is_numeric, distributions[column])) else ("",)
-                if cells[index].casefold() not in blanks:
-                    params[column] = _value(cells[index], distributions[column], marks)
+            score = _number(cells[columns.score], has_decimal_commas)
+            for column, index in columns.keys.items():
+                params[column] = _value(cells[index], distributions[column], has_decimal_commas)
         except ValueError as error:
             raise InputError(Fault(place, column, str(error))) from None
         params = {key: value for key, value in params.items() if not (isinstance(value, float) and math.isnan(value))}
