@@ -48,6 +48,13 @@ def test_the_best_mean_wins_with_its_interval_and_its_gain(tmp_path, sign):
     ]
 
 
+def test_code_that_fixes_its_own_seed_gets_no_interval_and_beats_nobody(tmp_path):
+    result = scripted(tmp_path, [0.1, 0.9, 0.7], [[0.1] * 3, [0.9] * 3, [0.7] * 3])
+    confirmed = result["best"]["confirmed"]
+    assert (confirmed["interval"], confirmed["gain"]["interval"]) == (None, None)
+    assert confirmed["tied_with"] == [2, 0]
+
+
 def test_leaders_that_cannot_be_told_apart_are_named(tmp_path):
     best = scripted(tmp_path, [0, 9, 8], [[0, 0, 0.1], [5, 6, 5], [6, 5, 5.5]])["best"]
     assert (best["number"], best["confirmed"]["tied_with"]) == (2, [1])

@@ -15,19 +15,24 @@ from tuner.record.trials import TrialRecord, mean_metrics
 CONFIDENCE = 0.95
 
 
+def _varies(scores: Sequence[float]) -> bool:
+    """Returns whether the seed has changed a score. Code that fixes its own gives one measurement, many times over."""
+    return any(not math.isclose(score, scores[0]) for score in scores)
+
+
 class Estimate(NamedTuple):
-    """A mean with its confidence interval, which takes at least two values."""
+    """A mean with its confidence interval, which takes at least two independent values."""
 
     mean: float
     interval: tuple[float, float] | None
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> Estimate | None:
+    def of(cls, values: Sequence[float], *, are_independent: bool) -> Estimate | None:
         """Returns the mean of the values with Student's t interval, or None if there are none."""
         if not values:
             return None
         mean = statistics.fmean(values)
-        if len(values) == 1:
+        if len(values) == 1 or not are_independent:
             return cls(mean, None)
         from scipy.special import stdtrit  # slow to import, and only confirmed runs need it
 
@@ -58,18 +63,25 @@ class Finalist:
 
     @property
     def mean(self) -> float | None:
-        scores = [score for score in self.scores if score is not None]
-        return statistics.fmean(scores) if scores else None
+        return statistics.fmean(self._known_scores) if self._known_scores else None
+
+    @property
+    def varies_with_seed(self) -> bool:
+        return _varies(self._known_scores)
 
     @property
     def estimate(self) -> Estimate | None:
         """The mean with its interval."""
-        return Estimate.of([score for score in self.scores if score is not None])
+        return Estimate.of(self._known_scores, are_independent=self.varies_with_seed)
 
     @property
     def metrics(self) -> dict[str, float | None]:
         """The mean of each metric over the seeds that gave a score."""
         return mean_metrics([each.metrics for each in self.retrainings if each and each.score is not None])
+
+    @property
+    def _known_scores(self) -> list[float]:
+        return [score for score in self.scores if score is not None]
 
 
 @dataclass(frozen=True)
@@ -118,7 +130,7 @@ class Confirmation:
         for own, other in zip(finalist.scores, over.scores, strict=True):
             if own is not None and other is not None:
                 differences.append(self.objective.signed(own - other))
-        return Estimate.of(differences)
+        return Estimate.of(differences, are_independent=finalist.varies_with_seed or over.varies_with_seed)
 
     def gain_over_baseline(self, finalist: Finalist) -> Estimate | None:
         """Returns None if there is no baseline, or if the finalist is the baseline itself."""
@@ -136,11 +148,6 @@ class Confirmation:
             if not has_crashed_more and not (gain and gain.is_surely_positive):
                 tied.append(rival)
         return tied
-
-    @property
-    def ignores_seeds(self) -> bool:
-        """Whether every finalist scored the same on each seed, so that the round says nothing about luck."""
-        return len(self.seeds) > 1 and all(len(set(finalist.scores)) == 1 for finalist in self.finalists)
 
     def _may_win(self, finalist: Finalist) -> bool:
         if finalist.mean is None:

@@ -70,7 +70,8 @@ def _against_baseline(state: RunState, winner: TrialRecord) -> list[str]:
         return []
     label = _baseline_label(baseline)
     if baseline is winner:
-        return [f"No trial beat the baseline, {label}."]
+        rivals = "trial that meets the conditions" if state.tradeoffs.conditions else "trial"
+        return [f"No {rivals} beat the baseline, {label}."]
     if baseline.score is None or winner.score is None:
         return [f"The baseline, {label}, has no score to compare with ({baseline.state})."]
     if not (baseline.state.is_trained and baseline.has_every_repeat):
@@ -90,19 +91,21 @@ def _confirmed(state: RunState, confirmation: Confirmation) -> list[str]:
         return ["No finalist held up when it was retrained on fresh seeds, so this winner is not confirmed."]
     scored = sum(score is not None for score in winner.scores)
     mean = _with_interval(score_text(winner.estimate.mean), winner.estimate)
-    sentences = [
-        f"Confirmed on {counted(scored, 'fresh seed')}: the mean {one_line(state.objective.metric)} is {mean}."
-    ]
+    metric = one_line(state.objective.metric)
+    sentences = [f"Confirmed on {counted(scored, 'fresh seed')}: the mean {metric} is {mean}."]
+    if scored > 1 and not winner.varies_with_seed:
+        sentences = [
+            f"The {metric} is {mean} on each of {scored} fresh seeds, so this says nothing about luck. "
+            "If the code sets a fixed seed of its own, remove that."
+        ]
     if crashes := len(winner.scores) - scored:
         sentences.append(f"It crashed on {counted(crashes, 'other seed')}.")
     if confirmation.baseline is winner:
-        sentences.append("No finalist beat the baseline, which is the winner.")
+        sentences.append("The baseline is the winner.")
     elif confirmation.baseline and (gain := confirmation.gain_over_baseline(winner)):
         sign = state.objective.sign  # a gain is shown as the change in the metric
         change = _with_interval(_signed_text(sign * gain.mean), gain, sign)
         sentences.append(f"{change} against the baseline, {_baseline_label(confirmation.baseline.trial)}.")
-    if confirmation.ignores_seeds:
-        sentences.append("Each finalist scored the same on every seed, so this says nothing about luck.")
     if tied := confirmation.tied():
         leaders = trials_text([winner.trial, *(rival.trial for rival in tied)])
         sentences.append(f"Trials {leaders} cannot be told apart on these seeds.")
