@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from tests.support import NOISY, ROOT, wait_for
+from tests.support import NOISY, ROOT, runs_of, wait_for
 from tests.tracking.comet_server import CometServer
 from tuner.record.run import Run
 
@@ -182,3 +182,23 @@ def test_a_run_that_the_first_release_left_half_synced_gets_the_rest(project, se
     _, *unsent = project.status()["trials"]
     assert sent_scores(server) == sorted(trial["scores"] for trial in unsent)
     assert [told[-1] for told in server.statuses().values()] == [False, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sent_between", [True, False])
+def test_only_the_present_winner_of_an_extended_search_is_tagged_best(project, server, is_sent_between):
+    def sync(**variables):
+        project.call("tuner", "sync", project.run, env=variables)
+
+    project.write(runs=runs_of({"x": 1})).inline()
+    sync(**server.environment if is_sent_between else {})
+    project.write(runs=runs_of({"x": 1}, {"x": 2})).inline()
+    sync(**server.environment)
+
+    tags = defaultdict(set)
+    for path, body in server.requests:
+        if "tags" in path:
+            change = json.loads(body)
+            tags[change["experimentKey"]] |= set(change.get("addedTags", []))
+            tags[change["experimentKey"]] -= set(change.get("tags", []))
+    assert sorted(map(sorted, tags.values())) == [["best", "project", "trial-1"], ["project", "trial-0"]]

@@ -69,6 +69,8 @@ class Journal:
         self.state = RunState()
         self.events: dict[int, list[Entry]] = defaultdict(list)
         self.logs: dict[int, list[Entry]] = defaultdict(list)
+        self.last_ending: Entry | None = None  # a search that is resumed or extended ends several times
+        self.speakers: set[int] = set()  # the trials whose entries hold an ending
         self._ledger = LedgerReader(store)
         self._curves = LedgerReader(store, CURVES)
         self._logged_to: dict[tuple[int, str], int] = {}
@@ -138,6 +140,8 @@ class Journal:
         speaker = self.state.winner() or next(reversed(self.state.trials.values()))
         entry = Entry(event, score=speaker.score, weights=self.state.best_weights(speaker))
         self.events[speaker.number].append(entry)
+        self.last_ending = entry
+        self.speakers.add(speaker.number)
 
     def _add(self, event: events.TrialEvent) -> None:
         trial = self.state.trial(event.trial)

@@ -125,8 +125,27 @@ class CometArchives:
             finally:
                 experiment.end()
             (archive,) = Path(folder).glob("*.zip")
-            self._store.write(part.path, self._completed(archive, trial, entries))
+            former_winners = set()
+            if any(entry is self._journal.last_ending for entry in entries):
+                former_winners = self._journal.speakers - {trial.number}
+                self._untag_unsent(former_winners)
+            self._store.write(part.path, self._completed(archive, trial, entries, former_winners))
         self._archived[part.trial] = part.end
+
+    def _untag_unsent(self, trials: set[int]) -> None:
+        """Takes what these trials' waiting archives say about the winner out of them."""
+        for part in parts.parts_in(self._store):
+            if part.trial not in trials or part.is_sent:
+                continue
+            with self._store.reading(part.path) as archive:
+                with zipfile.ZipFile(archive) as zipped:
+                    experiment = json.loads(zipped.read(parts.EXPERIMENT))
+                experiment["tags"] = [tag for tag in experiment["tags"] if tag != parts.BEST_TAG]
+                files = {parts.EXPERIMENT: json.dumps(experiment), parts.FORMER_WINNERS: "[]"}
+                self._store.write(part.path, parts.with_files(archive, files))
+
+    def _experiment_key(self, trial: int) -> str:
+        return hashlib.sha1(f"{self._run_id} {trial}".encode()).hexdigest()
 
     def _is_usable(self, part: Part) -> bool:
         """Returns whether an archive is whole, and follows on from the ones before it."""
@@ -142,7 +161,7 @@ class CometArchives:
         experiment = comet.start(
             online=False,
             mode="get_or_create",
-            experiment_key=hashlib.sha1(f"{self._run_id} {trial.number}".encode()).hexdigest(),
+            experiment_key=self._experiment_key(trial.number),
             project=self._settings.project or comet.config.get_config("comet.project_name") or self._name,
             workspace=self._settings.workspace,
             experiment_config=config,
@@ -150,7 +169,7 @@ class CometArchives:
         experiment.streamer.queue_timeout = 0.02  # ending waits one of these out, and it is a second by default
         return experiment
 
-    def _completed(self, archive: Path, trial: TrialRecord, entries: list[Entry]) -> bytes:
+    def _completed(self, archive: Path, trial: TrialRecord, entries: list[Entry], former_winners: set[int]) -> bytes:
         """Returns the archive with the events' own times, and with the notifications that the SDK drops offline."""
         with zipfile.ZipFile(archive) as zipped:
             messages = parts.read_messages(zipped.read(parts.MESSAGES))
@@ -163,6 +182,7 @@ class CometArchives:
             parts.MESSAGES: parts.write_messages(_with_own_times(messages, started)),
             parts.EXPERIMENT: json.dumps(experiment),
             parts.NOTIFICATIONS: json.dumps(list(notifications)),
+            parts.FORMER_WINNERS: json.dumps([self._experiment_key(number) for number in sorted(former_winners)]),
         }
         return parts.with_files(archive, files)
 

@@ -16,6 +16,7 @@ from tuner.record.shared_files import missing_part
 from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json, flattened
 from tuner.spec.settings import Comet
+from tuner.tracking.comet.parts import BEST_TAG
 from tuner.tracking.journal import Entry, Journal
 
 
@@ -58,7 +59,8 @@ class ExperimentWriter:
                 if event.traceback:
                     self._experiment.log_text(event.traceback, step=step, metadata={"name": "traceback"})
             case SearchEnded(state=SearchState.COMPLETED):
-                self._experiment.add_tag("best")
+                if entry is self._journal.last_ending:
+                    self._experiment.add_tag(BEST_TAG)
                 if self._settings.upload_weights:
                     self._log_weights(entry)
         for name, value in self._journal.metrics(entry):

@@ -24,6 +24,8 @@ SENT = ".sent"
 MESSAGES = "messages.json"
 EXPERIMENT = "experiment.json"
 NOTIFICATIONS = "notifications.json"
+FORMER_WINNERS = "former_winners.json"  # the keys of the experiments that lose the winner's tag
+BEST_TAG = "best"
 _NAME = re.compile(rf"{FOLDER}/trial-(\d+)-e(\d+)-(\d+)-l(\d+)-(\d+)\.zip(\.sent)?")
 
 Message = dict[str, Any]

@@ -7,13 +7,14 @@ raising them. Its online experiments cannot take an event's own time, and only o
 from __future__ import annotations
 
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from comet_ml.exceptions import ExperimentAlreadyUploaded
+from comet_ml.exceptions import CometRestApiException, ExperimentAlreadyUploaded
 from comet_ml.offline import OfflineSender
 
-from tuner.tracking.comet.parts import Message
+from tuner.tracking.comet.parts import BEST_TAG, Message
 
 
 class ArchiveSender(OfflineSender):
@@ -67,6 +68,18 @@ class ArchiveSender(OfflineSender):
         """Sets when the experiment started or ended, in milliseconds. None leaves a time as it is."""
         client: Any = self.rest_api_client
         client.set_experiment_start_end(self.experiment_id, start, end)
+
+    def untag(self, experiment_key: str) -> None:
+        """Takes the winner's tag from another experiment."""
+        client: Any = self.rest_api_client
+        try:
+            client.delete_experiment_tags(experiment_key, [BEST_TAG])
+        except CometRestApiException as error:
+            # Comet may not have that experiment yet, or no longer.
+            if error.response.status_code not in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
+                self.errors.append(error)
+        except Exception as error:
+            self.errors.append(error)
 
     def notify(self, note: dict[str, Any]) -> None:
         """Sends a notification that links to the experiment."""

@@ -179,10 +179,13 @@ class _Session:
             with _time_limit(archive.stat().st_size):
                 sender = ArchiveSender(folder, self._key, request.project, request.workspace)
                 self._deliver(part, sender)
+                if (folder / parts.FORMER_WINNERS).exists():  # earlier releases wrote none
+                    for key in json.loads((folder / parts.FORMER_WINNERS).read_text()):
+                        sender.untag(key)
                 notifications = self._notify(sender, json.loads((folder / parts.NOTIFICATIONS).read_text()), result)
             messages = parts.read_messages((folder / parts.MESSAGES).read_bytes())
             left = self._left_to_send(part.trial, sender, messages, result)
-            if not left and not notifications:
+            if not left and not notifications and not sender.errors:
                 return True
             files = {parts.MESSAGES: parts.write_messages(left), parts.NOTIFICATIONS: json.dumps(notifications)}
             self._store.write(part.path, parts.with_files(archive, files))
