@@ -100,7 +100,6 @@ def test_files_with_the_secrets_of_a_search_are_not_copied(tmp_path):
         "older/other.json": json.dumps(search).encode(),
         "windows.yml": as_yaml(search).encode("utf-16"),
         "broken.yaml": as_yaml(search).encode() + b"\t[",
-        "bucket.yaml": as_yaml(SCRIPTED | {"storage": "s3://KEYID:hunter/two@bucket"}).encode(),
         "start.sh": b"tune-run search.yaml environment.variables.TOKEN=hunter",
     }
     harmless_files = {

@@ -68,7 +68,8 @@ def test_each_byte_of_a_log_is_uploaded_once(s3):
         with trial(0):
             for line in range(20):
                 print(f"\\x1b[2J{line:05d}", flush=True)
-                trial_output.forward()
+                while len(uploaded) <= line:  # the line is still on its way to the log
+                    trial_output.forward()
                 trial_output.forward()
         print(len(uploaded), sum(uploaded))
     """

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import SCRIPTED
 from tuner.errors import InputError
-from tuner.record.secret_files import holds_secrets
+from tuner.secrets.rules import gives_values_to_variables
 from tuner.spec.search_file import load_search
 
 CONFIG = {"lr": 0.001, "model": {"sizes": [1, 2], "url": "http://a/*b*/c"}}
@@ -150,4 +150,4 @@ def test_a_search_file_may_be_toml_but_is_never_run(project):
     ],
 )
 def test_secrets_in_toml_are_recognised(content, expected):
-    assert holds_secrets(content) == expected
+    assert gives_values_to_variables(content) == expected

@@ -18,7 +18,7 @@ def converted(sweep: Path, overrides: Iterable[str] | None) -> str:
     if not is_sweep(read_document(sweep).data):
         raise InputError(f"{sweep}: this is not a W&B sweep file, which has `parameters` and no `task` or `space`.")
     spec = load(sweep, overrides)
-    data = {"name": spec.name, **spec.document.data}
+    data = {"name": spec.name, **spec.secrets.fill(spec.document.data)}
     for key, default in (("base", {}), ("loop", {"length": None})):  # loading has filled these in
         if data.get(key) == default:
             del data[key]

@@ -9,7 +9,9 @@ from tuner.record.events import RequestAnswered
 from tuner.record.requests import ADD, STOP, Request, submit, withdraw
 from tuner.record.run import Run
 from tuner.record.wording import one_line, params_text
-from tuner.spec.assignments import parse_added
+from tuner.secrets.placeholders import Secrets, names_in
+from tuner.secrets.redaction import know_environment
+from tuner.spec.assignments import parse_added, parse_values
 
 PATIENCE_SECONDS = 15
 POLL_SECONDS = 0.25
@@ -71,6 +73,11 @@ def add(run: Run, values: list[str]) -> str:
     if not run.state.drivers:
         raise InputError(f"{run.store}: the search has not recorded its settings yet. Try again in a moment.")
     parse_added(values, run.state)
+    know_environment()
+    for key, value in parse_values(values).items():
+        if names_in(Secrets().override(key, value)):
+            problem = "this is a secret, and a request is stored in the run's folder."
+            raise InputError(f"{key}: {problem} Add the trial to `runs`, and run the search again.")
     answer = _await_answer(run, _submit(run, Request(ADD, values=values)))
     if answer is None or answer.trial is None:
         return _unanswered(run)

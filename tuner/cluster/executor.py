@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tuner.cluster.connection import Connection, connected, import_ray
+from tuner.cluster.environment import STARTED_BY_TUNER
 from tuner.engine.loop import DriverLoop
-from tuner.engine.provenance import declared_variables, import_checked
+from tuner.engine.provenance import check_pip_has_no_secret, declared_variables, import_checked
 from tuner.engine.worker_config import WorkerConfig
 from tuner.record.run import Run
 from tuner.spec.search_file import SearchFile
@@ -66,6 +68,8 @@ class RayBackend:
 
     def prepare(self, meanwhile: Callable[[], object]) -> None:
         """Checks that the task imports, and does the driver's own slow imports during the wait."""
+        if self._address and STARTED_BY_TUNER not in os.environ:
+            check_pip_has_no_secret(self._spec)
         with import_checked(self._spec, has_other_nodes=self._address is not None):
             meanwhile()
             import_ray(self._address)
@@ -93,5 +97,6 @@ class RayBackend:
             settings=self._spec.settings,
             gpus=self._capacity.gpu,
             variables=self._connection.variables | declared_variables(self._spec),
+            secrets=self._spec.secrets,
         )
         return RayExecutor(config, self._capacity, warn, on_loss)

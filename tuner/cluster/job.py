@@ -6,7 +6,6 @@ import json
 import logging
 import re
 import shlex
-import shutil
 import signal
 import sys
 import tempfile
@@ -19,17 +18,21 @@ from urllib.parse import urlsplit
 
 from tuner.cluster.connection import TOKEN_FIX
 from tuner.cluster.environment import changed_environment
-from tuner.cluster.job_start import variables_for_ray
+from tuner.cluster.job_start import KEY_VARIABLE, seal_variables
 from tuner.cluster.network import check_reachable
 from tuner.engine.interruption import Interruption
-from tuner.engine.provenance import JOB_ORIGIN, declared_variables, origin_of, snapshot_of
+from tuner.engine.provenance import JOB_ORIGIN, check_pip_has_no_secret, declared_variables, origin_of, snapshot_of
 from tuner.errors import InputError, SearchFailed
 from tuner.record.snapshot import PACKAGES, PROJECT, Snapshot
 from tuner.record.uris import is_uri, without_secrets
 from tuner.record.values import encode
 from tuner.record.wording import printable
+from tuner.secrets.placeholders import JOB_SECRETS
+from tuner.secrets.redaction import redact
+from tuner.secrets.rules import is_setting
 from tuner.spec.command import FROM_SWEEP, Command
-from tuner.spec.search_file import JOB_STORAGE, SearchFile
+from tuner.spec.search_file import SearchFile
+from tuner.spec.secret_values import PARTS_FOR_TRIALS
 from tuner.spec.writer import as_yaml
 
 logger = logging.getLogger(__name__)
@@ -63,19 +66,20 @@ def _client(address: str) -> Any:
 
 
 def _pack(spec: SearchFile, snapshot: Snapshot, folder: Path) -> None:
-    """Writes the code, and one search file with its bases and overrides merged and its secrets left out."""
+    """Writes the code, and one search file with its bases and overrides merged. Both have placeholders for secrets."""
     (folder / PROJECT).mkdir()
-    for name, file in snapshot.files.items():
+    for name in snapshot.files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, folder / name)
+        (folder / name).write_bytes(snapshot.content(name))
     environment = spec.settings.environment
     packages = [f"../{PACKAGES}/{package.name}" for package in spec.packages]
     # The anchors under x- keys have been expanded, and may hold the values of variables.
     whole = {key: value for key, value in spec.document.data.items() if not key.startswith("x-") or key == FROM_SWEEP}
-    whole |= {"name": spec.name, "storage": without_secrets(spec.storage)}
+    whole |= {"name": spec.name, "storage": spec.storage}
     if not isinstance(spec.task, Command):
         whole["task"] = str(spec.task)
     whole["environment"] = {"packages": packages, "variables": list(environment.variables)}
+    whole = {key: part if key in PARTS_FOR_TRIALS else spec.secrets.take(part, key) for key, part in whole.items()}
     (folder / SEARCH_FILE).write_text(as_yaml(whole), "utf-8")
 
 
@@ -100,16 +104,23 @@ def _job_id(name: str) -> str:
     return f"{safe_name}-{moment}"
 
 
-def _runtime_env(spec: SearchFile, folder: str, variables: dict[str, str]) -> dict[str, Any]:
-    variables = variables | {
-        JOB_ORIGIN: json.dumps(encode(origin_of(spec) | {"overrides": spec.overrides})),
+def _runtime_env(spec: SearchFile, folder: str, key: str) -> dict[str, Any]:
+    """Returns what Ray keeps as the job's description, and shows to all users of the cluster."""
+    # Libraries read their settings as a worker starts. Ray would expand a `$`, and has no way to escape one.
+    variables = {
+        name: value
+        for name, value in declared_variables(spec).items()
+        if is_setting(name) and name not in spec.secrets.variables and "$" not in value
+    }
+    variables |= {
+        KEY_VARIABLE: key,
         "RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS),
         "PYTHONUNBUFFERED": "1",
     }
     runtime_env: dict[str, Any] = {
         "working_dir": folder,
         "py_modules": [str(Path(__file__).parents[1])],
-        "env_vars": variables_for_ray(variables, hidden={JOB_STORAGE: spec.storage}),
+        "env_vars": variables,
     }
     if spec.settings.environment.pip:
         runtime_env["pip"] = spec.settings.environment.pip
@@ -141,6 +152,7 @@ def submit(spec: SearchFile, address: str, *, detach: bool, retry_failed: bool, 
         The job's exit code, or 0 for a detached job.
     """
     variables = declared_variables(spec)
+    check_pip_has_no_secret(spec)
     client = _client(address)
     snapshot = snapshot_of(spec)
     if warning := snapshot.size_warning():
@@ -149,12 +161,15 @@ def submit(spec: SearchFile, address: str, *, detach: bool, retry_failed: bool, 
     logger.debug("Uploading %d files for the job %s", len(snapshot.files), job)
     with tempfile.TemporaryDirectory() as folder:
         _pack(spec, snapshot, Path(folder))
+        variables[JOB_ORIGIN] = json.dumps(encode(origin_of(spec) | {"overrides": spec.overrides}))
+        variables[JOB_SECRETS] = json.dumps(snapshot.secrets.values | spec.secrets.values)
+        key = seal_variables(variables, Path(folder))
         try:
             client.submit_job(
                 entrypoint=_entrypoint(retry_failed=retry_failed),
                 submission_id=job,
                 metadata={"name": spec.name},
-                runtime_env=_runtime_env(spec, folder, variables),
+                runtime_env=_runtime_env(spec, folder, key),
             )
         except (OSError, RuntimeError) as error:
             raise _not_accepted(address, error) from None
@@ -188,7 +203,7 @@ def _follow(client: Any, job: str, interruption: Interruption, say: Callable[[st
             if time.monotonic() - answered_at > MAX_SILENCE_SECONDS:
                 raise SearchFailed(f"Lost contact with the cluster ({error}). The job {job} may still run.") from None
         else:
-            print(printable(log[printed_length:]), end="", flush=True)
+            print(printable(redact(log[printed_length:])), end="", flush=True)
             printed_length = max(printed_length, len(log))
             answered_at = time.monotonic()
             if info.status.is_terminal():

@@ -1,28 +1,33 @@
-"""The start of a submitted job: it sets the variables that Ray cannot carry as they are, and runs the search.
+"""The start of a submitted job: it sets the job's variables, and runs the search.
 
-Ray expands `$NAME` in the values of a job's variables, with no way to escape it, and shows them in its dashboard.
+Ray keeps a job's description, and shows it to all users of the cluster. So the variables, which also carry the search's
+secrets, travel sealed in the job's folder, and the description has only the key.
 """
 
 from __future__ import annotations
 
-import base64
 import json
 import os
 import sys
+from pathlib import Path
 
-ENCODED_VARIABLES = "TUNER_JOB_VARIABLES"
+from tuner.secrets.sealing import new_key, sealed
+
+KEY_VARIABLE = "TUNER_JOB_KEY"
+SEALED_FILE = ".variables"
 
 
-def variables_for_ray(variables: dict[str, str], hidden: dict[str, str]) -> dict[str, str]:
-    """Returns the job's `env_vars`. The hidden values, and those that Ray would change, are encoded in one."""
-    plain = {name: value for name, value in variables.items() if "$" not in value}
-    encoded = {name: value for name, value in variables.items() if name not in plain} | hidden
-    return plain | {ENCODED_VARIABLES: base64.b64encode(json.dumps(encoded).encode()).decode()}
+def seal_variables(variables: dict[str, str], folder: Path) -> str:
+    """Writes the variables into the job's folder, and returns their key."""
+    key = new_key()
+    (folder / SEALED_FILE).write_bytes(sealed(json.dumps(variables).encode(), key))
+    return key
 
 
 def main() -> None:
-    """Decodes the variables, and replaces this process with `tune-run`."""
-    os.environ.update(json.loads(base64.b64decode(os.environ.pop(ENCODED_VARIABLES))))
+    """Sets the variables, and replaces this process with `tune-run`."""
+    key = os.environ.pop(KEY_VARIABLE)
+    os.environ.update(json.loads(sealed(Path(SEALED_FILE).read_bytes(), key)))
     os.execv(sys.executable, [sys.executable, "-m", "tuner.cli.run", *sys.argv[1:]])
 
 

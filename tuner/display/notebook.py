@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 
-from tuner.record.uris import text_without_secrets
+from tuner.secrets.redaction import redact
 
 
 def is_in_notebook() -> bool:
@@ -22,4 +22,4 @@ class NotebookBoard:
 
     def show(self, lines: list[str]) -> None:
         """Replaces what the output shows."""
-        self._handle.update({"text/plain": text_without_secrets("\n".join(lines))}, raw=True)
+        self._handle.update({"text/plain": redact("\n".join(lines))}, raw=True)

@@ -7,14 +7,14 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from tuner.record.uris import text_without_secrets
 from tuner.record.wording import printable
+from tuner.secrets.redaction import redact
 
 
 def write(text: str, stream: TextIO) -> None:
     """Prints the text without secrets, control characters, or characters that the stream cannot encode."""
     encoding = stream.encoding or "utf-8"
-    text = printable(text_without_secrets(text))
+    text = printable(redact(text))
     print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
 

@@ -24,21 +24,24 @@ from tuner.engine.provenance import (
     pickled_task,
     snapshot_of,
     source_digest,
+    with_overrides_of_job,
 )
 from tuner.engine.steering import Steering
 from tuner.errors import InputError, Interrupted, SearchFailed, StorageError
 from tuner.record.code_archive import store_snapshot
 from tuner.record.events import Event, SearchEnded
 from tuner.record.recorder import Recorder
+from tuner.record.redacted_events import old_secrets_of
 from tuner.record.run import Run, is_run
 from tuner.record.snapshot import Snapshot
 from tuner.record.storage import is_disk_full, open_store
 from tuner.runners.code import code_of_run
 from tuner.runners.command.frozen_folder import freeze, new_scratch
-from tuner.runners.in_memory import PICKLE
+from tuner.runners.in_memory import PICKLE, store_pickled
 from tuner.search.header import changes_the_record, check_comparable, driver_event
 from tuner.search.planner import Planner
 from tuner.search.recovery import forget_missing_files, reopen_after_a_fix, reopen_failed
+from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.tracking.following import following
@@ -96,7 +99,7 @@ class Driver:
     _steering: Steering
 
     def __init__(self, spec: SearchFile, backend: Backend, display: Display, *, retry_failed: bool = False) -> None:
-        self._spec = spec
+        self._spec = with_overrides_of_job(spec)
         self._backend = backend
         self._display = display
         self._retry_failed = retry_failed
@@ -148,6 +151,7 @@ class Driver:
     def _open(self, stack: ExitStack) -> Planner:
         self.recorder = Recorder(self._store, self._spec.name, self._display.say)
         stack.callback(self.recorder.close)
+        self._store.restrict_to(self._spec.files)
         state = self.recorder.state
         logger.debug("Opened %s, which has %d trials", self._store, len(state.trials))
         for damage in self.recorder.run.damage:
@@ -180,6 +184,8 @@ class Driver:
             code_changed=earlier is not None and has_code_changed(self._spec, self._snapshot, earlier),
             packages=package_versions(),
         )
+        self._store.restrict_to(self._snapshot.files.values())
+        self._gather_secrets()
         if isinstance(self._spec.task, Command):
             scratch = self._cleanup.enter_context(new_scratch())
             event = replace(event, arguments=self._spec.task.passing.as_json(), scratch=scratch)
@@ -190,6 +196,14 @@ class Driver:
             )
         if warning := self._snapshot.size_warning():
             self._display.warn(warning)
+
+    def _gather_secrets(self) -> None:
+        """Gives this process all that its workers will need. The search file's values win over an old ledger's."""
+        secrets = self._spec.secrets
+        found = [old_secrets_of(str(self._store)).values, job_secrets(), self._snapshot.secrets.values, secrets.values]
+        secrets.values = {name: value for values in found for name, value in values.items()}
+        secrets.key_files = self._snapshot.secrets.key_files
+        activate(secrets, str(self._store))
 
     def _warn_of_unused_edits(self) -> None:
         with suppress(InputError, OSError):  # code that cannot be copied does not keep a result from being shown
@@ -216,7 +230,7 @@ class Driver:
             planner = planner or self._open(stack)  # a new run's folder is made only now that nothing is wrong
             self._begin()
             if task:
-                self._store.write(PICKLE, task)
+                store_pickled(self._store, task)
                 stack.callback(self._store.delete, PICKLE)
             self.recorder.delete_orphans()
             self.recorder.flush(now=True)

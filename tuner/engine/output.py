@@ -1,4 +1,4 @@
-"""Sends all that a trial prints, from Python or from C, to that trial's log."""
+"""Sends all that a trial prints, from Python or from C, to that trial's log, without its secrets."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tuner.errors import StorageError
 from tuner.record.storage import LocalStore, Store
 from tuner.record.wording import printable
 from tuner.search.attempts import Attempt
+from tuner.secrets.relay import Relay
 
 UPLOAD_SECONDS = 30
 MAX_UPLOAD_BYTES = 1 << 25
@@ -119,6 +120,7 @@ class TrialOutput:
         self._tail: BinaryIO | None = None
         self._uploader: _LogUploader | None = None
         self._prefix = ""
+        self._relay = Relay()
 
     @contextmanager
     def capture(self, attempt: Attempt) -> Iterator[BinaryIO]:
@@ -126,7 +128,12 @@ class TrialOutput:
         file = self._prepare_log(attempt)
         for stream in self._streams:
             stream.repair()  # before the log is opened, which would otherwise get the number of a closed descriptor
-        with file.open("ab", buffering=0) as log, file.open("rb") as tail:
+        if not self._relay.is_alive:
+            self._relay.close()
+            self._relay = Relay()
+        file.touch()
+        self._relay.send_to(file.absolute())
+        with open(os.dup(self._relay.descriptor), "wb", buffering=0) as log, file.open("rb") as tail:
             tail.seek(0, os.SEEK_END)
             self._tail = tail
             for stream in self._streams:
@@ -136,6 +143,7 @@ class TrialOutput:
             finally:
                 for stream in self._streams:
                     stream.restore()
+                self._relay.send_to(None)
                 self.forward(is_last=True)
                 if self._uploader:
                     file.unlink()

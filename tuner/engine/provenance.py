@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from tuner.record.values import decode
 from tuner.runners import in_memory
 from tuner.runners.code import check_task
 from tuner.runners.import_check import MARK
+from tuner.secrets.placeholders import job_secrets
+from tuner.secrets.redaction import redact
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.spec.task_source import name_of
@@ -49,6 +52,13 @@ def origin_of(spec: SearchFile) -> dict[str, Any]:
         "root_from_folder": os.path.relpath(spec.task.root, spec.folder),
         "git": git_state(spec.task.root),
     }
+
+
+def with_overrides_of_job(spec: SearchFile) -> SearchFile:
+    """Returns the search with the overrides that it was submitted with, which a job's own file has merged in."""
+    if JOB_ORIGIN in os.environ:
+        return replace(spec, overrides=origin_of(spec)["overrides"])
+    return spec
 
 
 def snapshot_of(spec: SearchFile) -> Snapshot:
@@ -119,6 +129,13 @@ def declared_variables(spec: SearchFile) -> dict[str, str]:
     return values
 
 
+def check_pip_has_no_secret(spec: SearchFile) -> None:
+    """Raises InputError for credentials in `environment.pip`, which Ray would show to all users of a cluster."""
+    if any(redact(requirement) != requirement for requirement in spec.settings.environment.pip):
+        problem = "this holds credentials, and Ray shows a job's requirements to all users of the cluster."
+        raise spec.error(f"{problem} Put them in each node's .netrc or pip.conf.", "environment", "pip")
+
+
 def _import_command(spec: SearchFile) -> list[str]:
     """Returns the command that imports the task, and fails if that does."""
     folder = spec.folder
@@ -141,7 +158,9 @@ def import_checked(spec: SearchFile, *, has_other_nodes: bool = False) -> Iterat
         has_other_nodes: Whether trials may run on other machines than this one.
     """
     environment = os.environ | declared_variables(spec)
-    if spec.settings.environment.pip or spec.task_object is not None or isinstance(spec.task, Command):
+    has_placeholders_in_files = any(":" in name for name in job_secrets())  # only a worker's copy has their values
+    is_importable_here = not spec.settings.environment.pip and not has_placeholders_in_files
+    if not is_importable_here or spec.task_object is not None or isinstance(spec.task, Command):
         yield
         return
     logger.debug("Checking that %s imports", spec.task)
@@ -156,7 +175,7 @@ def import_checked(spec: SearchFile, *, has_other_nodes: bool = False) -> Iterat
             child.kill()
     if not child.returncode:
         return
-    details = output.rpartition(MARK)[2].rstrip()[-4000:] or f"Its process ended with code {child.returncode}."
+    details = redact(output.rpartition(MARK)[2]).rstrip()[-4000:] or f"Its process ended with code {child.returncode}."
     if has_other_nodes and spec.settings.resources.gpu != 0 and _ABOUT_GPUS.search(details):
         logger.debug("The task may need a GPU to import, so that is left to the workers:\n%s", details)
         return

@@ -30,6 +30,7 @@ from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.leftovers import Leftovers
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
+from tuner.secrets.placeholders import activate
 
 HANG_GRACE_SECONDS = 3
 
@@ -102,6 +103,7 @@ class Worker:
 
     def _prepare(self, config: WorkerConfig) -> None:
         store = open_store(config.location)
+        activate(config.secrets, str(store))
         _check_storage(store, config.run_id)
         self._output = TrialOutput(store, self._rank)
         self._code = code_of_run(store, config.driver)

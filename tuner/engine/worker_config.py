@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tuner.record.events import DriverStarted
+from tuner.secrets.placeholders import Secrets
 from tuner.spec.settings import Settings
 
 HASH_SEED = "PYTHONHASHSEED"
@@ -21,6 +22,7 @@ class WorkerConfig:
     settings: Settings
     gpus: float  # for each rank
     variables: dict[str, str]  # for the worker to set in its environment
+    secrets: Secrets
 
     @property
     def startup_variables(self) -> dict[str, str]:

@@ -8,15 +8,18 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import warnings
 import zipfile
 import zlib
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.record.snapshot import Snapshot
+from tuner.record.snapshot import PROJECT, Snapshot
 from tuner.record.storage import Store
+from tuner.secrets.placeholders import active, as_name, names_in
 
 INDEX = "unchanged.json"
 
@@ -65,8 +68,8 @@ def store_snapshot(store: Store, snapshot: Snapshot, previous: str | None) -> st
     unchanged: dict[str, list[str]] = defaultdict(list)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, file in sorted(snapshot.files.items()):
-            content = file.read_bytes()
+        for name in sorted(snapshot.files):
+            content = snapshot.content(name)
             if name in stored and stored[name].content.read(name) == content:
                 unchanged[stored[name].path].append(name)
             else:
@@ -78,11 +81,33 @@ def store_snapshot(store: Store, snapshot: Snapshot, previous: str | None) -> st
     data = buffer.getvalue()
     path = f"code/{hashlib.sha256(data).hexdigest()[:16]}.zip"
     store.write(path, data)
+    store.restrict_to(snapshot.files.values(), path)
     store.make_durable(path)
     return path
 
 
-def unpack_snapshot(store: Store, path: str, folder: Path) -> None:
-    """Writes every file of the snapshot at `path` into the folder."""
+def unpack_snapshot(store: Store, path: str, folder: Path, home: Path | None = None) -> None:
+    """Writes every file of the snapshot at `path` into a private folder, with its secrets.
+
+    Args:
+        store: The run's folder.
+        path: The archive.
+        folder: Where to write.
+        home: The user's own folder, from which the secrets that this process lacks are read again.
+    """
     for name, archive in _archive_of_each_file(store, path).items():
-        archive.content.extract(name, folder)
+        file = Path(archive.content.extract(name, folder))
+        own_name = name.removeprefix(f"{PROJECT}/")
+        if f"<secret:{as_name(own_name)}:".encode() in (content := file.read_bytes()):
+            file.write_bytes(_with_secrets(content.decode(), home and home / own_name).encode())
+
+
+def _with_secrets(text: str, original: Path | None) -> str:
+    secrets = active()
+    if original:
+        with suppress(OSError):
+            secrets.find_in_file(text, original.read_bytes().decode(errors="replace"))
+    text = secrets.fill(text)
+    for name in names_in(text):  # only a warning, since nothing may ever read this file
+        warnings.warn(secrets.describe_missing(name), stacklevel=2)
+    return text

@@ -14,6 +14,7 @@ from tuner.secrets.redaction import know_environment, redact
 
 E = TypeVar("E", bound=Event)
 _FREE_TEXT = ("reason", "traceback", "error", "message", "warm_starts")
+_old_secrets: dict[str, Secrets] = {}
 
 
 def redacted(event: E) -> E:
@@ -22,15 +23,20 @@ def redacted(event: E) -> E:
     return replace(event, **texts) if texts else event
 
 
+def old_secrets_of(location: str) -> Secrets:
+    """Returns what this process has taken out of an old ledger. With that, the run loads even if its files are gone."""
+    return _old_secrets.setdefault(location, Secrets())
+
+
 class OldSecrets:
     """Takes the secrets out of events that an earlier release wrote, under the names that loading gives them today.
 
-    Attributes:
-        secrets: Their values, with which such a run still loads when its files are gone.
+    Args:
+        location: The run's.
     """
 
-    def __init__(self) -> None:
-        self.secrets = Secrets()
+    def __init__(self, location: str) -> None:
+        self.secrets = old_secrets_of(location)
 
     def take_from(self, event: Event) -> Event:
         """Returns the event as today's release would have recorded it."""

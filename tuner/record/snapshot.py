@@ -8,31 +8,26 @@ import re
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from tuner.errors import InputError
 from tuner.record.run import MARKER
-from tuner.record.secret_files import holds_secrets
+from tuner.secrets import rules as secret_rules
+from tuner.secrets.placeholders import Secrets
+from tuner.secrets.redaction import know_key_file
+from tuner.secrets.rules import Syntax
+from tuner.secrets.saved_files import MAX_TEXT_BYTES, as_text
 
 PROJECT = "project"
 PACKAGES = "packages"
 MAX_FILE_BYTES = 10_000_000
 MAX_TOTAL_BYTES = 100_000_000
 MAX_FILES = 10_000
-_NEVER = GitIgnoreSpec.from_lines(
-    [
-        ".*",  # version control, caches, and most files of secrets: .env, .netrc, .comet.config, .aws, .ssh
-        "__pycache__/",
-        "*.egg-info/",
-        "node_modules/",
-        *("*.env", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ed25519*", "id_ecdsa*", "kubeconfig"),
-        *("*credentials*", "secret.*", "secrets*", "*_secret*", "service[-_]account*.json", "token", "token.*"),
-        *("!*credentials*.py", "!*_secret*.py", "!token.py"),
-    ]
-)
+_NEVER = GitIgnoreSpec.from_lines([".*", "__pycache__/", "*.egg-info/", "node_modules/"])
 _NOT_A_PROJECT = (MARKER, "pyvenv.cfg", "conda-meta")
 _CODE_SUFFIX = re.compile(
     r"\.(pyx?|(ba|z|k)?sh|r|jl|lua|m|p[lm]|rb|php|[cm]?[jt]s|go|rs|java|kts?|scala|clj|cs|swift|hs|ml|exs?|nim|zig"
@@ -61,6 +56,13 @@ def is_config(file: Path) -> bool:
     return file.suffix in _CONFIG_SUFFIXES
 
 
+def _syntax_of(file: Path) -> Syntax:
+    if is_config(file):
+        return Syntax.CONFIG
+    is_shell = file.suffix.endswith("sh") or not file.suffix
+    return Syntax.CODE if is_code(file) and not is_shell else Syntax.TEXT
+
+
 def _shapes_a_command(path: Path, file: Path, words: Sequence[str]) -> bool:
     """Returns whether an edit of this file of the project changes what a command does, unlike a log or a result."""
     if is_code(file):
@@ -74,10 +76,34 @@ def _shapes_a_command(path: Path, file: Path, words: Sequence[str]) -> bool:
 
 @dataclass
 class Snapshot:
-    """The files to copy into a run by their names there, and those that were too large."""
+    """What to copy into a run.
+
+    Attributes:
+        files: The files, by their names there.
+        left_out: Those that were too large.
+        secrets: The key files that were left out, and what `content` has taken out of the others.
+    """
 
     files: dict[str, Path]
     left_out: list[str] = field(default_factory=list)
+    secrets: Secrets = field(default_factory=Secrets)
+
+    def content(self, name: str) -> bytes:
+        """Returns what the copy holds of a file: its bytes, with a placeholder for each secret."""
+        return self._redacted.get(name) or self.files[name].read_bytes()
+
+    @cached_property
+    def _redacted(self) -> dict[str, bytes]:
+        for file in self.secrets.key_files:
+            know_key_file(file)
+        redacted = {}
+        # Code and configs come first, since they show what is secret in a log or a note beside them.
+        for name, file in sorted(self.files.items(), key=lambda item: not (is_code(item[1]) or is_config(item[1]))):
+            if text := as_text(file.read_bytes()):
+                syntax = _syntax_of(file) if len(text) <= MAX_TEXT_BYTES or file.suffix == ".ipynb" else None
+                if (taken := self.secrets.take_from_file(text, name.removeprefix(f"{PROJECT}/"), syntax)) != text:
+                    redacted[name] = taken.encode()
+        return redacted
 
     def size_warning(self) -> str | None:
         """Names the files that were left out for their size, if there are any."""
@@ -99,7 +125,7 @@ class Snapshot:
             if command and not is_source:
                 is_source = file == script or _shapes_a_command(Path(name.partition("/")[2]), file, command)
             if is_source:
-                digest.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
+                digest.update(os.fsencode(name) + hashlib.sha256(self.content(name)).digest())
         if script and script not in self.files.values():  # it lies outside the project, or is a large program
             digest.update(hashlib.sha256(script.read_bytes()).digest())
         return digest.hexdigest()[:16]
@@ -137,24 +163,28 @@ def _inherited_rules(root: Path) -> Rules:
     return rules
 
 
-def _files_under(folder: Path, rules: Rules, visited: set[Path]) -> Iterator[Path]:
+def _files_under(folder: Path, rules: Rules, visited: set[Path], key_files: list[Path]) -> Iterator[Path]:
+    """Yields the files that may be copied, and adds the key files that it passes over to a list."""
     if folder.resolve() in visited or not os.access(folder, os.R_OK | os.X_OK):
         return
     visited = visited | {folder.resolve()}
     rules = rules + _rules_in(folder)
     for path in sorted(folder.iterdir()):
+        if secret_rules.is_key_file(path):
+            key_files += filter(Path.is_file, [path, *path.glob("*")])
+            continue
         if _NEVER.match_file(_for_matching(path.name, path)) or _is_ignored(path, rules):
             continue
         if path.is_file() and os.access(path, os.R_OK):
             yield path
         elif path.is_dir() and not any((path / sign).exists() for sign in _NOT_A_PROJECT):
-            yield from _files_under(path, rules, visited)
+            yield from _files_under(path, rules, visited, key_files)
 
 
-def _is_secret(file: Path) -> bool:
+def _gives_values_to_variables(file: Path) -> bool:
     if file.suffix == ".py" or file.stat().st_size > MAX_FILE_BYTES:
         return False
-    return holds_secrets(file.read_bytes())
+    return secret_rules.gives_values_to_variables(file.read_bytes())
 
 
 def take_snapshot(
@@ -165,7 +195,7 @@ def take_snapshot(
     never: Sequence[Path] = (),
     copies_root: bool = True,
 ) -> Snapshot:
-    """Chooses the files of a run's copy of the code, leaving out secrets and whatever git ignores.
+    """Chooses the files of a run's copy of the code, leaving out key files and whatever git ignores.
 
     Args:
         root: The task's folder.
@@ -174,18 +204,19 @@ def take_snapshot(
         never: Files that are left out.
     """
     files = {}
+    key_files: list[Path] = []
     for prefix, folder in [(PROJECT, root), *((f"{PACKAGES}/{package.name}", package) for package in packages)]:
         if prefix == PROJECT and not copies_root:
             continue
         if folder.is_file():
             files[prefix] = folder
             continue
-        for file in _files_under(folder, _inherited_rules(folder), set()):
+        for file in _files_under(folder, _inherited_rules(folder), set(), key_files):
             if file not in never:
                 files[f"{prefix}/{file.relative_to(folder).as_posix()}"] = file
-    files = {name: file for name, file in files.items() if not _is_secret(file)}
+    files = {name: file for name, file in files.items() if not _gives_values_to_variables(file)}
     files |= {f"{PROJECT}/{file.relative_to(root).as_posix()}": file for file in always}
-    return _within_limits(root, files)
+    return replace(_within_limits(root, files), secrets=Secrets(key_files=key_files))
 
 
 def _in_data_folders(files: dict[str, Path], sizes: dict[str, int]) -> set[str]:

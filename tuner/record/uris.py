@@ -1,8 +1,4 @@
-"""Storage URIs, and the credentials that they may hold.
-
-People paste secrets into URIs without encoding them, so a secret may hold `/`, `@`, `?` or anything else. Whatever
-lies between `KEY:` and the last `@` therefore counts as secret.
-"""
+"""Storage URIs, and the credentials that they may hold."""
 
 from __future__ import annotations
 
@@ -10,16 +6,10 @@ import os
 import re
 from urllib.parse import quote, unquote
 
+from tuner.secrets.rules import ENDPOINT_CREDENTIALS, URI_CREDENTIALS, URI_OPTION
+
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+://"
-_CREDENTIALS = re.compile(
-    r"""(?<=://)
-        (?! (?: (?<=hdfs://) | (?<=http://) | (?<=https://) ) [^/@:\s]*:\d+ (?:[/?\s'"]|$) )  # not HOST:PORT
-        (?: [^/@:?\s]*:.* | [^/?\s]* ) @""",
-    re.VERBOSE | re.DOTALL,
-)
 _WELL_FORMED = re.compile(r"(?:[\w.~!$&'()*+,;=:-]|%[0-9A-Fa-f]{2})*@[\w.:-]*(?:[/?]|$)", re.ASCII)
-_SECRET_OPTION = re.compile(r"(?i)(?<=[?&])([\w-]*(?:secret|password|token|key|sig)[\w-]*=)[^&]+")
-_ENDPOINT_CREDENTIALS = re.compile(r"(?<=endpoint_override=)[^&/]*@")
 
 
 def is_uri(location: str) -> bool:
@@ -31,16 +21,9 @@ def without_secrets(location: str) -> str:
     """Returns the URI as it may be shown or stored. Any other location comes back as it is."""
     if "://" not in location:
         return location
-    location = _CREDENTIALS.sub("", location)
-    location = _ENDPOINT_CREDENTIALS.sub("", location)
-    return _SECRET_OPTION.sub(r"\1...", location)
-
-
-def text_without_secrets(text: str) -> str:
-    """Returns the text with the secrets taken out of each URI in it."""
-    if "://" not in text:
-        return text
-    return re.sub(r"\S+", lambda word: without_secrets(word[0]), text)
+    location = URI_CREDENTIALS.sub("", location)
+    location = ENDPOINT_CREDENTIALS.sub("", location)
+    return URI_OPTION.sub(r"\1...", location)
 
 
 def reason_without_secrets(error: BaseException, location: str) -> str:
@@ -48,7 +31,7 @@ def reason_without_secrets(error: BaseException, location: str) -> str:
     reason = str(error)
     for spelling in (location, with_encoded_credentials(location)):
         reason = reason.replace(spelling, without_secrets(location))
-    if credentials := _CREDENTIALS.search(location):
+    if credentials := URI_CREDENTIALS.search(location):
         pieces = {*re.split(r"[:/@?#]", credentials[0]), *re.split(r"[:/@?#]", unquote(credentials[0]))}
         for piece in sorted(filter(None, pieces), key=len, reverse=True):
             reason = re.sub(rf"(?<![A-Za-z0-9]){re.escape(piece)}(?![A-Za-z0-9])", "...", reason)
@@ -57,7 +40,7 @@ def reason_without_secrets(error: BaseException, location: str) -> str:
 
 def with_encoded_credentials(location: str) -> str:
     """Returns the URI in a form that a parser accepts. One that was well formed already keeps its meaning."""
-    credentials = _CREDENTIALS.search(location)
+    credentials = URI_CREDENTIALS.search(location)
     if not credentials or _WELL_FORMED.match(location, credentials.start()):
         return location
     encoded = quote(unquote(credentials[0].removesuffix("@")), safe=":")
@@ -68,7 +51,7 @@ def joined(location: str, name: str) -> str:
     """Returns the location of a name inside a folder or a URI."""
     if not is_uri(location):
         return os.path.join(location, name)
-    if _CREDENTIALS.search(location):
+    if URI_CREDENTIALS.search(location):
         location = with_encoded_credentials(location)
         name = name.replace("@", "%40")  # or it would be taken for the end of the secret
     path, mark, query = location.partition("?")

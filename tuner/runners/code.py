@@ -25,6 +25,7 @@ from tuner.record.origin import search_folder
 from tuner.record.snapshot import PACKAGES, PROJECT
 from tuner.record.storage import Store
 from tuner.runners.in_memory import provided_task, unpickled
+from tuner.spec.secret_values import restore_secrets
 
 _extracted: dict[str, Path] = {}
 
@@ -220,24 +221,25 @@ def _remove_copy(folder: Path, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _extract(store: Store, archive: str) -> Path:
+def _extract(store: Store, archive: str, home: Path | None) -> Path:
     key = store.address(archive)
     if key not in _extracted:
         folder = Path(tempfile.mkdtemp(prefix="tuner-code-", dir=os.environ.get("TUNER_SCRATCH"))).resolve()
         atexit.register(_remove_copy, folder, os.getpid())
-        unpack_snapshot(store, archive, folder)
+        unpack_snapshot(store, archive, folder, home)
         (folder / PROJECT).mkdir(exist_ok=True)
         _extracted[key] = folder
     return _extracted[key]
 
 
 def code_of_run(store: Store, driver: DriverStarted) -> TaskCode:
-    """Returns the code as it was when that driver started."""
-    copy = _extract(store, driver.code)
+    """Returns the code as it was when that driver started, and gives this process the run's secrets."""
+    restore_secrets(store, driver)
     folder = search_folder(store, driver)
     home = None
     if folder:
         home = Path(os.path.normpath(folder / driver.root_from_folder))
+    copy = _extract(store, driver.code, home)
     return TaskCode(
         task=driver.task,
         root=copy / PROJECT,

@@ -12,6 +12,7 @@ from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
 from tuner.errors import DamagedFile, ReportError, StorageError, TaskError
 from tuner.record.storage import is_disk_full
+from tuner.secrets.redaction import redact
 
 MAX_TRACEBACK_LENGTH = 8000
 MAX_MESSAGE_LENGTH = 1000
@@ -46,7 +47,7 @@ def users_traceback(error: BaseException) -> str:
     while frames and frames.tb_frame.f_code.co_filename.startswith((_OWN_CODE, "<frozen")):
         frames = frames.tb_next
     frames = frames or (None if isinstance(error, TaskError) else error.__traceback__)
-    return "".join(traceback.format_exception(type(error), error, frames))[-MAX_TRACEBACK_LENGTH:]
+    return redact("".join(traceback.format_exception(type(error), error, frames)))[-MAX_TRACEBACK_LENGTH:]
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -86,7 +87,7 @@ def outcome_of(error: BaseException) -> Outcome:
         return Outcome(TrialState.PAUSED, str(error), Cause.STORAGE)
     if is_disk_full(error):
         return Outcome(TrialState.PAUSED, "the disk is full (no space left on the device)", Cause.STORAGE)
-    reason = str(error)[:MAX_MESSAGE_LENGTH]
+    reason = redact(str(error))[:MAX_MESSAGE_LENGTH]
     if not isinstance(error, TaskError):
         reason = f"{type(error).__name__}: {reason}"
     cause = Cause.EXCEPTION

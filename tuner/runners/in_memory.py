@@ -1,7 +1,7 @@
 """A task that is given as a class or a function, such as one from a notebook cell, and not by the name of a file.
 
 It reaches the workers as a pickle in the run's folder. That holds every global that the task uses, secrets included,
-and loads only beside the same libraries, so it is deleted when the search stops.
+so it is sealed with a key that only the search's processes have, and deleted when the search stops.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.record.storage import Store
+from tuner.secrets.placeholders import active
+from tuner.secrets.sealing import new_key, sealed
 
 PICKLE = "code/task.pickle"
 
@@ -48,11 +50,18 @@ def pickled(task: Any) -> bytes:
     return pickle.dumps((folders, cloudpickle.dumps(task)))
 
 
+def store_pickled(store: Store, task: bytes) -> None:
+    """Writes what `pickled` gave into the run, and adds its key to the secrets that workers are given."""
+    key = active().values[PICKLE] = new_key()
+    store.write(PICKLE, sealed(task, key))
+
+
 def unpickled(store: Store, name: str) -> Any:
     """Returns the task of a search that is running."""
     try:
-        folders, task = pickle.loads(store.read(PICKLE))
-    except FileNotFoundError:
+        key = str(active().values[PICKLE])
+        folders, task = pickle.loads(sealed(store.read(PICKLE), key))
+    except (KeyError, FileNotFoundError):
         raise InputError(
             f"{store}: this run was given {name} as an object, so it has no copy of that code. "
             f"Define it again, and pass it: tuner.load_best(run, task={name})."

@@ -13,9 +13,12 @@ from tuner.errors import Fault, InputError
 from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
 from tuner.record.values import KeyPath, copied, dotted, fingerprint
+from tuner.secrets.placeholders import PLACEHOLDER, map_texts, names_in
+from tuner.secrets.redaction import redact
 from tuner.spec.command import Command
 from tuner.spec.distributions import Choice
 from tuner.spec.injection import BASE
+from tuner.spec.overrides import COMMAND_LINE
 from tuner.spec.references import MISSING
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings import SCORING_KEYS, Loop, validated
@@ -71,7 +74,7 @@ def driver_event(spec: SearchFile) -> DriverStarted:
         written_space=copied(spec.document.data.get("space") or {}),
         loop=_scoring_settings(spec),
         objective=spec.settings.objective.primary,
-        settings=settings,
+        settings=map_texts(settings, redact),
         overrides=spec.overrides,
     )
 
@@ -92,10 +95,10 @@ def _what_scores_depend_on(driver: DriverStarted) -> dict[str, Any]:
     for selector in ("series", "pattern", "step"):
         objective[selector] = driver.settings.get("objective", {}).get(selector)
     return {
-        key: driver.task,
+        key: PLACEHOLDER.sub("<secret>", driver.task),
         "objective": objective,
         "loop": driver.loop,
-        "base": driver.written_base,
+        "base": map_texts(driver.written_base, lambda text: PLACEHOLDER.sub("<secret>", text)),
         "repeats": driver.settings["repeats"],
     }
 
@@ -120,6 +123,14 @@ def _correctable_keys(state: RunState) -> tuple[str, ...]:
     return ()
 
 
+def _check_secrets_are_given_again(spec: SearchFile, earlier: DriverStarted) -> None:
+    """Raises InputError for a secret that came from the command line. The file may hold only a stand-in for it."""
+    problem = "this secret was given on the command line, and a run stores no secrets."
+    missing = [key for key, value in earlier.overrides.items() if names_in(value) and key not in spec.overrides]
+    if missing:
+        raise InputError(*(Fault(COMMAND_LINE, key, f"{problem} Give it again: {key}=...") for key in missing))
+
+
 def check_comparable(spec: SearchFile, state: RunState, location: str) -> bool:
     """Returns whether the file corrects the task or the objective of a run that had to stop for that.
 
@@ -127,6 +138,7 @@ def check_comparable(spec: SearchFile, state: RunState, location: str) -> bool:
         InputError: If the file has changed so that new scores could not be compared with the run's.
     """
     earlier = state.drivers[-1]
+    _check_secrets_are_given_again(spec, earlier)
     now = driver_event(spec)
     differences = [
         (path, old, new)

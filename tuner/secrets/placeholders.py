@@ -10,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, count
 from pathlib import Path
@@ -171,6 +172,20 @@ class Secrets:
             named.append(span._replace(key=self._add_new(name, text[span.start : span.end])))
         return replace_spans(text, named)
 
+    def find_in_file(self, redacted: str, original: str) -> None:
+        """Notes the missing secrets of a redacted file, from between the same surroundings in the user's own."""
+        pieces = PLACEHOLDER.split(redacted)
+        position = 0
+        for before, name, after in zip(pieces[::2], pieces[1::2], pieces[2::2], strict=False):
+            line_start = before.rpartition("\n")[2]
+            lead = re.escape(line_start if line_start.strip() else before[-80:]) or "^"
+            tail = re.escape("".join(after.partition("\n")[:2])[:20]) or r"\Z"
+            secret = r"-----BEGIN(?s:.*?)END [A-Z ]*-----|.+?"
+            if found := re.compile(f"{lead}({secret})(?={tail})").search(original, position):
+                position = found.end()
+                if self.value_of(name) is None and found[1] != f"<secret:{name}>":
+                    self._add_new(name, found[1])
+
     def _take_leaf(self, value: Any, place: str, key: str) -> Any:
         is_number = type(value) is int and "pass" in key.lower()
         if (isinstance(value, str) or is_number) and rules.is_secret(key, str(value)):
@@ -236,10 +251,17 @@ _active = Secrets()
 _by_run: dict[str, Secrets] = {}
 
 
-def activate(secrets: Secrets, location: str) -> None:
-    """Makes these the secrets that this process gives to the user's code, and has it redact them."""
+def activate(secrets: Secrets, location: str | None = None) -> None:
+    """Makes these the secrets that this process gives to the user's code, and has it redact them.
+
+    Args:
+        secrets: The secrets.
+        location: The run that they were given for, for which they then need not be read again.
+    """
     global _active
-    _active = _by_run[location] = secrets
+    _active = secrets
+    if location:
+        _by_run[location] = secrets
     know_environment()
     for file in secrets.key_files:
         know_key_file(file)
@@ -252,6 +274,16 @@ def activate(secrets: Secrets, location: str) -> None:
 def active() -> Secrets:
     """Returns the secrets of the search that this process works on."""
     return _active
+
+
+@contextmanager
+def active_kept() -> Iterator[None]:
+    """Undoes what the block activates. A trial may load another run's winner, and needs its own secrets afterwards."""
+    before = _active
+    try:
+        yield
+    finally:
+        activate(before)
 
 
 def given_for(location: str) -> Secrets | None:

@@ -45,6 +45,11 @@ class Relay:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    def close(self) -> None:
+        """Ends the process."""
+        os.close(self.descriptor)
+        self._process.communicate()
+
     def send_to(self, log: Path | None) -> None:
         """Waits until all that was written is in the present log, and sends what follows to another, or nowhere."""
         assert self._process.stdin and self._process.stdout

@@ -64,7 +64,9 @@ ENDPOINT_CREDENTIALS = re.compile(r"(?<=endpoint_override=)[^&/]*@")
 _URI_IN_TEXT = re.compile(r"""://[^\s"'`]+""")
 
 # Variables that tune a library or name a project.
-_SETTING = re.compile(r"(OMP|MKL|NCCL|GLOO|CUDA|PYTHON|PYTORCH|TORCH|TUNER|LD|LC)\w*|WANDB_(PROJECT|ENTITY|MODE)|PATH")
+_SETTING = re.compile(
+    r"(OMP_|MKL_|NCCL_|GLOO_|CUDA_|PYTHON|PYTORCH_|TORCH|PIP_|LD_|LC_)\w*|WANDB_(PROJECT|ENTITY|MODE)|TUNER_DEVICE|PATH"
+)
 _KEY_FILE = re.compile(
     r"\.env(\..+)?|.+\.(env|pem|key|p12|pfx)|[._]netrc|\.comet\.config|\.pypirc|\.git-credentials|\.pgpass"
     r"|id_(rsa|ed25519|ecdsa).*|kubeconfig|kaggle\.json|service[-_]account.*\.json"

@@ -51,7 +51,9 @@ class _PartReader:
 
         try:
             run = Run(location)
-            return run.state.config(run.winner())
+            config = run.state.config(run.winner())
+            self._document.base_runs.append(run)
+            return config
         except OSError as error:
             self._document.fault(path, f"cannot read this run: {error.strerror}. Check the path.")
         except TunerError as error:

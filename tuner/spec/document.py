@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.errors import Fault, Place
 from tuner.record.values import KeyPath, dotted
+
+if TYPE_CHECKING:
+    from tuner.record.run import Run
 
 MAX_DEPTH = 100
 MAX_VALUES = 500_000
@@ -22,6 +25,7 @@ class Document:
         faults: Errors, any of which stops the search from starting.
         warnings: Things that are accepted, but may not mean what the user intended.
         unquoted: The text that YAML read without quotes, which the user may not have meant as text.
+        base_runs: The earlier runs whose winners are part of its base.
     """
 
     data: Any
@@ -29,6 +33,7 @@ class Document:
     faults: list[Fault] = field(default_factory=list)
     warnings: list[Fault] = field(default_factory=list)
     unquoted: set[str] = field(default_factory=set)
+    base_runs: list[Run] = field(default_factory=list)
 
     def place(self, path: KeyPath) -> Place:
         """Returns where a key was written, or else where its nearest known parent was."""

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuner.errors import Fault, InputError, Place, suggest
-from tuner.record.uris import is_uri, text_without_secrets, without_secrets
+from tuner.record.uris import is_uri, without_secrets
 from tuner.record.values import KeyPath, children, copied, replaced
+from tuner.secrets.placeholders import Secrets
 from tuner.spec.document import Document
 from tuner.spec.formats.yaml_format import read_yaml
 from tuner.spec.references import MISSING, step_into
@@ -104,14 +105,15 @@ def apply_override(document: Document, key: str, value: Any) -> None:
     document.places[path] = COMMAND_LINE
 
 
-def recordable(overrides: Iterable[Override]) -> dict[str, Any]:
-    """Returns the overrides as a run records them: with absolute paths, and without any that may hold a secret."""
+def recordable(overrides: Iterable[Override], secrets: Secrets) -> dict[str, Any]:
+    """Returns the overrides as a run records them: with absolute paths, placeholders, and no variables."""
     recorded = {}
     for key, value in overrides:
         if isinstance(value, Document):
             value = value.data
         if key == "storage":
             value = without_secrets(value)
-        if not key.startswith(("environment", "x-")) and text_without_secrets(repr(value)) == repr(value):
-            recorded[key] = copied(_with_absolute_paths(key, value))
+        if not key.startswith(("environment", "x-")):
+            value = secrets.take(copied(_with_absolute_paths(key, value)), key)
+            recorded[key] = secrets.take_copies(value, key) if key not in _TEXT_KEYS else value
     return recorded

@@ -15,8 +15,10 @@ from typing import Any
 from tuner.core.capabilities import BUILT_IN_LOOP, OWN_LOOP, Capabilities
 from tuner.core.sources import DICT
 from tuner.errors import Fault, InputError, suggest
-from tuner.record.uris import is_uri, joined, text_without_secrets, without_secrets
+from tuner.record.uris import is_uri, joined, without_secrets
 from tuner.record.wording import printable
+from tuner.secrets.placeholders import Secrets, activate
+from tuner.secrets.redaction import redact
 from tuner.spec.command import Command, check_macros, parse_command
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.constraints import Constraint
@@ -31,6 +33,7 @@ from tuner.spec.own_loop import check_own_loop, complete_loop
 from tuner.spec.reader import resolve_path
 from tuner.spec.resources import check_gpus_of_task
 from tuner.spec.runs import RunEntry, parse_runs
+from tuner.spec.secret_values import take_secrets
 from tuner.spec.settings import LIMITS, Settings, validated
 from tuner.spec.space import Space, parse_space
 from tuner.spec.task_source import TaskSource, parse_task
@@ -41,7 +44,6 @@ logger = logging.getLogger(__name__)
 # The other keys are in Settings.
 OWN_KEYS = ("name", "task", "command", "base", "space", "constraints", "runs", "loop", "storage")
 EXHAUSTIVE = ("grid", "queue")
-JOB_STORAGE = "TUNER_JOB_STORAGE"  # in a submitted job, the storage with the credentials that its file leaves out
 MAX_NAME_BYTES = 200
 MAX_WARNINGS = 20
 
@@ -62,6 +64,7 @@ class SearchFile:
         targets: The injection targets of the keys in `space` and in `runs`.
         earlier: The results that `search.learn_from` names.
         overrides: What the command line changed, so that a command that resumes the run can repeat it.
+        secrets: The values of the placeholders in its configs and its command.
     """
 
     file: Path
@@ -75,11 +78,17 @@ class SearchFile:
     targets: list[InjectionTarget]
     earlier: list[EarlierSearch]
     overrides: dict[str, Any] = field(default_factory=dict)
+    secrets: Secrets = field(default_factory=Secrets)
 
     @property
     def folder(self) -> Path:
         """The absolute folder that the file's paths are relative to."""
         return Path(os.path.abspath(self.file.parent))
+
+    @property
+    def files(self) -> set[Path]:
+        """The files that it was read from: itself and its bases."""
+        return {Path(place.file) for place in set(self.document.places.values()) if os.path.isfile(place.file)}
 
     @property
     def location(self) -> str:
@@ -154,8 +163,6 @@ def _parse_storage(document: Document, folder: Path, name: str) -> str:
     if not isinstance(written, str) or "\0" in written:
         document.fault(("storage",), f"expected a folder or a URI, got {without_secrets(repr(written))}.")
         return ""
-    if written == without_secrets(os.environ.get(JOB_STORAGE, "")):
-        written = os.environ[JOB_STORAGE]
     if not is_uri(written):
         return os.path.abspath(resolve_path(folder, written))
     if re.search(r"[?#%]", name):
@@ -308,7 +315,7 @@ def _in_file_order(faults: list[Fault]) -> list[Fault]:
 
 
 def _log_warning(text: str) -> None:
-    logger.warning(printable(text_without_secrets(text)))
+    logger.warning(printable(redact(text)))
 
 
 def load_search(
@@ -338,6 +345,7 @@ def load_search(
     overrides = list(overrides)
     document = merged_document(file if isinstance(file, Mapping) else Path(file), overrides)
     file = Path(DICT if isinstance(file, Mapping) else file)
+    secrets = take_secrets(document)
     spec = _parse(document, file, open_task=open_task)
 
     warnings = _in_file_order(document.warnings)
@@ -347,4 +355,5 @@ def load_search(
         warn(f"{len(warnings) - MAX_WARNINGS:,} more warnings are not shown.")
     if spec is None:
         raise InputError(*_in_file_order(document.faults))
-    return replace(spec, overrides=recordable(overrides))
+    activate(secrets, without_secrets(spec.location))
+    return replace(spec, overrides=recordable(overrides, secrets), secrets=secrets)

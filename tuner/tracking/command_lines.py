@@ -22,6 +22,7 @@ from tuner.record.origin import search_folder
 from tuner.record.storage import LocalStore
 from tuner.record.uris import joined, without_secrets
 from tuner.record.wording import one_line, printable
+from tuner.secrets.placeholders import names_in
 from tuner.spec.command import Command
 from tuner.spec.macros import ENVVAR, INPUTS_FOLDER, SPELLING_FILE, WANDB_FILE, Macros, macros_in, trial_variables
 from tuner.spec.passing import Passing, passed_params
@@ -109,6 +110,8 @@ def repeat_command(run: Run, trial: TrialRecord) -> list[str] | None:
     folder = _local_folder(run, trial)
     repeat = run.state.best_repeat(trial)
     config = run.state.config(trial, driver)
+    if names_in([config, driver.command]):  # no line can hold its secrets, and this reads them from where they came
+        return ["tuner", "train", str(run.store), "--trial", str(trial.number), "--repeat", str(repeat)]
     variables = trial_variables(trial.repeats[repeat].seed, repeat)
     macros = Macros(
         passed_params(driver, trial.params, config),
@@ -141,6 +144,8 @@ def repeat_lines(run: Run, trial: TrialRecord) -> list[str]:
     if command is None:
         return []
     heading = "Repeat it with your files as they are now"
+    if command[0] == "tuner":
+        heading = "Repeat it with the run's copy of the code"
     if names := run.state.last_trainer(trial).settings["environment"]["variables"]:
         heading += f", and with {one_line(', '.join(names))} set"
     return [f"{heading}:", f"  {shell_line(command)}"]

@@ -6,6 +6,7 @@ import re
 
 from tuner.runners.command.scores.fields import metrics_in
 from tuner.runners.command.scores.terminal import plain_text
+from tuner.secrets.redaction import redact
 
 KEPT_BYTES = 1 << 16  # at each end
 MAX_SHOWN_LINE = 400
@@ -27,7 +28,7 @@ class Transcript:
     def last_lines(self, count: int) -> list[str]:
         """Returns the end of the output, as a terminal would show it."""
         lines = []
-        for line in plain_text(self._end).split("\n"):
+        for line in redact(plain_text(self._end)).split("\n"):
             drawings = [drawing for drawing in re.split(r"[\r\x08]+", line) if drawing.strip()]
             if drawings:
                 lines.append(drawings[-1].rstrip()[:MAX_SHOWN_LINE])
@@ -35,5 +36,5 @@ class Transcript:
 
     def names(self) -> list[str]:
         """Returns the names of the numbers near the output's end and start, the latest first."""
-        lines = plain_text(self._start + b"\n" + self._end).splitlines()
+        lines = redact(plain_text(self._start + b"\n" + self._end)).splitlines()
         return list(dict.fromkeys(name for line in reversed(lines) for name in metrics_in(line)))

@@ -11,6 +11,7 @@ import torch
 from tuner.core.files import SharedFile
 from tuner.record.storage import Store
 from tuner.search.attempts import Attempt
+from tuner.secrets.placeholders import reveal
 from tuner.spec.settings import Settings
 from tuner.training.interfaces import TrainerCallback, TrainerConfig, TrialFiles
 from tuner.training.ranks import Ranks
@@ -37,7 +38,7 @@ class TaskContext:
         """Returns a trainer that is not set up yet. `options` are further fields of its `TrainerConfig`."""
         folds = self.settings.repeats.folds
         config = TrainerConfig(
-            config=attempt.config,
+            config=reveal(attempt.config),
             loop=attempt.loop,
             objective=self.settings.objective,
             seed=attempt.seed,

@@ -21,6 +21,7 @@ from tuner.runners.recorded import recorded_attempt
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
 from tuner.search.attempts import Attempt
+from tuner.secrets.placeholders import active_kept
 from tuner.spec.settings import Settings
 from tuner.training.devices import choose_device
 from tuner.training.randomness import seeded
@@ -37,6 +38,7 @@ def _open(location: Location) -> Run:
     return run
 
 
+@active_kept()
 def load_task(run: Run, trial: TrialRecord, repeat: int, file: KeptFile, device: Any) -> Task:
     """Returns a trial's task, set up with the run's copy of the code, with the weights in one of its files."""
     scored = trial.repeats[repeat].scored

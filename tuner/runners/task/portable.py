@@ -47,7 +47,7 @@ class PortableTask:
             sources = {name: file.read_bytes() for name, file in files.items() if file.suffix == ".py"}
         return cls(
             name=spec.name,
-            base=spec.configs.base,
+            base=spec.secrets.fill(spec.configs.base),
             loop=spec.configs.loop,
             objective=spec.settings.objective,
             plateau=spec.settings.plateau,

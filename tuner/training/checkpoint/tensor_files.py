@@ -13,6 +13,7 @@ import torch
 
 from tuner.core.files import SharedFile
 from tuner.errors import TaskError
+from tuner.secrets.placeholders import active
 from tuner.training.checkpoint.storages import digest_of, view_of
 from tuner.training.introspection.kinds import SCALAR_TYPES
 
@@ -21,12 +22,15 @@ CHECKPOINT = "state.pt"  # the file in a checkpoint's folder
 ReadStorage = Callable[[SharedFile, int], torch.Tensor]  # the bytes of a shared file, by the number of the storage
 
 _TAG = "__tuner__"
+_KEPT_AS_THEY_ARE = SCALAR_TYPES - {str}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 def _packed(value: Any, where: str) -> Any:
     """Returns the value in the types that a file may hold. `where` names it in an error."""
     kind = type(value)
+    if kind is str:
+        return active().hide(value)  # a task may keep its config, or a token from it
     if kind in SCALAR_TYPES or isinstance(value, torch.Tensor):
         return value
     if isinstance(value, np.ndarray | np.generic) and _is_numeric(value.dtype):
@@ -59,7 +63,7 @@ def _packed_array(array: np.ndarray | np.generic) -> dict[str, Any]:
 
 
 def _packed_items(items: Collection[Any], where: str) -> list[Any]:
-    if set(map(type, items)) <= SCALAR_TYPES:  # such as a long history of losses
+    if set(map(type, items)) <= _KEPT_AS_THEY_ARE:  # such as a long history of losses
         return list(items)
     return [_packed(item, f"{where}[...]") for item in items]
 
@@ -69,7 +73,7 @@ def _packed_dict(mapping: dict[Any, Any], where: str) -> Any:
     for key, item in mapping.items():
         if isinstance(key, np.generic):
             key = key.item()
-        if type(item) not in SCALAR_TYPES:
+        if type(item) not in _KEPT_AS_THEY_ARE:
             item = _packed(item, f"{where}[{key!r}]")
         items[_packed(key, where)] = item
 
@@ -87,8 +91,10 @@ def _packed_dict(mapping: dict[Any, Any], where: str) -> Any:
 
 def _unpacked(value: Any, storage: ReadStorage) -> Any:
     """Returns the value that `_packed` was given. Dicts are changed in place."""
+    if type(value) is str and "<secret:" in value:
+        return active().fill(value)
     if type(value) in (list, tuple):
-        if set(map(type, value)) <= SCALAR_TYPES:
+        if set(map(type, value)) <= _KEPT_AS_THEY_ARE:
             return value
         return type(value)(_unpacked(item, storage) for item in value)
     if not isinstance(value, dict):

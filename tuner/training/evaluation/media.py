@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from tuner.errors import TaskError
+from tuner.secrets.redaction import redact
 from tuner.training.evaluation.metrics import Curve, is_torchmetric
 
 _KIND_OF_SUFFIX = {".png": "image", ".jpg": "image", ".jpeg": "image", ".gif": "image", ".wav": "audio", ".txt": "text"}
@@ -154,7 +155,7 @@ def save_media(name: str, value: Any, folder: Path, moment: str) -> tuple[str, P
         shutil.copyfile(value, file(value.suffix))
         return _KIND_OF_SUFFIX.get(value.suffix.lower(), "file"), file(value.suffix)
     if isinstance(value, str):
-        file(".txt").write_text(value, "utf-8", "replace")
+        file(".txt").write_text(redact(value), "utf-8", "replace")
         return "text", file(".txt")
     if isinstance(value, Audio):
         value.save(file(".wav"))

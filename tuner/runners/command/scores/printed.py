@@ -14,6 +14,8 @@ from tuner.runners.command.scores.lines import LineReader
 from tuner.runners.command.scores.readings import PRINTED, Kind, Others, Phase, Reading
 from tuner.runners.command.scores.tables import Columns, Rows
 from tuner.runners.command.scores.terminal import Line, Terminal, lines_of
+from tuner.secrets.placeholders import PLACEHOLDER
+from tuner.secrets.redaction import redact
 
 # Output without any of these, or the name of a metric, holds neither a heading nor a table's section.
 _CUES = (b"train", b"val", b"test", b"dev", b"epoch", b"fold", b"seed", b"run", b"split", b"repeat", b"/ ", b"sanity")
@@ -55,7 +57,9 @@ class PrintedStream:
         drawings = self._terminal.take(data)
         if not self._may_matter(drawings):
             return
-        for line in lines_of(drawings):
+        for drawn in lines_of(drawings):
+            # Its words go on record as the name of a series. Those of a placeholder could pass for a label.
+            line = drawn._replace(text=PLACEHOLDER.sub("<secret>", redact(drawn.text)))
             yield from map(self._without_ignored_words, self._read(line))
             if metrics := self._others_in(line.text):
                 yield Others(PRINTED, metrics)
