@@ -247,10 +247,6 @@ def trainable(file: Location | Mapping[str, Any]) -> Any:
 
 def export_best(run: Run, folder: Path, trial: int | None = None) -> list[Path]:
     """Writes the model and config of a trial, by default the winner, into a folder, and returns what it wrote."""
-    from tuner.runners.checkpoints import export_checkpoint
+    from tuner.runners import export
 
-    if run.has_own_loop:
-        return export_checkpoint(run, run.model(trial), folder)
-    from tuner.runners.task import exporting
-
-    return exporting.export_best(run, folder, trial)
+    return export.export_best(run, folder, trial)

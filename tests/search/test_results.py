@@ -9,9 +9,9 @@ import safetensors.torch
 
 import tuner
 from tests.support import NOISY, runs_of
+from tuner.api import export_best
 from tuner.cli.check import samples
 from tuner.record.run import Run
-from tuner.runners.task.exporting import export_best
 from tuner.spec.search_file import load_search
 
 
@@ -102,7 +102,7 @@ def test_a_moved_run_opens_without_its_project_or_ray(project, tmp_path):
 
 def test_an_export_and_a_run_both_serve_as_a_base(project):
     run = project.write(NOISY, base={"shape": (1, 2), "text": "1e-4", "ids": {3: "no"}}).inline()
-    weights, _ = export_best(run, project.folder / "best")
+    _, weights = export_best(run, project.folder / "best")
     task = tuner.load_best(run)
     assert safetensors.torch.load_file(weights)["model.0.weight"].equal(task.model[0].weight)
     for base in ("best/config.yaml", "runs/project"):

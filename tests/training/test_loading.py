@@ -2,8 +2,8 @@ import pytest
 
 import tuner
 from tests.support import NOISY
+from tuner.api import export_best
 from tuner.errors import InputError
-from tuner.runners.task.exporting import export_best
 
 
 def test_a_random_evaluation_gives_its_score_again(project):

@@ -14,7 +14,7 @@ from tuner.api import export_best, load
 from tuner.cli.doctor import doctor
 from tuner.cli.run import Overrides
 from tuner.cli.terminal import collect_garbage_seldom, command_line, exit_codes, print_json, run_app
-from tuner.display.streams import say, warn
+from tuner.display.streams import say, warn, write
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
@@ -182,7 +182,13 @@ def best(
         if result["checkpoint"]:
             lines.insert(0, f"Weights: {result['checkpoint']}")
         if export:
-            lines += [f"Wrote {file}" for file in export_best(run, export, trial)]
+            from tuner.runners.export import score_line
+            from tuner.runners.export_folder import MANIFEST
+
+            lines += [f"Wrote {file}" for file in [*export_best(run, export, trial), export / MANIFEST]]
+            lines.append(score_line(run, trial))
+            if as_json:
+                write(lines[-1], sys.stderr)
         if as_json:
             print_json(result)
         else:

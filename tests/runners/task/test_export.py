@@ -31,7 +31,7 @@ def umask():
 @pytest.mark.parametrize("member", ["pass", "export = True", "def export(self): return 1"])
 def test_without_the_method_the_tensors_are_exported_with_the_usual_permissions(project, tmp_path, umask, member):
     files = export_best(search_with(project, member), tmp_path / "best")
-    assert [file.name for file in files] == ["weights.safetensors", "config.yaml"]
+    assert [file.name for file in files] == ["config.yaml", "weights.safetensors"]
     assert modes_of(files) == {0o640}
 
 

@@ -3,49 +3,45 @@
 from __future__ import annotations
 
 import stat
-import tempfile
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from tuner.errors import InputError, SearchFailed
+from tuner.record.results import Result
 from tuner.record.run import Run
-from tuner.record.trials import TrialRecord
+from tuner.record.trials import KeptFile
 from tuner.runners.failures import users_traceback
 from tuner.runners.task.artifacts import read_state
 from tuner.runners.task.loading import load_task
-from tuner.spec.writer import as_yaml
 from tuner.training.state.exports import model_tensors
 
-CONFIG = "config.yaml"
 WEIGHTS = "weights.safetensors"
 
 
-def export_best(run: Run, folder: Path, trial: int | None = None) -> list[Path]:
-    """Writes the model and config of a trial, by default the winner, into a folder, and returns the files."""
-    model = run.model(trial)
-    tensors = _tensors_to_export(run, model)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # An export that fails half-way must not spoil an earlier one, so the files move into place at the end.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.absolute()) as name:
-            scratch = Path(name)
-            (scratch / CONFIG).write_text(as_yaml(run.state.config(model)), "utf-8")
-            usual_mode = stat.S_IMODE((scratch / CONFIG).stat().st_mode)
-            if tensors is None:
-                _call_export(run, model, scratch)
-            else:
-                save_file(tensors, scratch / WEIGHTS)
-            return _move_files(scratch, folder, usual_mode)
-    except OSError as error:
-        raise InputError(f"{folder}: cannot export here: {error.strerror}. Choose another folder.") from None
+def write_model(run: Run, result: Result, folder: Path) -> None:
+    """Writes the result's model into an empty folder."""
+    usual_mode = folder.stat().st_mode & 0o666
+    weights = run.weights(result.training, result.repeat)
+    tensors = _tensors_to_export(run, weights)
+    if tensors is None:
+        _call_export(run, result, weights, folder)
+    else:
+        try:
+            save_file(tensors, folder / WEIGHTS)
+        except SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(str(error)) from error
+    # safetensors makes files that only their owner can read.
+    for file in folder.rglob("*"):
+        if file.is_file() and not file.is_symlink():
+            file.chmod(stat.S_IMODE(file.stat().st_mode) | usual_mode)
 
 
-def _call_export(run: Run, model: TrialRecord, folder: Path) -> None:
-    repeat = run.state.best_repeat(model)
+def _call_export(run: Run, result: Result, weights: KeptFile, folder: Path) -> None:
     try:
-        task = load_task(run, model, repeat, run.weights(model, repeat), device=None)
+        task = load_task(run, result.training, result.repeat, weights, device=None)
         with torch.no_grad():
             task.export(folder)
     except Exception as error:
@@ -55,9 +51,9 @@ def _call_export(run: Run, model: TrialRecord, folder: Path) -> None:
         ) from error
 
 
-def _tensors_to_export(run: Run, model: TrialRecord) -> dict[str, torch.Tensor] | None:
+def _tensors_to_export(run: Run, weights: KeptFile) -> dict[str, torch.Tensor] | None:
     """Returns the model's tensors by name, or None if its task has an `export` of its own."""
-    saved = read_state(run.store, run.weights(model).saved)
+    saved = read_state(run.store, weights.saved)
     if saved.get("has_export"):
         return None
     tensors = model_tensors(saved)
@@ -68,16 +64,3 @@ def _tensors_to_export(run: Run, model: TrialRecord) -> dict[str, torch.Tensor] 
         )
     # safetensors refuses tensors that share memory, as tied weights do.
     return {name: tensor.to_dense().contiguous().clone() for name, tensor in tensors.items()}
-
-
-def _move_files(scratch: Path, folder: Path, usual_mode: int) -> list[Path]:
-    """Moves the files, the config last. safetensors makes files that only their owner can read, which is undone."""
-    files = sorted(file.relative_to(scratch) for file in scratch.rglob("*") if file.is_symlink() or file.is_file())
-    files.sort(key=lambda file: file == Path(CONFIG))
-    for file in files:
-        source = scratch / file
-        if not source.is_symlink():
-            source.chmod(stat.S_IMODE(source.stat().st_mode) | usual_mode)
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        source.replace(folder / file)
-    return [folder / file for file in files]
