@@ -1,6 +1,7 @@
 """Tasks that keep state where no checkpoint finds it, and tasks that only look as if they did."""
 
 import itertools
+import threading
 import time
 
 import numpy as np
@@ -29,63 +30,35 @@ class Counted(Noisy):
         return {"loss": super().loss(batch)["loss"] * (self.scale() if self.training else 1)}
 
 
-class Estimator(Counted):
-    def begin(self):
-        from sklearn.linear_model import SGDRegressor
-
-        self.helper = SGDRegressor(random_state=0)
-
-    def train_step(self, trial):
-        [(x, y)] = batches = trial.next_batches()
-        self.helper.partial_fit(x.numpy(), y.numpy().ravel())
-        trial.update(self.loss, batches=batches)
-
-
 class WarmUp(Counted):
     def begin(self):
-        self.ramp = 0.0
+        self.ramp = (2 - 0.5**step for step in itertools.count())
 
     def scale(self):
-        self.ramp = 0.5 * self.ramp + 1
-        return self.ramp
-
-
-class LateCounter(Counted):
-    """Loses nothing that shows until long after the first rung."""
-
-    def begin(self):
-        self.updates = 0
-
-    def scale(self):
-        self.updates += 1
-        return 1 if self.updates < 20 else 0
+        return next(self.ramp)
 
 
 class Closure(Counted):
     def begin(self):
-        factor = 1.0
+        factor = np.ones(1)
 
         def decay():
-            nonlocal factor
-            factor *= 0.8
-            return factor
+            factor[0] *= 0.8
+            return factor[0]
 
         self.scale = decay
 
 
-class Cycle(Counted):
+class OpensOnce(Counted):
     def begin(self):
-        self.factors = itertools.cycle([1, 2, 3, 4, 5, 6, 7])
+        self.is_open = False
 
     def scale(self):
-        return next(self.factors)
-
-
-class MadeInAStep(Counted):
-    def scale(self):
-        if self.trial.steps == 0:
-            self.first = 2.0
-        return self.first
+        if not self.is_open:
+            self.lock = threading.Lock()
+            self.is_open = True
+        with self.lock:
+            return 1
 
 
 class Vocabulary(Counted):
@@ -98,7 +71,7 @@ class Vocabulary(Counted):
 
 
 class Bookkeeping(Counted):
-    """Keeps much that is not saved, none of which changes training."""
+    """Keeps much, none of which changes training."""
 
     def begin(self):
         from sklearn.linear_model import Ridge

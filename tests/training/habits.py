@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import datetime
 import random
 from types import SimpleNamespace
 
@@ -438,3 +439,91 @@ class MasksGradientsLate(Habit):
 
         if trial.steps == 6 and task.model[0].bias.requires_grad:
             task.model[0].bias.register_post_accumulate_grad_hook(shrink)
+
+
+class Ramp:
+    def __init__(self):
+        self.value = 0.0
+        self.seen = {"steps": []}
+
+
+class PlainValues(Habit):
+    def setup(self, task, trial):
+        task.updates = 0
+        task.ramp = Ramp()
+        task.targets = [0.3, 0.2, 0.1, 0.4, 0.5, 0.6]
+
+    def start_epoch(self, task, trial):
+        task.target = task.targets.pop()
+
+    def after_step(self, task, trial):
+        task.updates += 1
+        task.ramp.value = 0.5 * task.ramp.value + 0.1
+        task.ramp.seen["steps"].append(trial.steps)
+        if trial.steps == 6:
+            task.late = {"since": datetime.timedelta(days=2), "tags": {"a"}}
+
+    def term(self, task, x, y):
+        late = task.late["since"].days if hasattr(task, "late") else 0
+        return pull(task, task.updates / 9 + task.ramp.value + sum(task.ramp.seen["steps"]) / 99 + task.target + late)
+
+
+class MakesALoaderOnce(Habit):
+    def setup(self, task, trial):
+        task.has_switched = False
+        task.state["factor"] = 1
+
+    def start_epoch(self, task, trial):
+        if trial.epochs and not task.has_switched:
+            task.has_switched = True
+            task.state["factor"] += 1
+            task.train_data = trial.loader(data.TensorDataset(X * task.state["factor"], Y), 11, shuffle=True)
+
+
+class Shifted(data.IterableDataset):
+    passes = 0
+    shift = 0.0
+
+    def __iter__(self):
+        self.passes += 1
+        return zip(X + self.shift + self.passes / 10, Y, strict=True)
+
+
+class ValuesInADataSetAndAClosure(Habit):
+    def setup(self, task, trial):
+        factor = 1.0
+
+        def decay(by):
+            nonlocal factor
+            factor *= by
+            return factor
+
+        task.decay = decay
+        task.stream = Shifted()
+        task.train_data = trial.loader(task.stream, batch_size=11)
+
+    def start_epoch(self, task, trial):
+        if trial.epochs == 1:
+            task.stream.shift = 0.5
+
+    def after_step(self, task, trial):
+        task.decay(0.9)
+
+    def term(self, task, x, y):
+        return pull(task, task.decay(1))
+
+
+class FitsEstimators(Habit):
+    def setup(self, task, trial):
+        from sklearn.preprocessing import StandardScaler
+
+        task.scaler = StandardScaler().fit(X[:2].numpy())
+        task.sobol = torch.quasirandom.SobolEngine(4)
+
+    def after_step(self, task, trial):
+        task.scaler.partial_fit(task.sobol.draw(2).numpy())
+        if trial.steps == 3:
+            task.early_scaler = copy.deepcopy(task.scaler)
+
+    def term(self, task, x, y):
+        return pull(task, float(task.scaler.mean_[0] + getattr(task, "early_scaler", task.scaler).mean_[1]))

@@ -26,12 +26,8 @@ def without_winner_check(monkeypatch):
 @pytest.mark.parametrize(
     ("task", "attribute"),
     [
-        ("Estimator", "self.helper"),
         ("WarmUp", "self.ramp"),
-        ("LateCounter", "self.updates"),
         ("Closure", "factor (inside self.scale)"),
-        ("Cycle", "self.factors"),
-        ("MadeInAStep", "self.first"),
     ],
 )
 @pytest.mark.slow
@@ -72,22 +68,25 @@ def test_the_checks_cost_two_setups_and_change_no_result_or_file(project):
     assert search("on", True) == (*unchecked, setups + 2, {"resume": "passed", "winner": "passed"})
 
 
+@pytest.mark.parametrize(("task", "attribute"), [("WarmUp", "self.ramp"), ("OpensOnce", "self.lock")])
 @pytest.mark.slow
-def test_a_resume_after_an_interruption_notices_an_estimator_and_trains_from_the_start(project):
+def test_a_resume_that_lacks_something_trains_from_the_start(project, without_winner_check, task, attribute):
     search = {"method": "random", "trials": 1, "halving": False}
-    write(project, "Estimator", search=search, loop={"checkpoint_every": "4 steps"})
+    write(project, task, search=search, loop={"checkpoint_every": "4 steps"})
     assert project.crash_inline(lambda event: event["event"] == "checkpoint")
     run = project.inline()
-    assert results(run) == {"resume": "failed", "winner": "failed"}
-    assert [step["step"] for step in project.notes("steps")] == [*range(4), *range(24)]
-    assert all("self.helper" in warning for warning in run.best()["warnings"])
+    assert [step["step"] for step in project.notes("steps")][-24:] == list(range(24))
+    [warning] = run.best()["warnings"]
+    assert attribute in warning
 
 
 @pytest.mark.slow
 def test_a_fixed_task_is_checked_anew(project, without_winner_check):
     assert write(project, "WarmUp").inline().warnings
     file = project.folder / "unsaved.py"
-    file.write_text(file.read_text().replace("self.ramp", 'self.state["ramp"]'))
+    file.write_text(
+        file.read_text().replace("(2 - 0.5**step for step in itertools.count())", "1").replace("next(", "(")
+    )
     run = project.inline(("search.trials", 12))
     assert [check["outcome"] for check in run.status()["checks"]] == ["failed", "passed"]
 

@@ -149,7 +149,7 @@ def test_two_shuffled_loaders_have_their_own_orders(train):
 
     orders = train(Pairs, length="3 steps").task.orders
     assert len(set(orders)) == len(orders) == 16
-    assert train(Pairs, length="3 steps", pause_at=2).resumed().task.orders == orders[8:]
+    assert train(Pairs, length="3 steps", pause_at=2).resumed().task.orders == orders
 
 
 def test_the_training_loaders_order_is_as_released(train):

@@ -11,7 +11,7 @@ from tuner.training.gates import Gates
 from tuner.training.randomness import random_state, restore_random_state
 from tuner.training.state.registry import StateRegistry
 
-EpochStart = dict[str, Any]  # the counters and random states that one call of `start_epoch` saw
+EpochStart = dict[str, Any]  # the counters, plain values and random states that one call of `start_epoch` saw
 
 
 class EpochHook:
@@ -42,11 +42,12 @@ class EpochHook:
         self._latest: EpochStart | None = None
         self._loaders_made: dict[str, EpochStart] = {}  # by the loader's name
         self._generators_at_open: dict[str, Any] = {}  # the task's own, which a sampler or a stream may draw from
+        self._values_at_open: dict[str, Any] = {}  # such as a stream's own count of its passes
 
     def start(self) -> None:
         """Prepares a new epoch, whose iterator is made next."""
         self._run()
-        self._generators_at_open = self._registry.generator_states()
+        self._note_opening()
 
     def replay(self, state: dict[str, Any]) -> None:
         """Runs `start_epoch` again for each epoch in which it made something that a checkpoint does not hold."""
@@ -57,17 +58,24 @@ class EpochHook:
         for epoch in sorted(starts):
             self._run_again(starts[epoch])
 
-    def rewind_generators(self, state: dict[str, Any]) -> None:
-        """Gives the task's generators the state that they had when the current epoch's iterator was made."""
+    def rewind(self, state: dict[str, Any]) -> None:
+        """Gives generators and data sets the state that they had when the current epoch's iterator was made."""
         self._registry.load_states(state.get("generators_at_open", {}))
-        self._generators_at_open = self._registry.generator_states()
+        if "values_at_open" in state:
+            self._registry.outer_values.restore(state["values_at_open"])
+        self._note_opening()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "start": self._latest,
             "loaders_made": dict(self._loaders_made),
             "generators_at_open": self._generators_at_open,
+            "values_at_open": self._values_at_open,
         }
+
+    def _note_opening(self) -> None:
+        self._generators_at_open = self._registry.generator_states()
+        self._values_at_open = self._registry.outer_values.save()
 
     def _run(self) -> None:
         if not self.is_overridden():
@@ -79,6 +87,7 @@ class EpochHook:
             "random": random_state(),
             "generators": registry.generator_states(),
             "gates": dict(self._gates.by_call),
+            "plain_values": registry.plain_values(),
         }
         loaders_before = set(registry.loaders)
         names_before = registry.late_names()
@@ -89,12 +98,14 @@ class EpochHook:
                 self._loaders_made[name] = self._latest
 
     def _run_again(self, start: EpochStart) -> None:
-        """Runs `start_epoch` with the counters and random numbers that it had. The caller restores the rest."""
+        """Runs `start_epoch` with the counters, values and random numbers that it had. The caller does the rest."""
         steps = self._counters.steps
         self._counters.epochs = start["epochs"]
         self._counters.steps = start["steps"]
         self._gates.by_call = dict(start["gates"])
         self._registry.load_states(start["generators"])
+        if "plain_values" in start:
+            self._registry.load_plain_values(start["plain_values"])
         if start["random"]:
             restore_random_state(start["random"])
         try:

@@ -28,6 +28,7 @@ from tuner.training.interfaces import LogEntry, Metrics, TrainerCallback
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_COST = 0.05  # of the time, at most, by default
 BRIEF_SECONDS = 0.5
+INCOMPLETE = Outcome(TrialState.PAUSED, "its checkpoint is incomplete", Cause.INCOMPLETE_CHECKPOINT)
 
 
 class TaskAttempt(TrainerCallback):
@@ -75,6 +76,8 @@ class TaskAttempt(TrainerCallback):
             if isinstance(error, DamagedFile):
                 self._saver.distrust_shared_files()
             self._reporter.wait_for_save()  # what the trial had achieved before the error still counts
+            if self._checks.explains(error):
+                return INCOMPLETE
             raise
         finally:
             self._saver.close()
@@ -126,8 +129,8 @@ class TaskAttempt(TrainerCallback):
         if checkpoint := self._attempt.checkpoint:
             saved = self.artifacts.read_weights(checkpoint)
             trainer.load_state_dict(saved)
-            if self._checks.has_lost_state(trainer.task, checkpoint, saved):
-                return Outcome(TrialState.PAUSED, "its checkpoint is incomplete", Cause.INCOMPLETE_CHECKPOINT)
+            if self._checks.has_lost_state(trainer, checkpoint, saved):
+                return INCOMPLETE
             self._reporter.skip_to(trainer.parts.counters.evaluations)
             self._saved_step = trainer.progress.steps
         else:

@@ -69,6 +69,8 @@ class TrainingState:
             self.registry.restore(saved, rank=rank)
             self._load_counters(saved)
 
+        if "outer_values" in saved:  # the stream has put them back to the start of its epoch
+            self.registry.outer_values.restore(saved["outer_values"])
         self.registry.load_states(of_this_rank["generators"])
         self.registry.load_own_tensors(of_this_rank.get("tensors", {}))
         self.log.load_state_dict(saved["log"])

@@ -39,8 +39,8 @@ def with_wrapped(*outermost: Any) -> list[Any]:
     return list(found.values())
 
 
-def generators_in(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """The random generators of a data set and of its transforms, each with its path."""
+def parts_of(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """A data set, its transforms and whatever else it holds besides its examples, each with its path."""
     waiting = [("dataset", dataset)]
     seen = set()
     while waiting:
@@ -49,9 +49,13 @@ def generators_in(dataset: Any) -> Iterator[tuple[str, Any]]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if kind is Kind.GENERATOR:
-            yield path, value
-        elif kind is Kind.OBJECT or (kind is Kind.OPAQUE and isinstance(value, Dataset)):
+        yield path, value
+        if kind is Kind.OBJECT or (kind is Kind.OPAQUE and isinstance(value, Dataset)):
             waiting += [(f"{path}.{key}", member) for key, member in attributes_of(value).items()]
         elif kind in (Kind.DICT, Kind.SEQUENCE) and len(value) <= MAX_TRANSFORMS:
             waiting += [(f"{path}.{key}", member) for key, member in members_of(value, kind).items()]
+
+
+def generators_in(dataset: Any) -> list[tuple[str, Any]]:
+    """The random generators of a data set and of its transforms, each with its path."""
+    return [(path, part) for path, part in parts_of(dataset) if kind_of(part) is Kind.GENERATOR]

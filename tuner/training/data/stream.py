@@ -23,8 +23,8 @@ class EpochStarter(Protocol):
     def replay(self, state: dict[str, Any]) -> None:
         """Prepares a saved epoch again."""
 
-    def rewind_generators(self, state: dict[str, Any]) -> None:
-        """Gives random generators the state that they had when the saved epoch's iterator was made."""
+    def rewind(self, state: dict[str, Any]) -> None:
+        """Gives generators and data sets the state that they had when the saved epoch's iterator was made."""
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what those two need."""
@@ -130,7 +130,7 @@ class BatchStream:
         if isinstance(self._train_data(), Loader):
             self.loader.catch_up(state["epochs"], state["earlier_passes"])
         if state["is_open"]:
-            self._starter.rewind_generators(state)
+            self._starter.rewind(state)
             self._open(skip=state["drawn"])
 
     def _open(self, skip: int) -> None:

@@ -22,9 +22,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tuner.training.introspection.kinds import DATA_TYPES, SCALAR_TYPES, Kind, is_estimator, kind_of
+from tuner.training.introspection.kinds import DATA_TYPES, SCALAR_TYPES, Kind, kind_of
 from tuner.training.introspection.members import attributes_of
 from tuner.training.state.graph import MIN_ADDRESS, StateGraph
+from tuner.training.state.pickles import is_pickled, pickled
 from tuner.training.state.symbols import Symbols, is_parametrized_class
 from tuner.training.state.values import compact, state_of
 
@@ -207,7 +208,11 @@ class BlueprintWriter:
         }
 
     def _describe_object(self, value: Any, kind: Kind) -> Blueprint:
-        if isinstance(value, DATA_TYPES) or is_estimator(type(value)) or type(value) is object:
+        if isinstance(value, DATA_TYPES) or type(value) is object:
+            raise Unsavable(value)
+        if kind is Kind.OPAQUE and is_pickled(value):
+            if data := pickled(value):
+                return {"form": "pickle", "bytes": data}
             raise Unsavable(value)
         if kind is Kind.OPTIMIZER or is_parametrized_class(type(value)):
             # Their `__getstate__` drops attributes or refuses. `step` is a wrapper that schedulers put there.

@@ -21,6 +21,8 @@ from tuner.training.state.rebuilding import BlueprintReader
 # {"keys": [...], "values": [...]} or {"unsaved": []}.
 Change = dict[str, Any]
 
+_LOOPS_OWN = ("trial", "training")  # the task's attributes that the loop sets
+
 
 def _is_weights(value: Any, kind: Kind) -> bool:
     return _is_state(value, kind) and not only_trains(value)
@@ -57,17 +59,28 @@ def _name_of(owner: Node, key: Any) -> str:
 class Changes:
     """Compares what each object of setup holds now with what it held then.
 
-    A change counts if tensors, modules or the like take part in it. Within a module or an optimizer, every change
-    counts.
+    The changes fall into two parts, since a resume that runs `start_epoch` again needs them from different times.
+
+    Args:
+        baseline: What setup made.
+        transient: Names that are left out.
+        weights_only: Whether to leave out what only training needs.
+        plain: Whether to take the changes in plain values. The others are those in which tensors, modules or the like
+            take part, and all those within a module or an optimizer.
     """
 
-    def __init__(self, baseline: StateGraph, transient: tuple[str, ...], *, weights_only: bool) -> None:
+    def __init__(
+        self, baseline: StateGraph, transient: tuple[str, ...], *, weights_only: bool, plain: bool = False
+    ) -> None:
+        self.unsaved: list[str] = []  # the names whose values `save` could not write
         self._baseline = baseline
         self._transient = transient
         self._weights_only = weights_only
+        self._plain = plain
 
     def _holds_state(self, value: Any) -> bool:
-        return value is not ABSENT and contains(value, _is_weights if self._weights_only else _is_state)
+        is_wanted = _is_weights if self._weights_only and not self._plain else _is_state
+        return value is not ABSENT and contains(value, is_wanted)
 
     def _owners(self) -> Iterator[Node]:
         for node in self._baseline:
@@ -75,6 +88,8 @@ class Changes:
             if node.members is None or node.kind is Kind.STATEFUL or isinstance(node.value, tuple | frozenset):
                 continue
             if scope.is_transient or (scope.is_delegated and node.kind is not Kind.MODULE):
+                continue
+            if self._plain and (scope.in_model or node.kind in SELF_SAVING):
                 continue
             if scope.in_state and node.kind not in SELF_SAVING:
                 continue  # it is saved whole, with `self.state`
@@ -88,19 +103,19 @@ class Changes:
         for key in {**before, **now}:
             old = before.get(key, ABSENT)
             new = now.get(key, ABSENT)
-            if _is_same(old, new) or _name_of(owner, key) in (STATE, *self._transient):
+            if _is_same(old, new) or _name_of(owner, key) in (STATE, *_LOOPS_OWN, *self._transient):
                 continue
             if self._weights_only and only_trains(new):
                 continue
             is_other_loader = isinstance(new, Loader) and id(new) in self._baseline.by_id and not self._weights_only
-            if counts_all or is_other_loader or self._holds_state(new) or self._holds_state(old):
+            is_plain = not (counts_all or is_other_loader or self._holds_state(new) or self._holds_state(old))
+            if is_plain == self._plain:
                 keys.append(key)
         return keys
 
     def _container_counts(self, owner: Node) -> bool:
-        if owner.scope.in_model:
-            return True
-        return self._holds_state(owner.value) or self._holds_state(owner.members)
+        is_plain = not (owner.scope.in_model or self._holds_state(owner.value) or self._holds_state(owner.members))
+        return is_plain == self._plain
 
     def save(self, writer: BlueprintWriter) -> dict[str, Change]:
         changes = {}
@@ -125,6 +140,7 @@ class Changes:
                 change["set"][key] = writer.write(now[key])
             except Unsavable as error:
                 change["unsaved"].append(key)
+                self.unsaved.append(_name_of(owner, key))
                 _warn_unsavable(_name_of(owner, key), now[key], error)
         return change
 
@@ -132,6 +148,7 @@ class Changes:
         try:
             return {"keys": list(map(writer.write_key, now)), "values": list(map(writer.write, now.values()))}
         except Unsavable as error:
+            self.unsaved.append(owner.name)
             _warn_unsavable(owner.name, owner.value, error)
             return {"unsaved": []}
 

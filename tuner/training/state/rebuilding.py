@@ -16,6 +16,7 @@ from tuner.training.introspection.kinds import kind_of
 from tuner.training.introspection.members import set_attribute, set_members
 from tuner.training.state.blueprints import Blueprint
 from tuner.training.state.graph import StateGraph
+from tuner.training.state.pickles import unpickled
 from tuner.training.state.symbols import Symbols
 from tuner.training.state.values import load_state_into, overwrite
 
@@ -98,6 +99,8 @@ class BlueprintReader:
                 return self._object(index, blueprint)
             case "closure":
                 return self._closure(index, blueprint)
+            case "pickle":
+                return unpickled(blueprint["bytes"])
             case "enum":
                 return self._class(blueprint)[blueprint["member"]]
             case "path":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +15,21 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
 
 from tuner.errors import TaskError
 from tuner.training.data.batches import on_device
 from tuner.training.data.datasets import with_wrapped
 from tuner.training.data.loader import Loader
-from tuner.training.introspection.kinds import CONTAINERS, SELF_SAVING, Kind, is_parameter, kind_of, only_trains
+from tuner.training.introspection.kinds import (
+    CONTAINERS,
+    SCALAR_TYPES,
+    SELF_SAVING,
+    Kind,
+    is_parameter,
+    kind_of,
+    only_trains,
+)
 from tuner.training.introspection.members import members_of, set_members
 from tuner.training.ranks import Ranks
 from tuner.training.state.blueprints import BlueprintWriter
@@ -29,6 +39,8 @@ from tuner.training.state.gradient_hooks import GradientHooks
 from tuner.training.state.graph import MAX_ITEMS, Node, StateGraph
 from tuner.training.state.modes import set_modes
 from tuner.training.state.optimizers import OptimizerWatch, outermost, restore_groups, save_groups
+from tuner.training.state.outer_values import OuterValues
+from tuner.training.state.pickles import SetupEstimators
 from tuner.training.state.rebuilding import BlueprintReader
 from tuner.training.state.symbols import Symbols
 from tuner.training.state.tensors import SetupTensors, is_plain
@@ -59,6 +71,13 @@ class StateOwner(Protocol):
 def _is_only_registered(name: str) -> bool:
     """Returns whether an object has this name because `trial` knows it, and none of the task's attributes does."""
     return name.startswith(f"{REGISTERED}.")
+
+
+def _is_unsaved_iterator(node: Node) -> bool:
+    """Returns whether the node is an iterator whose position no checkpoint holds. A file is taken for a log."""
+    if node.kind is not Kind.OPAQUE or node.scope.is_transient or node.scope.is_delegated:
+        return False
+    return isinstance(node.value, Iterator) and not isinstance(node.value, io.IOBase | Dataset)
 
 
 class StateRegistry:
@@ -160,6 +179,8 @@ class StateRegistry:
             self._find()
         self._baseline = self._graph
         self._tensors = SetupTensors(self._baseline)
+        self._estimators = SetupEstimators(self._baseline)
+        self.outer_values = OuterValues(self._task, self._baseline)
         self._hooks = GradientHooks(self.parameters())
         self._symbols = Symbols(type(self._task), {type(node.value) for node in self._baseline})
 
@@ -225,7 +246,9 @@ class StateRegistry:
             with_gradients: Whether to include the gradients that the parameters have now.
         """
         self.discover()
-        writer = BlueprintWriter(self._baseline, self._graph, self.anchors, self._shared, self._symbols, self._device)
+        writer = self._writer()
+        changes = Changes(self._baseline, self._transient, weights_only=weights_only)
+        plain_changes = Changes(self._baseline, self._transient, weights_only=weights_only, plain=True)
         nodes = list(self._saved_nodes(weights_only=weights_only))
         held = {node.name: state_of(node.value) for node in nodes}
         stateful = [node.name for node in nodes if node.kind is Kind.STATEFUL]
@@ -234,7 +257,11 @@ class StateRegistry:
             "placement": {name: placement_of(held[name], self._device) for name in stateful},
             "unexported": [node.name for node in nodes if node.kind is Kind.GENERATOR],
             "task_state": save_task_state(self._task.state, writer),
-            "changes": Changes(self._baseline, self._transient, weights_only=weights_only).save(writer),
+            "changes": changes.save(writer),
+            "plain_changes": plain_changes.save(writer),
+            "unsaved": [*changes.unsaved, *plain_changes.unsaved],
+            "outer_values": self.outer_values.save(),
+            "estimators": self._estimators.save(),
             "tensors": self._tensors.save(weights_only=weights_only),
             "plain": {node.name: compact(node.value) for node in self._graph if self._is_exported(node)},
             "blueprints": writer.blueprints,
@@ -242,6 +269,42 @@ class StateRegistry:
         if not weights_only:
             saved |= self._save_for_training(nodes, writer, with_gradients=with_gradients)
         return saved
+
+    def _writer(self) -> BlueprintWriter:
+        return BlueprintWriter(self._baseline, self._graph, self.anchors, self._shared, self._symbols, self._device)
+
+    def _reader(self, saved: dict[str, Any]) -> BlueprintReader:
+        blueprints = saved["blueprints"]
+        return BlueprintReader(blueprints, self._baseline, self._graph, self.anchors, self._symbols, self._device)
+
+    def plain_values(self) -> dict[str, Any]:
+        """Returns a copy of the plain values that have changed since setup, and of those in `self.state`."""
+        writer = self._writer()
+        return {
+            "plain_changes": Changes(self._baseline, self._transient, weights_only=False, plain=True).save(writer),
+            "outer_values": self.outer_values.save(),
+            "state": {
+                key: value
+                for key, value in self._task.state.items()
+                if type(key) is str and type(value) in SCALAR_TYPES
+            },
+            "state_keys": [key for key in self._task.state if type(key) is str],
+            "blueprints": writer.blueprints,
+        }
+
+    def load_plain_values(self, saved: dict[str, Any]) -> None:
+        """Restores what `plain_values` gave."""
+        self._restore_plain_changes(saved, self._reader(saved), weights_only=False)
+        state = self._task.state
+        for key, value in list(state.items()):
+            if type(key) is str and type(value) in SCALAR_TYPES and key not in saved["state_keys"]:
+                del state[key]
+        state.update({key: value for key, value in saved["state"].items() if type(state.get(key)) in SCALAR_TYPES})
+
+    def _restore_plain_changes(self, saved: dict[str, Any], reader: BlueprintReader, *, weights_only: bool) -> None:
+        changes = Changes(self._baseline, self._transient, weights_only=weights_only, plain=True)
+        changes.restore(saved["plain_changes"], reader, undoes_all=True, removes=True)
+        self.outer_values.restore(saved["outer_values"])
 
     def _save_for_training(self, nodes: list[Node], writer: BlueprintWriter, *, with_gradients: bool) -> dict[str, Any]:
         """Returns what a checkpoint has beyond the weights."""
@@ -256,6 +319,7 @@ class StateRegistry:
             "gradient_hooks": self._hooks.save(parameters, writer),
             "in_eval_mode": [self.names[id(module)] for module in self.submodules if not module.training],
             "gradients": gradients,
+            "iterators": [node.name for node in self._graph if _is_unsaved_iterator(node)],
         }
 
     def _is_exported(self, node: Node) -> bool:
@@ -270,24 +334,29 @@ class StateRegistry:
         Args:
             saved: What `save` gave.
             is_whole: False if `start_epoch` is about to run again, and the state will be restored once more after it.
-            undoes_all: Whether tensors and modules that the task has gained since are taken away, outside modules too.
+            undoes_all: Whether tensors and modules that the task has gained since are taken away, outside modules too,
+                and plain values there are put back.
             rank: The constants of rank 0 are not forced on other ranks.
         """
         self._find()
         if "changes" not in saved:
             self._restore_format_1(saved, is_whole=is_whole)
             return
-        reader = BlueprintReader(
-            saved["blueprints"], self._baseline, self._graph, self.anchors, self._symbols, self._device
-        )
+        reader = self._reader(saved)
         is_checkpoint = "groups" in saved
         changes = Changes(self._baseline, self._transient, weights_only=not is_checkpoint)
         changes.restore(saved["changes"], reader, undoes_all=undoes_all, removes=is_whole)
+        if undoes_all and "plain_changes" in saved:  # since format 3
+            self._restore_plain_changes(saved, reader, weights_only=not is_checkpoint)
         try:
             self._task.state = reader.read(saved["task_state"])
         except LookupError as error:
             raise misfit("state", error) from error
         self._find()
+        try:
+            self._estimators.restore(saved.get("estimators", {}))
+        except LookupError as error:
+            raise misfit(", self.".join(saved["estimators"]), error) from error
         self._tensors.reshape(saved["tensors"])
         self._tensors.restore(saved["tensors"], with_constants=rank == 0)
         if is_checkpoint:

@@ -12,9 +12,9 @@ from tuner.core.states import CheckKind
 from tuner.record.events import Checked
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
-from tuner.runners.task.verification.findings import Finding, SavedAttributes
+from tuner.runners.task.verification.findings import Finding, SavedAttributes, loss_of
 from tuner.runners.task.verification.fingerprint import Fingerprint, take_fingerprint
-from tuner.runners.task.verification.resume import check_restored_values, check_resume, files_put_back, probe
+from tuner.runners.task.verification.resume import check_resume, files_put_back, probe
 from tuner.runners.task.verification.winner import check_winner
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
@@ -39,6 +39,7 @@ class AttemptChecks:
         self._reporter = reporter
         self._artifacts = artifacts
         self._after_setup: Fingerprint | None = None
+        self._unsaved: list[str] = []  # what the checkpoint that this attempt resumed from could not hold
 
     def note_setup(self, task: Task) -> None:
         """Notes the values that `setup` has made, unless the safety net is off."""
@@ -51,15 +52,28 @@ class AttemptChecks:
             return state
         return {**state, "attributes": vars(self._attributes(task))}
 
-    def has_lost_state(self, task: Task, checkpoint: SavedFile, saved: dict[str, Any]) -> bool:
-        """Returns whether a restored task plainly lacks something that steers its training, and reports it."""
-        if not saved.get("attributes") or not self._attempt.checks_restore:
+    def has_lost_state(self, trainer: Trainer, checkpoint: SavedFile, saved: dict[str, Any]) -> bool:
+        """Returns whether a restored task has lost its place in an iterator, and reports it."""
+        if "unsaved" not in saved or not self._attempt.checks_restore:
             return False
-        attributes = SavedAttributes(**saved["attributes"])
-        finding = self._ranks.from_first(lambda: check_restored_values(attributes, take_fingerprint(task)))
-        if finding:
-            self._record(CheckKind.RESUME, checkpoint, finding)
-        return finding is not None
+        self._unsaved = [f"self.{name}" for name in saved["unsaved"]]
+        if not saved["iterators"]:
+            return False
+        if trainer.parts.epoch_hook.is_overridden() and not saved["ranks"][0]["feed"]["is_open"]:
+            return False  # `start_epoch` comes next, which is where iterators are made
+        lost = [f"self.{name}" for name in saved["iterators"]]
+        self._record(CheckKind.RESUME, checkpoint, loss_of(lost, "A resumed trial loses its place in an iterator."))
+        return True
+
+    def explains(self, error: BaseException) -> bool:
+        """Returns whether a resumed task may have stumbled over what its checkpoint could not hold, and reports it."""
+        checkpoint = self._attempt.checkpoint
+        is_about_a_gap = isinstance(error, AttributeError | LookupError | TypeError)
+        if not (checkpoint and self._unsaved and is_about_a_gap) or self._ranks.size > 1:
+            return False
+        symptom = f"A resumed trial raises {type(error).__name__}: {str(error)[:200].rstrip('.')}."
+        self._record(CheckKind.RESUME, checkpoint, loss_of(self._unsaved, symptom))
+        return True
 
     @contextmanager
     def checking_resume(self, trainer: Trainer, checkpoint: SavedFile) -> Iterator[Trainer]:
@@ -94,7 +108,7 @@ class AttemptChecks:
         return COMPLETED
 
     def _attributes(self, task: Task) -> SavedAttributes:
-        assert self._after_setup
+        assert self._after_setup is not None
         return SavedAttributes.of(take_fingerprint(task), self._after_setup)
 
     def _record(self, kind: CheckKind, file: SavedFile, finding: Finding) -> None:

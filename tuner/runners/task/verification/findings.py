@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.core.states import CheckOutcome
-from tuner.runners.task.verification.fingerprint import Fingerprint
+from tuner.runners.task.verification.fingerprint import Fingerprint, differences
 from tuner.training.evaluation.media import as_number
 from tuner.training.trainer import Trainer
 
@@ -43,11 +43,11 @@ class SavedAttributes:
     @classmethod
     def of(cls, now: Fingerprint, after_setup: Fingerprint) -> SavedAttributes:
         """Notes the task's values now, and which of them differ from what setup made."""
-        return cls(now.digests, after_setup.differences(now.digests))
+        return cls(now, differences(after_setup, now))
 
     def suspects(self, restored: Fingerprint) -> list[str]:
-        """Returns the names that the task reads, and whose values the restored task does not have."""
-        return [name for name in restored.differences(self.digests) if restored.usage(name).is_read]
+        """Returns the names whose values the restored task does not have."""
+        return differences(self.digests, restored)
 
 
 def is_exact(trainer: Trainer) -> bool:
@@ -80,22 +80,27 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:MAX_NAMED]) + more
 
 
+def loss_of(lost: list[str], symptom: str) -> Finding:
+    """Returns the result of a check that has failed because these attributes are not saved."""
+    cause = (
+        f"Training changes {_listed(lost)}, which is not saved. Make it in setup and keep its state in plain "
+        "attributes, or give it state_dict and load_state_dict methods."
+    )
+    return Finding(CheckOutcome.FAILED, f"{symptom} {cause}", lost)
+
+
 def failure(symptom: str, suspects: list[str], saved: SavedAttributes) -> Finding:
     """Returns the result of a failed check: what was seen, the likely cause, and the fix."""
-    lost = [name for name in suspects if name in saved.changed]
-    if lost:
-        cause = (
-            f"Training changes {_listed(lost)}, which is not saved. Keep plain values in self.state, and give other "
-            "objects state_dict and load_state_dict methods."
-        )
-    elif suspects:
+    if lost := [name for name in suspects if name in saved.changed]:
+        return loss_of(lost, symptom)
+    if suspects:
         cause = (
             f"setup builds {_listed(suspects)} differently each time. A set of strings has another order in each "
             "process, so write sorted(set(...)); also sort file listings, and seed generators with trial.seed."
         )
     else:
         cause = (
-            "No attribute of the task explains it. Look for state in globals, closures or files, and keep it in "
-            "self.state; and make setup repeatable, with sorted(set(...)) in place of set(...)."
+            "No attribute of the task explains it. Look for state in other modules or in files, and keep it in "
+            "the task; and make setup repeatable, with sorted(set(...)) in place of set(...)."
         )
-    return Finding(CheckOutcome.FAILED, f"{symptom} {cause}", lost or suspects)
+    return Finding(CheckOutcome.FAILED, f"{symptom} {cause}", suspects)

@@ -44,7 +44,7 @@ class Probe:
     before: Samples
     after: Samples
     score: float
-    digests: dict[str, int]
+    digests: Fingerprint
 
     def distance(self, other: Probe) -> float:
         """Returns how far apart the two left a typical tensor, as a share of how far it moved.
@@ -84,7 +84,7 @@ def probe(trainer: Trainer) -> Probe:
             trainer.train_step(lambda seconds: 0.0)
     after = _samples(trainer.weights())
     score = evaluate_score(trainer)
-    return Probe(before, after, score, take_fingerprint(trainer.task).digests)
+    return Probe(before, after, score, take_fingerprint(trainer.task))
 
 
 @contextmanager
@@ -100,14 +100,6 @@ def files_put_back(folder: Path | None) -> Iterator[None]:
         finally:
             shutil.rmtree(folder)
             shutil.copytree(backup, folder, symlinks=True)
-
-
-def check_restored_values(saved: SavedAttributes, restored: Fingerprint) -> Finding | None:
-    """The part of the check that costs nothing, which every resume runs. Returns its failure, if it fails."""
-    lost = [name for name in restored.differences(saved.digests) if restored.steers_training(name)]
-    if lost:
-        return failure("A resumed trial does not have all the state that it had before its pause.", lost, saved)
-    return None
 
 
 def check_resume(original: Probe, saved: SavedAttributes, trainer: Trainer, restore: Callable[[], object]) -> Finding:
@@ -133,8 +125,6 @@ def check_resume(original: Probe, saved: SavedAttributes, trainer: Trainer, rest
             raise
         return failure(f"A resumed trial raises {str(outcome.reason)[:200].rstrip('.')}.", suspects, saved)
 
-    if lost := trainer.ranks.from_first(lambda: check_restored_values(saved, fingerprint)):
-        return lost
     # A value that each step or epoch starts afresh has caught up by now.
     behind = trainer.ranks.from_first(
         lambda: [name for name in suspects if restored.digests.get(name) != original.digests.get(name)]
@@ -142,7 +132,8 @@ def check_resume(original: Probe, saved: SavedAttributes, trainer: Trainer, rest
 
     distance = trainer.ranks.from_first(lambda: original.distance(restored))
     if distance > (EXACT_TOLERANCE if is_exact(trainer) else ROUNDING_TOLERANCE):
-        if not suspects and distance < NOISE_FACTOR * _noise(trainer, restore, restored):
+        # A second restore would not reset what the first has lost, which would pass for noise.
+        if not set(behind).intersection(saved.changed) and distance < NOISE_FACTOR * _noise(trainer, restore, restored):
             return PASSED
         symptom = f"A resumed trial has other weights after {PROBE_STEPS} steps than one that was not paused."
         return failure(symptom, behind or suspects, saved)

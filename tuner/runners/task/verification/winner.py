@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import pickle
 import subprocess
@@ -82,9 +83,13 @@ def check_winner(
         return cast(Finding, pickle.loads(request.result.read_bytes()))
 
 
+def _asks_if_loading(task_class: type) -> bool:
+    methods = inspect.getmembers(task_class, inspect.isfunction)
+    return any("is_loading" in inspect.unwrap(method).__code__.co_names for _, method in methods)
+
+
 def _compare(trainer: Trainer, saved: SavedAttributes, score: float, workers: int) -> Finding:
-    loaded = take_fingerprint(trainer.task)
-    suspects = saved.suspects(loaded)
+    suspects = saved.suspects(take_fingerprint(trainer.task))
     lost = [name for name in suspects if name in saved.changed]
     try:
         found = evaluate_score(trainer)
@@ -94,14 +99,9 @@ def _compare(trainer: Trainer, saved: SavedAttributes, score: float, workers: in
             return failure(symptom, lost, saved)
         return Finding(CheckOutcome.SKIPPED, symptom)  # setup may leave its data out while `trial.is_loading`
 
-    # An estimator that `evaluate` fits anew has caught up by now.
-    behind = take_fingerprint(trainer.task).differences(saved.digests)
-    if estimators := [name for name in lost if name in loaded.estimators and name in behind]:
-        return failure("The loaded winner does not have all the state that it had when it scored.", estimators, saved)
-
     if scores_differ(trainer, score, found, has_suspects=bool(suspects)):
         symptom = f"Loaded in a fresh process, the winner scores {found:.6g} instead of {score:.6g}."
-        may_see_other_data = workers > 1 or loaded.usage("is_loading").is_read
+        may_see_other_data = workers > 1 or _asks_if_loading(type(trainer.task))
         has_evidence = any(not name.startswith(("self.train_data", "self.valid_data")) for name in suspects)
         if may_see_other_data and not has_evidence:
             return Finding(CheckOutcome.SKIPPED, f"{symptom} It may be evaluated on other data there.")
