@@ -19,6 +19,7 @@ from tuner.runners.metrics import as_metrics, as_number
 from tuner.runners.reported import ReportedAttempt
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
+from tuner.secrets.placeholders import reveal
 
 Function = Callable[[dict[str, Any]], Any]
 
@@ -116,7 +117,7 @@ class FunctionRunner:
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         isolation.seed_everything(attempt.seed)
         with ReportedAttempt(self._context, attempt, reporter) as reported:
-            return _Call(reported, self._context.settings.objective.metric).run(self._function, attempt.config)
+            return _Call(reported, self._context.settings.objective.metric).run(self._function, reveal(attempt.config))
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return isolation.isolated()

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -33,6 +33,7 @@ from tuner.runners.task.verification.findings import (
 )
 from tuner.runners.task.verification.fingerprint import take_fingerprint
 from tuner.search.attempts import Attempt
+from tuner.secrets.placeholders import Secrets, activate, active
 from tuner.training.trainer import Trainer
 
 HASH_SEED = "PYTHONHASHSEED"
@@ -49,6 +50,7 @@ class Request:
     device: str
     threads: int
     result: Path
+    secrets: Secrets = field(default_factory=active)
 
 
 def check_winner(
@@ -115,6 +117,7 @@ def _check_here(request: Request) -> Finding:
     torch.set_num_threads(request.threads)
     with isolated(attempt.loop):
         store = open_store(request.location)
+        activate(request.secrets, str(store))
         os.chdir(code_of_run(store, attempt.driver).working_folder)
         trainer, weights = load_trainer(store, attempt, attempt.weights, request.device, is_read_only=True)
         workers = attempt.driver.settings["resources"]["workers"]
