@@ -59,7 +59,7 @@ class AttemptChecks:
         self._unsaved = [f"self.{name}" for name in saved["unsaved"]]
         if not saved["iterators"]:
             return False
-        if trainer.parts.epoch_hook.is_overridden() and not saved["ranks"][0]["feed"]["is_open"]:
+        if trainer.parts.training_state.epoch_hook.is_overridden() and not saved["ranks"][0]["feed"]["is_open"]:
             return False  # `start_epoch` comes next, which is where iterators are made
         lost = [f"self.{name}" for name in saved["iterators"]]
         self._record(CheckKind.RESUME, checkpoint, loss_of(lost, "A resumed trial loses its place in an iterator."))
