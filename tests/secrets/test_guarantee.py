@@ -61,7 +61,7 @@ class Train(tuner.Task):
         self.model = torch.nn.Linear(1, 1)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         self.train_data = trial.loader(torch.utils.data.TensorDataset(torch.ones(2, 1)), batch_size=2)
-    def loss(self, batch, trial):
+    def loss(self, batch):
         self.used.append(self.config["hf_token"])
         return self.model(batch[0]).sum()
     def evaluate(self, trial):

@@ -18,12 +18,13 @@ from urllib.parse import urlsplit
 
 from tuner.cluster.connection import TOKEN_FIX
 from tuner.cluster.environment import changed_environment
-from tuner.cluster.job_start import KEY_VARIABLE, seal_variables
+from tuner.cluster.job_start import KEY_VARIABLE, UMASK_VARIABLE, seal_variables
 from tuner.cluster.network import check_reachable
 from tuner.engine.interruption import Interruption
 from tuner.engine.provenance import JOB_ORIGIN, check_pip_has_no_secret, declared_variables, origin_of, snapshot_of
 from tuner.errors import InputError, SearchFailed
 from tuner.record.snapshot import PACKAGES, PROJECT, Snapshot
+from tuner.record.storage import closed_modes
 from tuner.record.uris import is_uri, without_secrets
 from tuner.record.values import encode
 from tuner.record.wording import printable
@@ -163,6 +164,7 @@ def submit(spec: SearchFile, address: str, *, detach: bool, retry_failed: bool, 
         _pack(spec, snapshot, Path(folder))
         variables[JOB_ORIGIN] = json.dumps(encode(origin_of(spec) | {"overrides": spec.overrides}))
         variables[JOB_SECRETS] = json.dumps(snapshot.secrets.values | spec.secrets.values)
+        variables[UMASK_VARIABLE] = str(closed_modes([*spec.files, *snapshot.files.values()]))
         key = seal_variables(variables, Path(folder))
         try:
             client.submit_job(

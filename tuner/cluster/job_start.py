@@ -14,6 +14,7 @@ from pathlib import Path
 from tuner.secrets.sealing import new_key, sealed
 
 KEY_VARIABLE = "TUNER_JOB_KEY"
+UMASK_VARIABLE = "TUNER_JOB_UMASK"  # the job's copies have lost the modes of the user's files
 SEALED_FILE = ".variables"
 
 
@@ -28,6 +29,7 @@ def main() -> None:
     """Sets the variables, and replaces this process with `tune-run`."""
     key = os.environ.pop(KEY_VARIABLE)
     os.environ.update(json.loads(sealed(Path(SEALED_FILE).read_bytes(), key)))
+    os.umask(os.umask(0) | int(os.environ.pop(UMASK_VARIABLE)))
     os.execv(sys.executable, [sys.executable, "-m", "tuner.cli.run", *sys.argv[1:]])
 
 

@@ -26,6 +26,7 @@ from tuner.search.attempts import Attempt
 from tuner.search.header import driver_event
 from tuner.search.planner import Planner
 from tuner.search.reporter import Reporter
+from tuner.secrets.placeholders import reveal
 from tuner.spec.search_file import SearchFile, load_search
 
 Score = Callable[[int, dict[str, Any], int], float | Mapping[str, float]]
@@ -112,7 +113,7 @@ class SimulatedExecutor:
 
     def _metrics(self, attempt: Attempt, evaluation: int) -> dict[str, float]:
         metric = self._spec.settings.objective.metric
-        result = self._score(attempt.number, copied(attempt.config), evaluation)
+        result = self._score(attempt.number, reveal(copied(attempt.config)), evaluation)
         if not isinstance(result, Mapping):
             return {metric: float(result)}
         if metric not in result:

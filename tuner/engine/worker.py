@@ -31,6 +31,7 @@ from tuner.runners.leftovers import Leftovers
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 from tuner.secrets.placeholders import activate
+from tuner.secrets.redaction import redacted_streams
 
 HANG_GRACE_SECONDS = 3
 
@@ -109,7 +110,8 @@ class Worker:
         self._code = code_of_run(store, config.driver)
         os.chdir(self._code.working_folder)
         context = WorkerContext(config.settings, store, self._code, config.gpus, self._rank)
-        self._runner = create_runner(context)
+        with redacted_streams():  # what the import prints goes to Ray's own log
+            self._runner = create_runner(context)
         self._leftovers = Leftovers()
         # Dynamo and inductor keep their settings in context variables, which the training thread would not inherit.
         self._after_import = contextvars.copy_context()

@@ -214,7 +214,11 @@ def take_snapshot(
         for file in _files_under(folder, _inherited_rules(folder), set(), key_files):
             if file not in never:
                 files[f"{prefix}/{file.relative_to(folder).as_posix()}"] = file
-    files = {name: file for name, file in files.items() if not _gives_values_to_variables(file)}
+    unnamed_keys = set(filter(secret_rules.holds_only_a_key, files.values()))
+    key_files += sorted(unnamed_keys)
+    files = {
+        name: file for name, file in files.items() if not (file in unnamed_keys or _gives_values_to_variables(file))
+    }
     files |= {f"{PROJECT}/{file.relative_to(root).as_posix()}": file for file in always}
     return replace(_within_limits(root, files), secrets=Secrets(key_files=key_files))
 

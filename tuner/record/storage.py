@@ -50,6 +50,17 @@ def checksum(file: Path) -> int:
     return total
 
 
+def closed_modes(sources: Iterable[Path]) -> int:
+    """Returns a umask that shuts out the group and the others, each unless they may read all of these files."""
+    closed = 0
+    for source in sources:
+        with suppress(OSError):
+            mode = source.stat().st_mode
+            if not mode & stat.S_IROTH:
+                closed |= stat.S_IRWXO if mode & stat.S_IRGRP else stat.S_IRWXO | stat.S_IRWXG
+    return closed
+
+
 class Store(ABC):
     """Reads and writes files by their path within one folder or URI.
 
@@ -181,14 +192,8 @@ class LocalStore(Store):
         yield self.root / path
 
     def restrict_to(self, sources: Iterable[Path], path: str = "") -> None:
-        closed = 0
-        for source in sources:
-            with suppress(OSError):
-                mode = source.stat().st_mode
-                closed |= 0 if mode & stat.S_IROTH else stat.S_IRWXO
-                closed |= 0 if mode & (stat.S_IRGRP | stat.S_IROTH) else stat.S_IRWXG
         target = self.root / path
-        if closed:
+        if closed := closed_modes(sources):
             with suppress(OSError):  # it is another user's, or the disk has no permissions
                 target.chmod(stat.S_IMODE(target.stat().st_mode) & ~closed)
 

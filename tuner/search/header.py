@@ -127,6 +127,7 @@ def _check_secrets_are_given_again(spec: SearchFile, earlier: DriverStarted) -> 
     """Raises InputError for a secret that came from the command line. The file may hold only a stand-in for it."""
     problem = "this secret was given on the command line, and a run stores no secrets."
     missing = [key for key, value in earlier.overrides.items() if names_in(value) and key not in spec.overrides]
+    missing = [key for key in missing if not key.startswith("search.")]  # no trial needs those
     if missing:
         raise InputError(*(Fault(COMMAND_LINE, key, f"{problem} Give it again: {key}=...") for key in missing))
 

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from urllib.parse import quote, unquote
 
 from tuner.secrets import rules
-from tuner.secrets.rules import Span, Syntax
+from tuner.secrets.rules import Span
 
 MAX_HELD_BYTES = 1 << 16
 MAX_KEY_FILE_BYTES = 1 << 16
@@ -45,13 +45,7 @@ def know_environment() -> None:
 def know_key_file(file: Path) -> None:
     """Learns the secrets in a key file, if this machine has it."""
     with suppress(OSError), file.open(errors="replace") as stream:
-        text = stream.read(MAX_KEY_FILE_BYTES)
-        values = [text[span.start : span.end] for span in rules.spans_in(text, Syntax.CONFIG)]
-        values += re.findall(r"\bpassword +(\S+)", text)  # as in .netrc
-        values += re.findall(r'"key": *"([^"]+)"', text)  # as in kaggle.json
-        if not values and len(text.split()) == 1:
-            values = text.split()
-        for value in values:
+        for value in rules.secrets_in_key_file(file.name, stream.read(MAX_KEY_FILE_BYTES)):
             know(file.name, value)
 
 

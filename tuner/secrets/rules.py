@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+import stat
+import string
 from collections.abc import Iterator
 from enum import Enum
 from functools import lru_cache
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 # Names, which are matched as lower-case words with a space before each.
 _OWNERS = (
     "api|access|secret|private|auth|oauth|bearer|refresh|license|encryption|signing|ssh|bot|db|database|mysql|redis"
-    "|smtp|hf|hub|huggingface|face|wandb|comet|neptune|mlflow|kaggle|openai|anthropic|github|gh|gitlab|slack|telegram"
+    "|smtp|hf|hub|hugging ?face|wandb|comet|neptune|mlflow|kaggle|openai|anthropic|github|gh|gitlab|slack|telegram"
     "|aws|azure|gcp"
 )
 _ALWAYS_SECRET = re.compile(
@@ -35,7 +37,7 @@ _NO_SECRET = re.compile(
 _PLAIN = re.compile(r"[A-Z]?[a-z]*|[\d.]*")
 _IDENTIFIER = re.compile(r"[a-z_.]+|[A-Z_]+")
 _TOKEN = re.compile(r"(?![\d.]+[a-z/]{,5}$)[\w.+/=~:-]{8,}")  # and no amount, like `12.345ms`
-_RANDOM_RUN = re.compile(r"(?=[A-Za-z]*\d|[A-Za-z]*[A-Z]{3}[a-z])(?=\d*[A-Za-z])[A-Za-z\d]{12}")
+_RANDOM = re.compile(r"(?=.*(\d|[A-Z]{3}[a-z]|[a-z][A-Z]{3}))(?=.*[A-Za-z])")
 _TOKEN_SHAPES = re.compile(
     r"hf_[A-Za-z\d]{20,}|gh[pousr]_[A-Za-z\d]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|wandb_v1_\w{20,}"
     r"|sk-(?=[a-z-]*[A-Z\d])[\w-]{20,}|xox[abprs]-[\w-]{10,}|AKIA[A-Z\d]{16}|ASIA[A-Z\d]{16}|AIza[\w-]{35}"
@@ -43,6 +45,8 @@ _TOKEN_SHAPES = re.compile(
     r"|hooks\.slack\.com/services/([\w/]{20,})|Bearer ((?=[a-z]*[A-Z\d._-]\w)[\w.+/=~-]{8,})"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\-]*?-----END [A-Z ]*PRIVATE KEY-----"
 )
+_KEY_CHARACTERS = string.ascii_letters + string.digits + "_-"
+_KEY_CUES = ("key", "token", "secret", "pass", "pwd")  # far quicker to look for than the pattern, and seldom there
 _ASSIGNMENT = re.compile(
     r"""(?:key|token|secret|pass(?:word|wd|phrase)?|pwd|key_id)
         (?P<sign> (?:\\?["']\]?)? (?:\ *:\ *str)? \ *[:=]\ * | ["'],\ *(?=["']) | \ + )
@@ -68,8 +72,8 @@ _SETTING = re.compile(
     r"(OMP_|MKL_|NCCL_|GLOO_|CUDA_|PYTHON|PYTORCH_|TORCH|PIP_|LD_|LC_)\w*|WANDB_(PROJECT|ENTITY|MODE)|TUNER_DEVICE|PATH"
 )
 _KEY_FILE = re.compile(
-    r"\.env(\..+)?|.+\.(env|pem|key|p12|pfx)|[._]netrc|\.comet\.config|\.pypirc|\.git-credentials|\.pgpass"
-    r"|id_(rsa|ed25519|ecdsa).*|kubeconfig|kaggle\.json|service[-_]account.*\.json"
+    r"\.env(\..+)?|.+\.(env|pem|key|p12|pfx|ppk|token|secret)|[._]?netrc|\.comet\.config|\.pypirc|\.git-credentials|\.pgpass"
+    r"|id_(rsa|dsa|ed25519|ecdsa).*|kubeconfig|(kaggle|auth)\.json|key(\.txt|\.json)?|service[-_]account.*\.json"
     r"|.*credentials.*|secrets?(\..+)?|secrets.+|.*_secret.*|token(\..+)?"
 )
 
@@ -97,7 +101,7 @@ def _words(key: str) -> str:
 
 def looks_random(value: str) -> bool:
     """Returns whether a value looks as if a machine has made it up."""
-    return _RANDOM_RUN.search(value) is not None
+    return any(_RANDOM.match(run) for run in re.findall(r"[A-Za-z\d]{12,}", value[:1000]))
 
 
 def is_distinctive(value: str) -> bool:
@@ -147,7 +151,27 @@ def is_key_file(file: PurePath) -> bool:
         return True
     words = _words(file.stem)
     has_secret_name = _ALWAYS_SECRET.search(words) or (words.endswith(" token") and not _NEVER_SECRET.search(words))
-    return bool(has_secret_name) and file.suffix in ("", ".txt", ".json")
+    return bool(has_secret_name) and file.suffix in ("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini")
+
+
+def holds_only_a_key(file: Path) -> bool:
+    """Returns whether a file of any name is one random word that only its owner may read."""
+    status = file.stat()
+    if status.st_mode & (stat.S_IRGRP | stat.S_IROTH) or status.st_size > 1000:
+        return False
+    text = file.read_text(errors="replace").strip()
+    return _TOKEN.fullmatch(text) is not None and looks_random(text)
+
+
+def secrets_in_key_file(name: str, text: str) -> list[str]:
+    """Returns the secrets that a key file holds."""
+    values = [text[span.start : span.end] for span in spans_in(text, Syntax.CONFIG)]
+    if "env" in name.split("."):  # which holds settings too
+        return values
+    if len(text.split()) == 1 and _TOKEN.fullmatch(text.strip()):
+        return [*values, text.strip()]
+    values += re.findall(r'(?:\bpassword +|"key": *")([^\s"]+)', text)  # as in .netrc and kaggle.json
+    return values + [word for word in re.findall(r"[\w.+/~-]+", text) if looks_random(word)]
 
 
 def _spans_in_uri(text: str, start: int, end: int) -> Iterator[Span]:
@@ -167,7 +191,7 @@ def _spans_in_uri(text: str, start: int, end: int) -> Iterator[Span]:
 
 def _assigned_span(text: str, found: re.Match[str], syntax: Syntax) -> Span | None:
     before = text[max(0, found.start() - 60) : found.start("sign")]
-    key = re.split(r"[^\w-]", before)[-1]
+    key = before[len(before.rstrip(_KEY_CHARACTERS)) :]
     if not set(found["sign"]) & set(":=") and not key.startswith("--"):
         return None
     group = "quoted" if found["quote"] else "bare"
@@ -185,9 +209,9 @@ def _assigned_span(text: str, found: re.Match[str], syntax: Syntax) -> Span | No
 
 def spans_in(text: str, syntax: Syntax = Syntax.TEXT) -> Iterator[Span]:
     """Yields the secrets that a text gives away by itself. They may overlap."""
-    for found in _ASSIGNMENT.finditer(text):
-        if span := _assigned_span(text, found, syntax):
-            yield span
+    lowered = text.lower()
+    if any(cue in lowered for cue in _KEY_CUES):
+        yield from filter(None, (_assigned_span(text, found, syntax) for found in _ASSIGNMENT.finditer(text)))
     for found in _TOKEN_SHAPES.finditer(text):
         if not text[found.start() - 1 : found.start()].isalnum():
             yield Span(*found.span(found.lastindex or 0))
