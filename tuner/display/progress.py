@@ -20,8 +20,10 @@ from tuner.record.checks import warning_for
 from tuner.record.events import (
     Checked,
     Event,
+    FilesDeleted,
     FinalEvaluated,
     ModelBuilt,
+    PassedOver,
     Restarted,
     RungsChanged,
     SeriesChosen,
@@ -125,6 +127,13 @@ class ProgressDisplay:
                 self.warn(warning_for(event))
             case Checked(outcome=CheckOutcome.SKIPPED):
                 self.say(f"The {event.kind} check could not be made: {one_line(event.message, 400)}")
+            case PassedOver():
+                self.warn(f"{label} has the best score but cannot win: {event.reason}.")
+            case FilesDeleted():
+                self._warn_once(
+                    "The run has outgrown keep.disk, so the largest files of losing trials are being deleted.",
+                    "Their logs stay, and the ledger names each file that went.",
+                )
             case SeriesChosen():
                 self._show_series(self._state.series or event.series)
             case Restarted(is_rescored=True):

@@ -14,6 +14,7 @@ from tuner.record.events import (
     DriverStarted,
     Evaluated,
     Event,
+    FilesDeleted,
     Logged,
     ModelSaved,
     SnapshotSaved,
@@ -99,6 +100,10 @@ class Recorder:
             self._changed.add(event.trial)
         self._events.append(event)
         self.state.apply(event)
+        if isinstance(event, FilesDeleted):  # at once, since a trial that starts again writes to the same paths
+            self._events.sync()
+            for path in event.paths:
+                self.store.delete(path)
 
     def flush(self, *, now: bool = False) -> None:
         """Syncs the ledgers and deletes released files, if that is due or `now` is set. It is cheap to call often."""
@@ -155,7 +160,9 @@ class Recorder:
         ones have been seen whole, and not merely reported by a worker.
         """
         leader = self._best_with_weights()
-        weights = leader and self.state.best_weights(leader)
+        if leader is None:
+            return not any(trial.has_lost_weights and trial.score is not None for trial in self.state.trials.values())
+        weights = self.state.best_weights(leader)
         return not weights or missing_part(self.store, weights.saved) is None
 
     def _best_with_weights(self) -> TrialRecord | None:

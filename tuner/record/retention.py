@@ -1,4 +1,4 @@
-"""Which weights and checkpoints a run lets go of. The recorder deletes them once that is on record."""
+"""Which weights, checkpoints and scripts' files a run lets go of. The recorder deletes them once that is on record."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tuner.core.files import SharedFile
 from tuner.core.states import TrialState
 from tuner.record.events import Event, FilesReleased
+from tuner.record.script_files import ScriptFiles
 from tuner.record.shared_files import shared_by
 from tuner.record.state import RunState
 from tuner.record.trials import KeptFile, TrialRecord
@@ -58,11 +59,20 @@ class Retention:
         state: The run.
         write: Records an event.
         best: How many finished trials keep their weights.
-        disk: The bytes that weights and checkpoints may take together.
+        disk: The bytes that weights, checkpoints and scripts' files may take together.
         checkpoints: How many checkpoints each of those trials keeps.
+        script_files: What the trials of a command have written by themselves.
     """
 
-    def __init__(self, state: RunState, write: Callable[[Event], None], best: int, disk: int, checkpoints: int) -> None:
+    def __init__(
+        self,
+        state: RunState,
+        write: Callable[[Event], None],
+        best: int,
+        disk: int,
+        checkpoints: int,
+        script_files: ScriptFiles | None,
+    ) -> None:
         self.slots = 1  # how many trials run at once
         self.may_pause = True
         self._state = state
@@ -70,7 +80,9 @@ class Retention:
         self._best = best
         self._disk = disk
         self._checkpoints = checkpoints
+        self._script_files = script_files
         self._usage = _Usage()
+        self._leader: TrialRecord | None = None  # the best finished trial, with or without weights
         self._finished: dict[int, TrialRecord] = {}  # trials that are over and still have files
         self._top: list[TrialRecord] = []  # the best few of those, in order
         self._front: Front | None = None  # of those too
@@ -110,6 +122,8 @@ class Retention:
         trial_size = self._largest_weights + checkpoint * max(1, self._checkpoints)
         if not trial_size:
             return math.inf
+        if self._script_files:  # a paused trial keeps them all
+            trial_size += self._script_files.largest_trial
         # A running trial holds each file and, for a moment, its successor.
         kept = max(self._best, len(self._finished))
         return (self._disk - self._usage.shared - kept * self._largest_weights) // trial_size - 2 * self.slots
@@ -121,6 +135,8 @@ class Retention:
         these is the winner.
         """
         self._forget(trial)
+        if not trial.is_retraining:
+            self._leader = min(self._leader or trial, trial, key=self._state.standing)
         if trial.is_retraining:
             self._retrainings[trial.number] = trial
         elif not any(trial.files()):
@@ -139,6 +155,30 @@ class Retention:
         while self._room() < 0 and (least_wanted := self._least_wanted(protected)):
             self._drop(least_wanted)
         self._thin_out_failed()
+
+    def free_script_files(self, after: TrialRecord | None = None) -> None:
+        """Gives up scripts' own files while the run is above its limit. `after` is a trial whose attempt has ended."""
+        files = self._script_files
+        if files is None:
+            return
+        if after:
+            files.measure(after)
+        usage = self._usage
+        room = self._disk - usage.shared - usage.finished - usage.unfinished
+        if files.size <= room:
+            return
+        leaders = self._protected() | {trial.number for trial in (self._leader, *self._top[:1]) if trial}
+
+        def is_needed(number: int) -> bool:
+            return number in leaders or not self._state.trial(number).state.is_finished
+
+        def is_among_the_best(number: int) -> bool:
+            return is_needed(number) or number in self._finished or number in self._failed
+
+        for spared in (is_among_the_best, is_needed):
+            # Small files, such as configs, are worth more than the room that they take.
+            for deletion in files.free(files.size - room, spared, negligible=self._disk / 100):
+                self._write(deletion)
 
     def _count(self, trial: TrialRecord) -> None:
         self._usage.update(trial, is_finished=trial.number in self._finished or trial.number in self._retrainings)

@@ -23,7 +23,9 @@ from tuner.record.events import (
     StateChanged,
 )
 from tuner.record.retention import Retention
+from tuner.record.script_files import ScriptFiles
 from tuner.record.state import RunState
+from tuner.record.storage import Store
 from tuner.record.trials import TrialRecord
 from tuner.search import endings, faults
 from tuner.search.attempt_builder import AttemptBuilder
@@ -37,6 +39,8 @@ from tuner.search.methods import build_method
 from tuner.search.proposer import Proposer
 from tuner.search.safety_net import SafetyNet
 from tuner.search.schedulers.base import Backlog, Resume
+from tuner.search.winner_model import WinnerModel
+from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
 
 STOPPED = "stopped by `tuner stop`"
@@ -52,13 +56,14 @@ class _Work:
 
 
 class Planner:
-    """The search's decisions. It starts no process and touches no file, so a simulation can use it as it is.
+    """The search's decisions. It starts no process and changes no file, so a simulation can use it as it is.
 
     Args:
         spec: The search file.
         state: The run, which may hold trials already.
         write: Records an event, and applies it to `state`.
         clock: Gives the time in a simulation. A real search has none.
+        store: The run's storage, to measure and check files. A simulation has none.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class Planner:
         state: RunState,
         write: Callable[[Event], None],
         clock: Callable[[], float] | None = None,
+        store: Store | None = None,
     ) -> None:
         is_live = clock is None
         keep = spec.settings.keep
@@ -75,7 +81,8 @@ class Planner:
         self.search = spec.settings.search
         self.limits = Limits(self.search, state, clock or time.time)
         kept = max(keep.best, self.search.confirm.top) if self.search.confirm else keep.best
-        self.retention = Retention(state, write, kept, keep.disk, keep.checkpoints)
+        script_files = ScriptFiles(state, store) if store and isinstance(spec.task, Command) else None
+        self.retention = Retention(state, write, kept, keep.disk, keep.checkpoints, script_files)
         self.method = build_method(spec, state, self.limits, self.retention, is_live=is_live)
         self.proposer = Proposer(spec, state, self.method.sampler, self.method.history)
         self.safety_net = SafetyNet(state, is_on=self.search.verify and is_live and spec.capabilities.leaves_model)
@@ -87,6 +94,7 @@ class Planner:
         self._builder = AttemptBuilder(spec, state, self.safety_net)
         self._fail_fast = FailFast(self.search, state)
         self._confirmer = Confirmer(spec.settings, state, write, self.limits)
+        self._winner_model = WinnerModel(spec, state, write, self.limits, store)
         self._waiting: dict[int, TrialRecord] = {}  # paused, and resumes as soon as it may
         self._at_rungs: dict[int, TrialRecord] = {}  # paused at a rung, and resumes if it is promoted
         self._owed_final: dict[int, TrialRecord] = {}
@@ -96,6 +104,7 @@ class Planner:
         for trial in state.all_trials():
             self._observe(trial)
             self._enqueue(trial)
+        self.retention.free_script_files()
 
     def next_attempt(self, slot: int) -> Attempt | None:
         """Returns the next attempt for the free worker in this slot, or None if there is nothing for it now."""
@@ -137,6 +146,8 @@ class Planner:
         """Returns the search's last event, once there is no more work."""
         if self.halted:
             return self.halted
+        if reason := self._winner_model.failure():
+            return SearchEnded(state=SearchState.FAILED, reason=reason)
         if self.state.winner():
             return SearchEnded(state=SearchState.COMPLETED, reason=self._reason_for_ending())
         return SearchEnded(
@@ -146,9 +157,7 @@ class Planner:
     def reconsider(self, trial: TrialRecord) -> None:
         """Takes note of a trial that `tuner add` has created, or that `tuner stop` has stopped."""
         if trial.number not in self.active and not trial.state.is_finished:
-            self._dequeue(trial)
-            self._observe(trial)
-            self._enqueue(trial)
+            self._requeue(trial)
 
     def on_wait(self, number: int) -> None:
         """Notes that the trial's attempt begins only now, since it had to wait for a new worker."""
@@ -219,6 +228,8 @@ class Planner:
             return Decision(TrialState.PLATEAUED, f"{self.state.objective.metric} stopped changing")
         if trial.is_retraining and not self.state.is_stopping:
             return None  # the limits and the rungs are the search's
+        if self._winner_model.is_retraining(trial):
+            return self._winner_model.decide(trial)
         if reason := self.limits.reason_to_stop_now():
             return Decision.pause(f"the search {reason}", Cause.LIMIT)
         if self._is_out_of_budget(trial, is_asking=is_asking):
@@ -288,6 +299,10 @@ class Planner:
             return None
         if self._owed_final:
             return _Work(next(iter(self._owed_final.values())), AttemptKind.FINAL)
+        if restarted := self._winner_model.regain_lost():
+            self._requeue(restarted)
+        if trial := self._winner_model.next_to_resume():
+            return _Work(trial)
         may_train = not self.limits.reason_to_stop_now() and self.limits.has_budget_beside(self._training())
         if may_train and (work := self._next_training()):
             return work
@@ -321,6 +336,10 @@ class Planner:
         return self._next_training()  # the space has just turned out to be exhausted
 
     def _work_for_winner(self) -> _Work | None:
+        if changed := self._winner_model.secure():
+            for trial in changed:
+                self._requeue(trial)
+            return self._next_work()
         winner = self.state.winner()
         if winner is None:
             return None
@@ -352,6 +371,8 @@ class Planner:
         self._write(AttemptStarted(trial=trial.number, repeat=repeat, kind=kind, slot=slot))
         self._observe(trial)
         attempt = self._builder.build(trial, kind, repeat, delay)
+        if self._winner_model.runs_to_its_end(trial):
+            attempt = replace(attempt, runs_to_its_end=True)
         self.active[trial.number] = attempt
         return attempt
 
@@ -372,6 +393,7 @@ class Planner:
         self.safety_net.on_attempt_ended(trial)
         self._observe(trial)
         self._enqueue(trial)
+        self.retention.free_script_files(after=trial)
         if outcome.state.is_trained:
             self._record_rungs()
         for surplus in self.method.scheduler.surplus(self._at_rungs.values()):
@@ -383,7 +405,8 @@ class Planner:
         trained = self._trained.pop(trial.number, None)
         if attempt.kind is AttemptKind.TRAIN:
             # Whatever befell a final evaluation or a check, the training before it stands.
-            prunes = self.search.halving is not None and not self.method.reference.protects(trial)
+            is_protected = self.method.reference.protects(trial) or self._winner_model.is_retraining(trial)
+            prunes = self.search.halving is not None and not is_protected
             self._write(endings.state_change(self.state, trial, attempt.repeat, trained or outcome, prunes=prunes))
             if outcome.damaged_path and not trained:
                 self._write(FilesReleased(trial=trial.number, paths=[outcome.damaged_path]))
@@ -426,6 +449,11 @@ class Planner:
             if is_stale and trial.number not in self.active:
                 self._dequeue(trial)
                 self._enqueue(trial)
+
+    def _requeue(self, trial: TrialRecord) -> None:
+        self._dequeue(trial)
+        self._observe(trial)
+        self._enqueue(trial)
 
     def _dequeue(self, trial: TrialRecord) -> None:
         for queue in (self._waiting, self._at_rungs, self._owed_final):

@@ -10,7 +10,6 @@ from tuner.record.shared_files import missing_part
 from tuner.record.state import RunState
 from tuner.record.storage import Store
 from tuner.record.trials import KeptFile, TrialRecord
-from tuner.search.faults import restarts_for_lost_weights
 
 
 def forget_missing_files(
@@ -25,9 +24,6 @@ def forget_missing_files(
                 missing.append(file.path)
         if missing:
             write(FilesReleased(trial=trial.number, paths=missing))
-    if winner := state.winner():
-        for restart in restarts_for_lost_weights(state.model_of(winner)):
-            write(restart)
 
 
 def reopen_failed(state: RunState, write: Callable[[Event], None]) -> None:

@@ -1,0 +1,155 @@
+"""What commands have left in `${trial_dir}` and in their working folders, and which of it may go for lack of room."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tuner.core.files import trial_folder
+from tuner.record.events import FilesDeleted
+from tuner.record.state import RunState
+from tuner.record.storage import LocalStore, Store
+from tuner.record.trials import TrialRecord
+
+_SCRIPT_FILE = re.compile(
+    r"trials/(?P<trial>\d+)/(files|work)(-repeat\d+)?(?P<set_aside>-before-[^/]+)?/(?P<name>[\s\S]+)"
+)
+_LOG = re.compile(
+    r"tfevents|\.(log(\.\d+)?|out|err|csv|tsv|jsonl|ndjson|wandb)$|(^|/)(log|stdout|stderr|mlflow\.db)$"
+    r"|(log|metric|histor|progress|result|score|stat|std|out|train)[^/]*\.(txt|json)$|(^|/)logs?/[^/]*\.(txt|json)$"
+    r"|(^|/)mlruns/(?!.*artifacts/)|(^|/)\.tuner-[^/]*$"
+)
+
+
+class _Content(NamedTuple):
+    """The bytes of a file. Hard links to one file have the same content."""
+
+    size: int
+    identity: str
+
+
+def _listing(store: Store, folder: str) -> Iterator[tuple[str, _Content]]:
+    """Yields the path and the content of each file under a folder of the run. Links take no room."""
+    if not isinstance(store, LocalStore):
+        yield from ((path, _Content(size, path)) for path, size in store.sizes(folder).items())
+        return
+    for parent, _, names in os.walk(store.root / folder):
+        for name in names:
+            with suppress(OSError):
+                status = os.lstat(os.path.join(parent, name))
+                if stat.S_ISREG(status.st_mode):
+                    # The time tells a new file from a deleted one whose inode it has taken.
+                    identity = f"{status.st_ino}:{status.st_mtime_ns}"
+                    yield f"{os.path.relpath(parent, store.root)}/{name}", _Content(status.st_size, identity)
+
+
+class ScriptFiles:
+    """Keeps count of the files that a run's scripts have written, as of the end of each attempt.
+
+    Attributes:
+        size: The bytes that they take together.
+        largest_trial: The most bytes that one trial has taken.
+
+    Args:
+        state: The run.
+        store: Its storage.
+    """
+
+    def __init__(self, state: RunState, store: Store) -> None:
+        self.size = 0
+        self.largest_trial = 0
+        self._state = state
+        self._store = store
+        self._of_trial: dict[int, dict[str, _Content]] = defaultdict(dict)
+        self._names: dict[_Content, dict[str, int]] = {}  # each path of the content, with its trial
+        self._expendable: list[_Content] = []  # all but logs and the like, smallest first
+        self._expendable_size = 0
+        self._add_files_under("trials")
+
+    def measure(self, trial: TrialRecord) -> None:
+        """Looks at the trial's files again."""
+        for path in list(self._of_trial[trial.number]):
+            self._remove(trial.number, path)
+        self._add_files_under(trial_folder(trial.number))
+
+    def free(self, excess: int, spared: Callable[[int], bool], negligible: float) -> list[FilesDeleted]:
+        """Picks files to delete, largest first, and counts them as gone.
+
+        Args:
+            excess: The bytes to free.
+            spared: Returns whether the trial of this number keeps its files. What it has set aside may still go.
+            negligible: The smallest files stay, as long as they take no more than these bytes together.
+        """
+        chosen = []
+        left = self._expendable_size
+        for content in reversed(self._expendable):
+            if excess <= 0 or left <= negligible:
+                break
+            left -= content.size
+            names = self._names[content].items()
+            if all(self._is_expendable(path) and (_is_set_aside(path) or not spared(trial)) for path, trial in names):
+                chosen.append(content)
+                excess -= content.size
+
+        paths: dict[int, list[str]] = defaultdict(list)
+        sizes: dict[int, int] = defaultdict(int)
+        for content in chosen:
+            sizes[next(iter(self._names[content].values()))] += content.size
+            for path, trial in list(self._names[content].items()):
+                paths[trial].append(path)
+                self._remove(trial, path)
+        return [FilesDeleted(trial=trial, paths=paths[trial], size=sizes[trial]) for trial in sorted(paths)]
+
+    def _is_expendable(self, path: str) -> bool:
+        """Returns whether the file is neither a log, nor the source of the scores, nor from an earlier release."""
+        found = _SCRIPT_FILE.fullmatch(path)
+        assert found
+        state = self._state
+        if _LOG.search(found["name"].lower()) or not state.has_trial(int(found["trial"])):
+            return False
+        trial = state.trial(int(found["trial"]))
+        samples = [repeat.source.series.sample for repeat in trial.repeats if repeat.source]
+        if any(sample.partition(": ")[0] == found["name"] for sample in samples):  # a log's row starts with its path
+            return False
+        # Earlier releases had no scratch folder, and kept no model but these files.
+        return all(state.drivers[attempt.driver].scratch for attempt in trial.attempts)
+
+    def _add_files_under(self, folder: str) -> None:
+        sizes: dict[int, int] = defaultdict(int)
+        for path, content in _listing(self._store, folder):
+            if not (found := _SCRIPT_FILE.fullmatch(path)):
+                continue
+            trial = int(found["trial"])
+            self._of_trial[trial][path] = content
+            if content not in self._names:
+                self._names[content] = {}
+                self.size += content.size
+                sizes[trial] += content.size
+                if self._is_expendable(path):
+                    insort(self._expendable, content)
+                    self._expendable_size += content.size
+            self._names[content][path] = trial
+        self.largest_trial = max([self.largest_trial, *sizes.values()])
+
+    def _remove(self, trial: int, path: str) -> None:
+        content = self._of_trial[trial].pop(path)
+        del self._names[content][path]
+        if self._names[content]:
+            return
+        del self._names[content]
+        self.size -= content.size
+        place = bisect_left(self._expendable, content)
+        if self._expendable[place : place + 1] == [content]:
+            del self._expendable[place]
+            self._expendable_size -= content.size
+
+
+def _is_set_aside(path: str) -> bool:
+    found = _SCRIPT_FILE.fullmatch(path)
+    return found is not None and found["set_aside"] is not None
