@@ -48,9 +48,13 @@ def give_away(config):
 """
 TRIALS = {
     "function": """
+import json, tempfile, tuner
 def train(config):
     give_away(config)
-    return config["x"]
+    with tempfile.TemporaryDirectory() as folder:
+        with open(folder + "/config.json", "w") as file:
+            json.dump(config, file)
+        tuner.report({"score": config["x"]}, checkpoint=folder)
 """,
     "task": """
 import torch, tuner
