@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from tuner.core.decisions import Decision
 from tuner.core.states import Cause, TrialState
@@ -90,25 +91,31 @@ class WinnerModel:
         return None
 
     def regain_lost(self) -> TrialRecord | None:
-        """Restarts a leader whose model was lost before this driver began, and returns it.
+        """Restarts a leader that was left without its model before this driver began, and returns it.
 
         This does not wait for the end of the search, by when new trials would have used up the budget.
         """
+        state = self._state
         if not self._has_just_started or any(map(self.is_retraining, self._retrained.values())):
             return None
-        winner = self._state.winner()
-        training = winner and self._training_of(winner)
-        if training and training.state.is_finished and training.has_lost_weights and not self._obstacle(training):
-            return self._restart(training)
         self._has_just_started = False
+        winner = state.winner()
+        if winner is None:
+            return None
+        passed_over = state.ranked(trial for trial in state.trials.values() if trial.passed_over)
+        to_beat = state.standing(state.leader() or winner)
+        lacking = [trial for trial in passed_over if state.standing(replace(trial, passed_over=None)) < to_beat]
+        if self._training_of(winner).has_lost_weights:
+            lacking.append(winner)
+        for training in map(self._training_of, lacking):
+            if training.state.is_finished and not self._obstacle(training):
+                self._has_just_started = True  # the next leader may lack its model too
+                return self._restart(training)
         return None
 
     def secure(self) -> list[TrialRecord]:
         """Checks the winner's files once nothing else is left to do, and returns the trials that this has changed."""
         state = self._state
-        for trial in state.ranked(trial for trial in state.trials.values() if trial.passed_over):
-            if not self._obstacle(training := self._training_of(trial)):  # a limit has been raised
-                return [self._restart(training)]
         changed = []
         while (winner := state.winner()) and not winner.passed_over:
             if self._release_damaged(stored := state.model_of(winner)):

@@ -305,7 +305,7 @@ class Keep(Block):
     """Which weights and checkpoints are kept."""
 
     best: Count = _about("Trials whose weights are kept", 3)
-    disk: Bytes = _about("For weights and checkpoints; default: 20 GB", 20 * 10**9)
+    disk: Bytes = _about("For weights, checkpoints and what scripts write; default: 20 GB", 20 * 10**9)
     checkpoints: Whole = _about("The last checkpoints to keep of each trial whose weights are kept", 0)
 
 

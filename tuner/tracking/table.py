@@ -52,13 +52,15 @@ def confirmed_means(state: RunState) -> dict[int, float | None]:
 
 
 def marks(state: RunState) -> dict[int, str]:
-    """Returns a few words for each trial that is on the Pareto front or fails a condition, by its number."""
+    """Returns a few words for each trial that is on the Pareto front or cannot win, by its number."""
     found = {}
     if state.tradeoffs.also:
         found = {trial.number: "on the front" for trial in state.front()}
     for trial in state.trials.values():
         if trial.score is not None and (unmet := state.unmet(trial)):
             found[trial.number] = one_line(_why_unmet(trial, unmet))
+        elif trial.passed_over:
+            found[trial.number] = "has no model"
     return found
 
 

@@ -1,0 +1,70 @@
+"""`keep.disk` bounds what scripts write by themselves."""
+
+import os
+
+import pytest
+
+from tests.support import runs_of
+from tuner.record.script_files import ScriptFiles
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import os, pathlib, sys
+
+out, loss = pathlib.Path(sys.argv[1]), float(sys.argv[2])
+(out / "model.pt").write_bytes(os.urandom(100_000))
+(out / "notes.yaml").write_text("small")
+(out / "train.log").write_bytes(b"." * 20_000)
+pathlib.Path("samples.mp4").write_bytes(os.urandom(300_000))
+print("val_loss:", loss)
+"""
+
+
+def search(project, *losses, **changes):
+    (project.folder / "writer.py").write_text(SCRIPT)
+    settings = {
+        "command": "python writer.py ${trial_dir} ${x}",
+        "objective": {"metric": "val_loss", "mode": "min"},
+        "search": {"method": "queue"},
+        "runs": runs_of(*({"x": loss} for loss in losses)),
+    }
+    return project.write(settings, **changes).inline()
+
+
+def holders(run, name):
+    return sorted(int(path.split("/")[1]) for path in run.store.sizes("trials") if path.endswith(name))
+
+
+@pytest.mark.parametrize("storage", ["disk", "s3"])
+def test_the_losers_largest_files_go_first_and_only_above_the_limit(project, request, storage):
+    changes = {"storage": request.getfixturevalue("s3")} if storage == "s3" else {}
+    run = search(project, 3, 1, 4, 2, keep={"best": 1, "disk": "1.3 MB"}, **changes)
+    assert sum(run.store.sizes("trials").values()) <= 1_300_000
+    assert holders(run, "work/samples.mp4") in ([1, 2], [1, 3], [0, 1])
+    assert holders(run, "files/model.pt") == [0, 1, 2, 3]
+    deleted = [path for trial in run.state.trials.values() for path in trial.deleted]
+    assert len(deleted) == 2
+    assert all(path.endswith("samples.mp4") and run.store.size(path) is None for path in deleted)
+
+    run = project.inline(("keep.disk", "10 kB"))
+    assert holders(run, "work/samples.mp4") == holders(run, "files/model.pt") == [1]
+    assert holders(run, "train.log") == holders(run, "notes.yaml") == [0, 1, 2, 3]
+
+
+def test_twins_count_once_and_go_together_and_a_set_aside_attempt_is_a_loser(project):
+    run = search(project, 1, 2, 3)
+    trials = project.run / "trials"
+    before = ScriptFiles(run.state, run.store).size
+    for name, size, twin in (("needed", 900_000, "0000"), ("spare", 800_000, "0002")):
+        (trials / "0001/work" / name).write_bytes(bytes(size))
+        os.link(trials / "0001/work" / name, trials / twin / "work" / name)
+    (trials / "0000/files-before-0.9").mkdir()
+    (trials / "0000/files-before-0.9/model.pt").write_bytes(bytes(700_000))
+    files = ScriptFiles(run.state, run.store)
+    assert files.size - before == 2_400_000
+    assert [(event.paths, event.trial) for event in files.free(1_500_000, lambda trial: trial == 0, 0)] == [
+        (["trials/0000/files-before-0.9/model.pt"], 0),
+        (["trials/0001/work/spare"], 1),
+        (["trials/0002/work/spare"], 2),
+    ]
