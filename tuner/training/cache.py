@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tuner.training.randomness import seeded
+from tuner.training.state.contents import Contents
 from tuner.training.state.pristine import PristineModules
 from tuner.training.state.registry import StateRegistry
 
@@ -20,10 +21,19 @@ T = TypeVar("T")
 class _Entry:
     value: Any
     modules: PristineModules
+    data: Contents  # of all but the modules
+    copies_weights: bool
+
+
+def drop_values_from(entries: dict[Hashable, Any], module_names: set[str]) -> None:
+    """Removes the entries with objects of these Python modules' classes, which a new import is about to replace."""
+    for key, entry in list(entries.items()):
+        if module_names & {*entry.data.modules, *(cls.__module__ for cls in entry.modules.classes)}:
+            del entries[key]
 
 
 class TrialCache:
-    """One trial's view of its worker's cache. The trial gets each module as it was made, whatever others did to it.
+    """One trial's view of its worker's cache. The trial gets each value as it was made, whatever others did to it.
 
     Args:
         entries: The worker's entries by key, which outlive the trial.
@@ -39,20 +49,37 @@ class TrialCache:
         """Returns the value of this key, which is made if the worker does not have it."""
         if key not in self._entries:
             self._make(key, make, copies_weights=False)
-        elif key not in self._taken and not self._entries[key].modules.restore():
-            logger.warning(
-                "An earlier trial changed the weights in trial.cached(%r), so they are loaded again. "
-                "This worker now keeps a copy of them. To save that memory, freeze the model or do not cache it.",
-                key,
-            )
-            del self._entries[key]
-            self._make(key, make, copies_weights=True)
+        elif key not in self._taken:
+            self._undo_changes(key, make)
         self._taken.add(key)
         value: T = self._entries[key].value
         self._registry.mark_cached(value)
         return value
 
+    def _undo_changes(self, key: Hashable, make: Callable[[], Any]) -> None:
+        """Puts a value's modules back as they were, and makes the value again if that is not enough."""
+        entry = self._entries[key]
+        copies_weights = entry.copies_weights
+        if not entry.modules.restore():
+            logger.warning(
+                "An earlier trial changed the weights in trial.cached(%r), so they are loaded again. "
+                "This worker now keeps a copy of them. To save that memory, freeze the model or do not cache it.",
+                key,
+            )
+            copies_weights = True
+        elif Contents(entry.value, entry.modules.ids).digest != entry.data.digest:
+            logger.warning(
+                "An earlier trial changed the data in trial.cached(%r), so it is made again. "
+                "To save that time, change a copy of it.",
+                key,
+            )
+        else:
+            return
+        del entry, self._entries[key]  # so that the old value and the new need not fit into memory together
+        self._make(key, make, copies_weights=copies_weights)
+
     def _make(self, key: Hashable, make: Callable[[], Any], *, copies_weights: bool) -> None:
         with seeded(0):  # whichever trial comes first draws no more numbers than the rest
             value = make()
-        self._entries[key] = _Entry(value, PristineModules(value, copies_weights=copies_weights))
+        modules = PristineModules(value, copies_weights=copies_weights)
+        self._entries[key] = _Entry(value, modules, Contents(value, modules.ids), copies_weights)

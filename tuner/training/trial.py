@@ -216,7 +216,7 @@ class Trial:
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Makes a value once on each worker. Later trials get the same object.
 
-        Each trial gets the modules in it as they were made. Leave any other data in it unchanged.
+        Each trial gets it as it was made. If a trial changes data in it, it is made again for the next.
 
         Args:
             key: Names the value. Include each setting that it depends on.

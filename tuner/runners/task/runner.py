@@ -10,11 +10,13 @@ import torch
 from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.core.decisions import Outcome
 from tuner.runners.base import WorkerContext
+from tuner.runners.fresh_code import FreshCode
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import free_memory, isolated
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
+from tuner.training.cache import drop_values_from
 from tuner.training.devices import choose_device
 from tuner.training.ranks import Ranks
 
@@ -30,18 +32,20 @@ class TaskRunner:
 
     def __init__(self, context: WorkerContext) -> None:
         resources = context.settings.resources
-        task_class = context.code.load()  # first, since its imports may give torch another kind of device
+        self._code = FreshCode(context.code)  # first, since its imports may give torch another kind of device
         has_gpu = None if context.is_gpu_optional else bool(context.gpus)
         device = choose_device(has_gpu=has_gpu)
         ranks = Ranks(context.rank, resources.workers)
         self._context = TaskContext(
-            task_class, context.settings, context.store, device, ranks, shares_frozen_tensors=True
+            self._code.task, context.settings, context.store, device, ranks, shares_frozen_tensors=True
         )
         self._threads = max(1, int(resources.cpu))
         torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # the first optimizer imports for seconds
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
-        return TaskAttempt(self._context, attempt, reporter).run()
+        drop_values_from(self._context.cache, self._code.stale_modules)
+        with self._code.for_a_trial() as self._context.task_class:
+            return TaskAttempt(self._context, attempt, reporter).run()
 
     @contextmanager
     def isolated(self, attempt: Attempt) -> Iterator[None]:

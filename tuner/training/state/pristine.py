@@ -104,10 +104,16 @@ class PristineModules:
     Args:
         value: A module, or containers and plain objects that hold some. Whatever else they hold is left alone.
         copies_weights: Whether a large model's weights are copied too. Otherwise a change to them is only noticed.
+
+    Attributes:
+        ids: Those of the modules.
+        classes: Those of the modules.
     """
 
     def __init__(self, value: Any, *, copies_weights: bool) -> None:
         modules = [each for each, kind in _reachable([value]) if kind is Kind.MODULE]
+        self.ids = set(map(id, modules))
+        self.classes = set(map(type, modules))
         self._objects: list[_PristineObject] = []
         self._generators: list[tuple[Any, Any]] = []
         self._has_lazy_layers = False

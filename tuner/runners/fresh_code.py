@@ -1,0 +1,111 @@
+"""Gives each trial on a worker the user's modules as their import left them. This module needs no torch."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import FunctionType, ModuleType
+from typing import Any
+
+from tuner.core.sources import IN_MEMORY
+from tuner.runners.code import TaskCode
+from tuner.runners.in_memory import provided_task
+from tuner.training.state.contents import Contents
+
+logger = logging.getLogger(__name__)
+
+
+def _state_in(namespace: Mapping[str, Any], module_name: str) -> dict[str, Any]:
+    """Returns a module's variables, with what the classes and functions that it defines hold."""
+    state = {}
+    for name, value in list(namespace.items()):
+        if name.startswith("__") or name == "_abc_impl":
+            continue
+        state[name] = value
+        cls = type(value)
+        if cls.__name__ == "_lru_cache_wrapper":
+            state[name] = value.cache_info().currsize
+        elif issubclass(cls, type) and value.__module__ == module_name and value.__qualname__.endswith(name):
+            own = {key: member for key, member in vars(value).items() if member is not value}
+            state[name] = _state_in(own, module_name)
+        elif cls is FunctionType and value.__module__ == module_name:
+            with suppress(ValueError):  # a variable that has not been assigned
+                enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
+                state[name] = [value, value.__defaults__, value.__kwdefaults__, vars(value), enclosed]
+    return state
+
+
+class FreshCode:
+    """Imports the task, and imports it again after each trial that has changed anything in the user's modules.
+
+    What a module loads at its top is thus loaded once on a worker, for as long as trials leave it as it is.
+
+    Args:
+        code: The user's code.
+
+    Attributes:
+        task: The class or the function, as it was last imported.
+    """
+
+    def __init__(self, code: TaskCode) -> None:
+        self._code = code
+        self._folders = tuple(os.path.join(folder, "") for folder in (code.root, *code.package_folders))
+        self._is_own: dict[str, bool] = {}  # by a module's name
+        self._load()
+
+    @property
+    def stale_modules(self) -> set[str]:
+        """The names of the modules that the next trial gets anew."""
+        return {*self._modules, self.task.__module__} if self._is_stale else set()
+
+    @contextmanager
+    def for_a_trial(self) -> Iterator[Any]:
+        """Yields the class or the function for one trial."""
+        if self._is_stale:
+            self._load_again()
+        try:
+            yield self.task
+        finally:
+            self._is_stale = self._digest != self._digest_now()
+            for name in self._own_modules():
+                if self._is_stale or name not in self._modules:  # one that a trial imported has no known first state
+                    del sys.modules[name]
+
+    def _load(self) -> None:
+        self.task = self._code.load()
+        self._modules = self._own_modules()
+        self._digest = self._digest_now()
+        self._is_stale = False
+
+    def _load_again(self) -> None:
+        try:
+            self._load()
+        except Exception as error:  # such as from registering something twice
+            logger.warning(
+                "An earlier trial changed a global of your code, and importing that code again raised %r. "
+                "So this trial sees the change. Keep what a trial changes in its own variables.",
+                error,
+            )
+            sys.modules.update(self._modules)
+
+    def _own_modules(self) -> dict[str, ModuleType]:
+        if provided_task():  # it is the caller's own object, and no copy
+            return {}
+        for name in sys.modules.keys() - self._is_own.keys():
+            spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
+            origin = str(getattr(spec, "origin", None))
+            is_source = origin.endswith(".py") and origin.startswith(self._folders) and "site-packages" not in origin
+            self._is_own[name] = is_source and name.partition(".")[0] not in ("tuner", "__main__")
+        return {name: sys.modules[name] for name, is_own in self._is_own.items() if is_own and name in sys.modules}
+
+    def _digest_now(self) -> bytes:
+        state = [_state_in(vars(module), name) for name, module in self._modules.items()]
+        if self._code.task.startswith(f"{IN_MEMORY}:") and not provided_task():
+            # A task that came as a pickle has brought its globals along, in a namespace that is no module's.
+            members = [self.task, *getattr(self.task, "__dict__", {}).values()]
+            namespaces = [member.__globals__ for member in members if type(member) is FunctionType]
+            state += [_state_in(namespace, self.task.__module__) for namespace in namespaces[:1]]
+        return Contents(state).digest
