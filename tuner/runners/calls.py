@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import Any, Protocol
 
 from tuner.runners.command.startup.tuner_connection import connection, send
 from tuner.runners.metrics import as_metrics
+from tuner.runners.resume_state import ResumeState
+from tuner.runners.resuming import Resumer, Training
 
 METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name, in a command's environment
 UNSCORED = "tuner.unscored"  # the source of a callback's evaluations that lack the objective
@@ -25,7 +29,7 @@ class Listener(Protocol):
     def is_score(self, metrics: Mapping[str, float]) -> bool:
         """Returns whether an evaluation has the objective, and notes its names."""
 
-    def on_report(self, metrics: Any, checkpoint: str | None) -> None:
+    def on_report(self, metrics: Any, checkpoint: str | None, resume_state: ResumeState | None) -> None:
         """Takes a report, and raises TrialStopped if the trial is to end."""
 
     def get_checkpoint(self) -> Path | None:
@@ -33,16 +37,19 @@ class Listener(Protocol):
 
 
 _listeners: dict[int, Listener] = {}  # by process id, so that a forked child does not speak for its parent's trial
+_resumers: dict[int, Resumer] = defaultdict(Resumer)  # likewise
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     """Sends the calls of every thread of this process to the listener."""
     _listeners[os.getpid()] = listener
+    _resumers[os.getpid()] = Resumer()
     try:
         yield
     finally:
         del _listeners[os.getpid()]
+        _resumers.pop(os.getpid()).close()
 
 
 def is_in_trial() -> bool:
@@ -79,24 +86,55 @@ def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None
         ...     train_one_epoch(model)
         ...     tuner.report({"accuracy": evaluate(model)})
     """
+    resume_state = None
+    if checkpoint is not None and is_in_trial():
+        resume_state = resumer().state_at_report(sys._getframe(1))
+    send_report(metrics, checkpoint, resume_state)
+
+
+def send_report(
+    metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None, resume_state: ResumeState | None
+) -> None:
+    """Does what `report` does, for a callback that knows by itself what a resume needs."""
+    if resumer().is_catching_up:
+        return
     path = None
     if checkpoint is not None:
         path = os.path.abspath(checkpoint)
     if listener := _listeners.get(os.getpid()):
-        listener.on_report(metrics, path)
-    elif (worker := connection()) and not worker.report(as_metrics(metrics), path):
+        listener.on_report(metrics, path, resume_state)
+    elif (worker := connection()) and not worker.report(as_metrics(metrics), path, resume_state):
         raise TrialStopped
 
 
 def get_checkpoint() -> Path | None:
     """Returns the folder to resume from, or None on a fresh start and outside a search.
 
-    The folder holds what was last given to `report`: a folder's contents, or a file under its own name.
+    The folder holds what was last given to `report`: a folder's contents, or a file under its own name. The random
+    generators go on from that report, once the code enters the loop that made it.
 
     Example:
         >>> if folder := tuner.get_checkpoint():
         ...     state = torch.load(folder / "state.pt")
     """
+    if not is_in_trial():
+        return None
+    folder = _checkpoint_folder()
+    resumer().on_get_checkpoint(folder, sys._getframe(1))
+    return folder
+
+
+def start_training(*, resumes: bool) -> Training:
+    """Counts a callback's `fit` or `train`, and returns it with its checkpoint, if it `resumes` and has one."""
+    return resumer().start_training(_checkpoint_folder() if resumes else None)
+
+
+def resumer() -> Resumer:
+    """Returns what this process knows of its trial's resume."""
+    return _resumers[os.getpid()]
+
+
+def _checkpoint_folder() -> Path | None:
     if listener := _listeners.get(os.getpid()):
         return listener.get_checkpoint()
     if (worker := connection()) and (folder := worker.get_checkpoint()):

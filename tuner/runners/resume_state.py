@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.core.files import SavedFile
 from tuner.errors import DamagedFile
-from tuner.record.storage import Store
+from tuner.secrets.placeholders import active, map_texts
+
+if TYPE_CHECKING:  # a script that reports imports this module, and should start quickly
+    from tuner.record.storage import Store
 
 SUFFIX = ".resume"
 
@@ -29,7 +32,7 @@ def store_resume_state(store: Store, checkpoint: SavedFile, state: ResumeState |
     if not state or not is_exact(state):
         return
     with store.writing(checkpoint.path + SUFFIX) as file:
-        file.write_text(json.dumps(state), "utf-8")
+        file.write_text(json.dumps(map_texts(state, active().hide)), "utf-8")
 
 
 def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path) -> None:
@@ -46,7 +49,7 @@ def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path) -> No
             state = json.loads(file.read_bytes())
         except ValueError:
             raise DamagedFile(store.address(path), checkpoint.path) from None
-    Path(f"{folder}{SUFFIX}").write_text(json.dumps(state), "utf-8")
+    Path(f"{folder}{SUFFIX}").write_text(json.dumps(active().fill(state)), "utf-8")
 
 
 def read_resume_state(folder: Path) -> ResumeState:

@@ -14,9 +14,11 @@ from tuner.core.decisions import Outcome
 from tuner.errors import ReportError, suggest
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import TrialStopped, listening
+from tuner.runners.fresh_code import FreshCode
 from tuner.runners.function import isolation
 from tuner.runners.metrics import as_metrics, as_number
 from tuner.runners.reported import ReportedAttempt
+from tuner.runners.resume_state import ResumeState
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 from tuner.secrets.placeholders import reveal
@@ -39,11 +41,11 @@ class _Call:
         self._evaluated_names |= dict.fromkeys(metrics)
         return self._metric in metrics
 
-    def on_report(self, metrics: Any, checkpoint: str | None) -> None:
+    def on_report(self, metrics: Any, checkpoint: str | None, resume_state: ResumeState | None) -> None:
         with self._lock:
             if not self._has_ended:
                 try:
-                    self._outcome = self._reported.report(as_metrics(metrics), checkpoint)
+                    self._outcome = self._reported.report(as_metrics(metrics), checkpoint, resume_state=resume_state)
                 except Exception as error:
                     self._error = error
             if self._has_ended:
@@ -112,12 +114,12 @@ class FunctionRunner:
 
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
-        self._function: Function = context.code.load()
+        self._code = FreshCode(context.code)
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
-        isolation.seed_everything(attempt.seed)
-        with ReportedAttempt(self._context, attempt, reporter) as reported:
-            return _Call(reported, self._context.settings.objective.metric).run(self._function, reveal(attempt.config))
+        with self._code.for_a_trial() as function, ReportedAttempt(self._context, attempt, reporter) as reported:
+            isolation.seed_everything(attempt.seed)
+            return _Call(reported, self._context.settings.objective.metric).run(function, reveal(attempt.config))
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return isolation.isolated()
