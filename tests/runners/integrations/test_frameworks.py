@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+from safetensors.numpy import load_file
 
 import tuner
 from tests.support import ROOT
@@ -20,46 +21,71 @@ def one_training(project, library, **base):
     return project.write(search, base={"validates": True, "trainer": {}} | base)
 
 
+IN_EPOCHS = {"val_check_interval": 1, "max_epochs": 2}
+BY_EPOCH = {"eval_strategy": "epoch"}
+BY_STEPS = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3}
+BEST_AT_END = {"load_best_model_at_end": True, "save_total_limit": 1}
+
+
 @pytest.mark.parametrize(
-    ("library", "base", "reports", "stops_after"),
+    ("library", "base", "stops_after", "repeated_steps"),
     [
-        ("lightning", {}, 4, 2),
-        ("lightning", {}, 4, 4),
-        ("lightning", {"validates": False}, 4, 2),
-        ("lightning", {"trainer": {"val_check_interval": 2}}, 8, 3),
-        ("lightning", {"trainer": {"val_check_interval": 2}}, 8, 4),
-        ("transformers", {"trainer": {"eval_strategy": "epoch", "eval_on_start": True}}, 4, 2),
-        ("transformers", {"trainer": {"eval_strategy": "epoch"}}, 4, 4),
-        (
-            "transformers",
-            {
-                "trainer": {
-                    "eval_strategy": "steps",
-                    "eval_steps": 3,
-                    "save_steps": 3,
-                    "load_best_model_at_end": True,
-                    "save_total_limit": 1,
-                }
-            },
-            6,
-            2,
-        ),
+        ("lightning", {}, [2, 4], 0),
+        ("lightning", {"validates": False}, [2], 0),
+        ("lightning", {"trainer": IN_EPOCHS}, [1, 3, 4, 6], 0),
+        ("lightning", {"trainer": {"val_check_interval": 2, "max_steps": 10}}, [1, 2, 5], 0),
+        ("lightning", {"trainer": IN_EPOCHS, "loader": {"num_workers": 1, "persistent_workers": True}}, [6], 0),
+        ("lightning", {"trainer": {"max_epochs": 2}, "trainings": 2}, [1, 3], 8),
+        ("lightning", {"overfits": True}, [1, 2, 3], 0),
+        ("transformers", {"trainer": BY_EPOCH | {"eval_on_start": True}, "is_random": True}, [2, 4], 0),
+        ("transformers", {"trainer": BY_STEPS | BEST_AT_END}, [1, 3], 0),
+        ("transformers", {"trainer": BY_STEPS | BEST_AT_END, "overfits": True}, [1, 2], 0),
+        ("transformers", {"trainer": BY_EPOCH | {"num_train_epochs": 2}, "trainings": 2}, [1, 3], 8),
     ],
 )
-def test_a_resumed_training_gives_the_scores_of_an_undisturbed_one(project, library, base, reports, stops_after):
+def test_a_resumed_training_gives_the_scores_and_the_model_of_an_undisturbed_one(
+    project, library, base, stops_after, repeated_steps
+):
     one_training(project, library, **base)
     undisturbed = project.inline(("name", "undisturbed")).best()["scores"]
-    assert len(set(undisturbed)) == len(undisturbed) == reports
-    assert project.crash_inline(lambda event: event["event"] == "checkpoint" and event["at"]["steps"] == stops_after)
+    steps = len(project.notes("steps"))
+    for reports in stops_after:
+        assert project.crash_inline(
+            lambda event, n=reports: event["event"] == "checkpoint" and event["at"]["epochs"] == n
+        )
     best = project.inline().best()
-    assert best["scores"] == pytest.approx(undisturbed, rel=1e-5)
-    assert len(project.notes("steps")) == 2 * 16
+    assert best["scores"] == undisturbed
+    first_model, second_model = project.notes("models")
+    assert first_model == second_model
+    assert len(project.notes("steps")) == 2 * steps + repeated_steps
     assert best["checkpoint"]
     assert not list(project.folder.glob("output/*"))
 
 
-def test_a_trainer_that_evaluates_only_afterwards_gives_one_score(project):
-    assert len(one_training(project, "transformers").inline().best()["scores"]) == 1
+@pytest.mark.parametrize(
+    ("library", "base", "steps"),
+    [
+        ("lightning", {"trainer": IN_EPOCHS | {"accumulate_grad_batches": 2}}, [1, 2, 3, 4]),
+        ("transformers", {"trainer": BY_STEPS | {"eval_steps": 2}, "is_random": True}, [4, 8, 12, 16]),
+    ],
+)
+def test_a_checkpoint_from_which_a_resume_would_differ_is_no_place_to_resume(project, library, base, steps):
+    events = []
+    one_training(project, library, **base).inline(spy=events.append)
+    assert [event["at"]["steps"] for event in events if event["event"] == "checkpoint"] == steps
+
+
+def test_a_trainer_that_evaluates_only_afterwards_gives_one_score_and_its_model(project):
+    run = one_training(project, "transformers").inline()
+    assert len(run.best()["scores"]) == 1
+    folder = tuner.load_best(run)
+    assert [load_file(folder / "model.safetensors")["layer.weight"].tolist()] == project.notes("models")
+    assert (folder / "note.txt").read_text() == "16"
+
+
+def test_the_files_of_later_callbacks_are_in_the_checkpoint(project):
+    run = one_training(project, "transformers", trainer=BY_EPOCH).inline()
+    assert (tuner.load_best(run) / "note.txt").read_text() == "16"
 
 
 @pytest.mark.parametrize("library", ["lightning", "transformers"])

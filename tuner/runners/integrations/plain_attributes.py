@@ -1,0 +1,66 @@
+"""Saves what a framework's checkpoint leaves out of a model and its callbacks: counters, flags, modes and freezing."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from tuner.training.introspection.members import ABSENT
+
+MAX_ITEMS = 100_000
+_SCALARS = (type(None), bool, int, float, str)
+
+
+def _is_plain(value: Any) -> bool:
+    """Returns whether JSON gives the value back as it is."""
+    if type(value) is dict:
+        return all(type(key) is str for key in value) and _is_plain(list(value.values()))
+    if type(value) is list:
+        return len(value) <= MAX_ITEMS and all(map(_is_plain, value))
+    return type(value) in _SCALARS or (isinstance(value, float) and type(value).__module__ == "numpy")
+
+
+def _plain_values(owner: Any) -> dict[str, Any]:
+    return {name: copy.deepcopy(value) for name, value in vars(owner).items() if _is_plain(value)}
+
+
+class PlainAttributes:
+    """Notes the plain attributes of a model's modules and of other objects, to tell later which have changed.
+
+    Args:
+        model: The model, as training begins.
+        others: Further objects, by a name that is the same in every attempt.
+    """
+
+    def __init__(self, model: nn.Module, others: Mapping[str, Any]) -> None:
+        self._model = model
+        self._owners = {f"model.{name}": module for name, module in model.named_modules()} | dict(others)
+        self._first = {name: _plain_values(owner) for name, owner in self._owners.items()}
+        self._first_names = {name: set(vars(owner)) for name, owner in self._owners.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        changed = {name: values for name in self._owners if (values := self._changed(name))}
+        frozen = [name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
+        return {"changed": changed, "frozen": frozen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, owner in self._owners.items():
+            vars(owner).update(state["changed"].get(name, {}))
+        frozen = set(state["frozen"])
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+
+    def _changed(self, name: str) -> dict[str, Any]:
+        owner = self._owners[name]
+        first = self._first[name]
+        now = _plain_values(owner)
+        changed = {key: value for key, value in now.items() if value != first.get(key, ABSENT)}
+        # A flag beside an object that was made on demand would claim that a resumed trial has that object too.
+        first_objects = self._first_names[name] - first.keys()
+        new_objects = vars(owner).keys() - now.keys() - first_objects
+        if any(not isinstance(vars(owner)[key], list) for key in new_objects):
+            return {key: value for key, value in changed.items() if value is not True}
+        return changed
