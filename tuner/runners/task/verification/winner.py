@@ -34,6 +34,7 @@ from tuner.runners.task.verification.findings import (
 from tuner.runners.task.verification.fingerprint import take_fingerprint
 from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import Secrets, activate, active
+from tuner.secrets.redaction import redacted_streams
 from tuner.training.trainer import Trainer
 
 HASH_SEED = "PYTHONHASHSEED"
@@ -115,7 +116,7 @@ def _check_here(request: Request) -> Finding:
     attempt = request.attempt
     assert attempt.driver and attempt.weights and attempt.score is not None
     torch.set_num_threads(request.threads)
-    with isolated(attempt.loop):
+    with isolated(attempt.loop), redacted_streams():
         store = open_store(request.location)
         activate(request.secrets, str(store))
         os.chdir(code_of_run(store, attempt.driver).working_folder)
