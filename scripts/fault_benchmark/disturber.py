@@ -95,8 +95,8 @@ class Disturber:
             Fault("stop inside a save", self._signal, (SAVE,), restarts),
             Fault("stop inside a save", self._stop_search, (SAVE,), 1),
             Fault("stop inside a save", self._stop_trial, (SAVE,), 2),
-            Fault("full disk", partial(self._break_disk, errno.ENOSPC, 2), anywhere, 2 * restarts),
-            Fault("I/O error", partial(self._break_disk, errno.EIO, 0.2), anywhere, 3),
+            Fault("full disk", partial(self._break_disk, errno.ENOSPC, self._has_exited), anywhere, 2 * restarts),
+            Fault("I/O error", partial(self._break_disk, errno.EIO, self._trap.has_refused), anywhere, 5),
         ]
         if self._search.is_command:
             faults.append(Fault("kill of the script", self._kill_script, (SAVE, STEP), 8))
@@ -207,11 +207,12 @@ class Disturber:
         self._wait_for(self._has_exited, 2)
         return True
 
-    def _break_disk(self, error: int, seconds: float, held: psutil.Process) -> bool:
+    def _break_disk(self, error: int, is_over: Callable[[], bool], held: psutil.Process) -> bool:
         self._trap.break_disk(error)
         self._trap.release()
-        self._wait_for(self._has_exited, seconds)
-        return self._trap.mend_disk()
+        self._wait_for(is_over, 3)
+        self._trap.mend_disk()
+        return self._trap.has_refused()
 
     def _break_store(self, held: psutil.Process) -> bool:
         assert self._store

@@ -45,7 +45,7 @@ class Search:
             "name": self.name,
             "objective": {"metric": "val_loss", "mode": "min"},
             "space": {"allocate|lr": {"loguniform": [0.1, 0.5]}},
-            "search": {"trials": 6, "concurrency": 2, "halving": {"first": "2 epochs", "factor": 2}},
+            "search": {"trials": 4, "concurrency": 2, "halving": {"first": "2 epochs", "factor": 2}},
             "plateau": {"ewma_delta": 0.15, "step_delta": 0.03, "patience": 1},
             "keep": {"best": 3 if self.executor == "ray" else 100},  # the more models, the more there is to check
             **CODE[self.code],

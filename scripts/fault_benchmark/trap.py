@@ -70,7 +70,10 @@ class Trap:
         self._shared.refusals = 0
         self._shared.error = error
 
-    def mend_disk(self) -> bool:
-        """Lets writes succeed again, and returns whether any has failed."""
-        self._shared.error = 0
+    def has_refused(self) -> bool:
+        """Returns whether a write has failed since the disk last broke."""
         return self._shared.refusals > 0
+
+    def mend_disk(self) -> None:
+        """Lets writes succeed again."""
+        self._shared.error = 0
