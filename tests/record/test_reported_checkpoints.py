@@ -38,7 +38,7 @@ def test_a_file_comes_back_under_its_own_name(tmp_path, name):
 
 def test_a_checkpoint_that_another_trial_overwrites_is_refused(tmp_path, monkeypatch):
     source = tmp_path / "model.pt"
-    source.write_bytes(b"mine")
+    source.write_bytes(bytes(2_000_000))
     copy = checkpoints.shutil.copyfile
     monkeypatch.setattr(checkpoints.shutil, "copyfile", lambda *paths: (copy(*paths), os.utime(source, (1, 1))))
     store = LocalStore(str(tmp_path / "run"))

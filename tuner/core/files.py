@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 SHARED_FOLDER = "shared"
+# What a script has saved in `wandb.run.dir`, beside W&B's own files.
+_IN_WANDB_RUN = re.compile(
+    r"(?:.*/)?wandb/(?:offline-)?run-[^/]+/files/"
+    r"(?!wandb-|config\.yaml|requirements\.txt|output\.log|conda-env|diff.*\.patch|code/|media/)(.+)"
+)
 
 
 class SharedFile(NamedTuple):
@@ -48,6 +54,13 @@ def command_folder(number: int, repeat: int) -> str:
     if repeat:
         return f"{trial_folder(number)}/files-repeat{repeat}"
     return f"{trial_folder(number)}/files"
+
+
+def saved_name(relative: str) -> str | None:
+    """Returns the name in an export of a file that a command has written, or None for a tracker's own file."""
+    if found := _IN_WANDB_RUN.fullmatch(relative):
+        return found[1]
+    return None if {"wandb", "mlruns"} & set(relative.split("/")[:-1]) else relative
 
 
 def written_folder(number: int, repeat: int) -> str:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import uuid
 from typing import Any
 
-from tuner.core.files import command_folder, written_folder
-from tuner.core.states import SearchState
+from tuner.core.files import command_folder, saved_name, written_folder
+from tuner.core.states import SearchState, TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.checks import check_warnings
 from tuner.record.ledger import LedgerReader
@@ -23,10 +22,6 @@ from tuner.record.wording import counted
 
 FORMAT = 3
 MARKER = "run.json"
-# What a script has saved in `wandb.run.dir`, beside W&B's own files.
-_IN_WANDB_RUN = re.compile(
-    r"wandb/(?:offline-)?run-[^/]+/files/(?!wandb-|config\.yaml|requirements\.txt|output\.log|diff.*\.patch|code/|media/)(.+)"
-)
 
 
 def is_run(store: Store) -> bool:
@@ -183,19 +178,21 @@ class Run:
     def weights(self, trial: TrialRecord, repeat: int | None = None) -> KeptFile:
         """Returns the weights of one of the trial's repeats, by default its best."""
         trial = self.state.model_of(trial)
-        if repeat is None:
-            repeat = self.state.best_repeat(trial)
-        if not 0 <= repeat < len(trial.repeats):
+        if repeat is not None and not 0 <= repeat < len(trial.repeats):
             raise InputError(f"{self.store}: there is no repeat {repeat}. Choose from 0 to {len(trial.repeats) - 1}.")
-        if file := trial.repeats[repeat].weights:
-            return file
-        scored = trial.repeats[repeat].scored
-        if scored and scored.weights is None:
+        result = self.state.result(trial, repeat)
+        if result.weights:
+            return result.weights
+        if result.evaluation and result.evaluation.weights is None:
             fix = "Pass one with tuner.report(metrics, checkpoint=path)."
-            if self.state.drivers[-1].command:
+            if not trial.state.is_finished:
+                fix = "It has not finished: wait for it, or run the same tune-run command again."
+            elif self.state.saves_models:
+                fix = f"Train it to its end with `tuner train RUN --trial {trial.number}`."
+            elif self.state.drivers[-1].command:
                 fix = "Have the script save its model in ${trial_dir}, or under a relative path."
             raise SearchFailed(
-                f"{self.store}: {trial.label} left no checkpoint, since its best report came without one. "
+                f"{self.store}: {trial.label} left no checkpoint, since none of its scores came with one. "
                 f"{fix} `tuner best` gives the winner's config."
             )
         raise SearchFailed(
@@ -204,10 +201,10 @@ class Run:
         )
 
     def saved_by_command(self, trial: TrialRecord, repeat: int | None = None) -> dict[str, str]:
-        """Returns the files that stand for the model of a command which reported no checkpoint.
+        """Returns what a command has left, in a run of format 1 or 2 or in one whose script saves no model.
 
-        They are what it left in `${trial_dir}` and wrote to relative paths, apart from trackers' logs. Each name gives
-        the path in the run. If the two have a name in common, those of the working folder go under `work/`.
+        That is all in `${trial_dir}` and at relative paths, apart from trackers' logs. Each name gives the path in the
+        run. If the two have a name in common, those of the working folder go under `work/`.
         """
         if repeat is None:
             repeat = self.state.best_repeat(trial)
@@ -216,6 +213,9 @@ class Run:
         scored = trial.repeats[repeat].scored
         if scored is None or scored.weights is not None:
             return {}
+        has_run_to_its_end = trial.repeats[repeat].ended is TrialState.COMPLETED
+        if trial.repeats[repeat].source and (self.state.saves_models or not has_run_to_its_end):
+            return {}
         own = self._files_in(command_folder(trial.number, repeat))
         written = self._files_in(written_folder(trial.number, repeat))
         if {name.partition("/")[0] for name in own} & {name.partition("/")[0] for name in written}:
@@ -223,12 +223,13 @@ class Run:
         return written | own
 
     def _files_in(self, folder: str) -> dict[str, str]:
-        files = {path.removeprefix(f"{folder}/"): path for path in self.store.sizes(folder)}
-        kept = {name: path for name, path in files.items() if not name.startswith(("wandb/", "mlruns/"))}
-        in_wandb_run = {
-            found[1]: path for name, path in sorted(files.items()) if (found := _IN_WANDB_RUN.fullmatch(name))
-        }
-        return in_wandb_run | kept
+        paths = sorted(self.store.sizes(folder), key=len, reverse=True)  # so a copy in W&B's folder gives way
+        if isinstance(self.store, LocalStore):  # it may hold pipes, and links to folders
+            entries = sorted((self.store.root / folder).rglob("*"), key=lambda entry: -len(str(entry)))
+            paths = [
+                str(entry.relative_to(self.store.root)) for entry in entries if entry.is_symlink() or entry.is_file()
+            ]
+        return {name: path for path in paths if (name := saved_name(path.removeprefix(f"{folder}/")))}
 
     def front(self) -> list[dict[str, Any]]:
         """Returns the Pareto front, best score first. A trial's `checkpoint` is None if its weights were not kept."""
@@ -247,8 +248,7 @@ class Run:
     def best(self, trial: int | None = None) -> dict[str, Any]:
         """Returns the config, the scores and the checkpoint of the winner, or of the trial with this number."""
         winner = self.winner() if trial is None else self.trial(trial)
-        model = self.state.model_of(winner)
-        scored = model.repeats[self.state.best_repeat(model)].scored
+        scored = self.state.result(winner).evaluation
         checkpoint = None
         if scored and scored.weights:
             checkpoint = self.store.address(self.weights(winner).path)

@@ -238,8 +238,6 @@ class RunState(Standings):
         self.objective = event.objective
         self.tradeoffs = Tradeoffs.of(event.settings.get("objective", {}))
         self.pause_running("interrupted")
-        for trial in self.trials.values():
-            trial.passed_over = None
 
     def _on_attempt_started(self, trial: TrialRecord, event: events.AttemptStarted) -> None:
         attempt = AttemptRecord(
@@ -252,6 +250,7 @@ class RunState(Standings):
             until=self.seconds,
         )
         trial.attempts.append(attempt)
+        trial.passed_over = None
         if event.kind is AttemptKind.TRAIN and not trial.state.is_finished:
             self._set_state(trial, TrialState.RUNNING)
 

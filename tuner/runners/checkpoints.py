@@ -6,20 +6,21 @@ A file keeps its name, and a folder becomes a tar archive. Neither counts until 
 from __future__ import annotations
 
 import atexit
+import os
 import shutil
 import tarfile
 import tempfile
 from pathlib import Path
 
 from tuner.core.files import SavedFile, trial_folder
-from tuner.errors import DamagedFile, InputError, ReportError
+from tuner.errors import DamagedFile, ReportError
 from tuner.record.mirror import download_file
 from tuner.record.run import Run
-from tuner.record.storage import Store, checksum
+from tuner.record.storage import LocalStore, Store, checksum
 from tuner.record.trials import TrialRecord
+from tuner.runners import archive
 from tuner.search.attempts import Attempt
-from tuner.spec.passing import config_as_passed
-from tuner.spec.writer import as_yaml
+from tuner.secrets.saved_files import MAX_TEXT_BYTES, fill_in
 
 
 def _stamps(source: Path) -> dict[Path, int]:
@@ -28,23 +29,30 @@ def _stamps(source: Path) -> dict[Path, int]:
     return {file: file.stat().st_mtime_ns for file in files}
 
 
+def check_checkpoint(store: Store, source: Path) -> None:
+    """Raises ReportError unless a file or a folder can be a checkpoint."""
+    if not source.is_dir() and not source.is_file():
+        raise ReportError(f"The checkpoint {source} is neither a file nor a folder. Save it before you report it.")
+    if source.is_dir() and Path(store.location).resolve().is_relative_to(source.resolve()):
+        raise ReportError(f"The checkpoint {source} holds the run itself. Save it in a folder of its own.")
+
+
+def checkpoint_stem(attempt: Attempt, reports: int, serial: int = 0) -> str:
+    """Returns the path, without an ending, for the files of a report. A serial number tells several of them apart."""
+    return f"{trial_folder(attempt.number)}/checkpoint-{attempt.id}{f'.{serial}' if serial else ''}-report{reports}"
+
+
 def store_checkpoint(store: Store, attempt: Attempt, reports: int, source: Path) -> SavedFile:
     """Copies a file or a folder into the run, as the checkpoint of the attempt's report of this number."""
-    stem = f"{trial_folder(attempt.number)}/checkpoint-{attempt.id}-report{reports}"
-    if source.is_dir():
-        if Path(store.location).resolve().is_relative_to(source.resolve()):
-            raise ReportError(f"The checkpoint {source} holds the run itself. Save it in a folder of its own.")
-        path = f"{stem}.tar"
-    elif source.is_file():
-        path = f"{stem}/{source.name}"
-    else:
-        raise ReportError(f"The checkpoint {source} is neither a file nor a folder. Save it before you report it.")
-
+    stem = checkpoint_stem(attempt, reports)
+    path = f"{stem}.tar" if source.is_dir() else f"{stem}/{source.name}"
     before = _stamps(source)
     with store.writing(path) as file:
         if source.is_dir():
-            with tarfile.open(file, "w", dereference=True) as archive:
-                archive.add(source, arcname=".")
+            with tarfile.open(file, "w") as tar:
+                archive.add_folder(tar, source)
+        elif source.stat().st_size <= MAX_TEXT_BYTES:
+            file.write_bytes(archive.without_secrets(source.read_bytes()))
         else:
             shutil.copyfile(source, file)
         if _stamps(source) != before:
@@ -70,18 +78,30 @@ def unpack_checkpoint(store: Store, checkpoint: SavedFile, folder: Path) -> None
         folder.mkdir(parents=True, exist_ok=True)
         if Path(checkpoint.path).parent.name.startswith("checkpoint-"):
             shutil.copyfile(file, folder / file.name)
-            return
-        with tarfile.open(file) as archive:
-            archive.extractall(folder, filter="data")
+        else:
+            archive.unpack(file, folder)
 
 
 def unpack_model(run: Run, trial: TrialRecord, repeat: int | None, folder: Path) -> None:
-    """Writes the trial's best checkpoint into a folder or, for a command without one, the files that it saved."""
+    """Writes the files of the trial's result into a folder."""
     saved = run.saved_by_command(trial, repeat)
     if not saved:
         unpack_checkpoint(run.store, run.weights(trial, repeat).saved, folder)
     for name, path in saved.items():
-        download_file(run.store, path, folder / name)
+        if isinstance(run.store, LocalStore) and (run.store.root / path).is_symlink():
+            _copy_link(run.store.root / path, Path(path), folder / name)
+        else:
+            download_file(run.store, path, folder / name)
+
+
+def _copy_link(link: Path, path: Path, place: Path) -> None:
+    """Copies a link that a command has left. One that leads into its own folder still does, if the run has moved."""
+    target = os.readlink(link)
+    own_folder = "/".join(path.parts[:3])
+    if os.path.isabs(target) and f"/{own_folder}/" in target:
+        target = os.path.relpath(target[target.rindex(f"/{own_folder}/") :], f"/{path.parent}")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    place.symlink_to(target)
 
 
 def unpack_temporarily(run: Run, trial: TrialRecord, repeat: int | None) -> Path:
@@ -89,28 +109,5 @@ def unpack_temporarily(run: Run, trial: TrialRecord, repeat: int | None) -> Path
     folder = Path(tempfile.mkdtemp(prefix="tuner-checkpoint-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     unpack_model(run, trial, repeat, folder)
+    fill_in(folder)
     return folder
-
-
-def export_checkpoint(run: Run, trial: TrialRecord, folder: Path) -> list[Path]:
-    """Writes the files of the trial's model and its config into a folder, and returns their paths."""
-    with tempfile.TemporaryDirectory(prefix="tuner-export-") as scratch:
-        unpack_model(run, trial, None, Path(scratch))
-        config = Path(scratch, "config.yaml")
-        if config.exists():  # the checkpoint's own
-            config = config.with_name("tuner-config.yaml")
-        values = run.state.config(trial)
-        if (driver := run.state.last_trainer(trial)).command:
-            values = config_as_passed(driver, trial.params, run.state.config(trial, driver))
-        config.write_text(as_yaml(values), "utf-8")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            return [_copy_into(folder, entry) for entry in sorted(Path(scratch).iterdir())]
-        except OSError as error:
-            raise InputError(f"{folder}: cannot export here: {error.strerror}. Choose another folder.") from None
-
-
-def _copy_into(folder: Path, entry: Path) -> Path:
-    if entry.is_dir():
-        return shutil.copytree(entry, folder / entry.name, dirs_exist_ok=True)
-    return shutil.copyfile(entry, folder / entry.name)

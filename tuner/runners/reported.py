@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tuner.core.decisions import Outcome
 from tuner.core.files import SavedFile
@@ -16,16 +17,31 @@ from tuner.core.states import Cause, TrialState
 from tuner.core.steps import epoch_name, rate_name, step_name
 from tuner.errors import ReportError, suggest
 from tuner.record.lengths import with_fraction
+from tuner.record.storage import checksum
 from tuner.runners.base import WorkerContext
-from tuner.runners.checkpoints import store_checkpoint, unpack_checkpoint
+from tuner.runners.checkpoint_paths import CheckpointPath
+from tuner.runners.checkpoints import check_checkpoint, checkpoint_stem, store_checkpoint, unpack_checkpoint
 from tuner.runners.resume_state import ResumeState, is_exact, store_resume_state, unpack_resume_state
+from tuner.runners.spare_checkpoints import SpareCheckpoints, is_same_score
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
+from tuner.secrets.saved_files import fill_in
 
 
 def _finite(metrics: Mapping[str, float], name: str | None) -> float | None:
     value = metrics[name] if name else math.nan
     return value if math.isfinite(value) else None
+
+
+class Evaluation(NamedTuple):
+    """A report of this attempt."""
+
+    score: float
+    at: Progress
+    heard_at: float  # by the wall clock
+    place: int  # among the repeat's evaluations
+    metrics: Mapping[str, float]
+    step: float | None
 
 
 class ReportedAttempt:
@@ -35,6 +51,12 @@ class ReportedAttempt:
         context: The worker.
         attempt: What is being trained.
         reporter: Takes the results.
+        may_return: Whether the code may end by returning a score, as a function can.
+
+    Attributes:
+        evaluations: The reports so far.
+        has_checkpoints: Whether any came with a checkpoint.
+        on_wipe: Is called when scores on record are wiped because the code has not repeated them.
 
     Example:
         >>> with ReportedAttempt(context, attempt, reporter) as reported:
@@ -44,23 +66,38 @@ class ReportedAttempt:
         ...     return reported.finish()
     """
 
-    def __init__(self, context: WorkerContext, attempt: Attempt, reporter: Reporter) -> None:
+    def __init__(
+        self, context: WorkerContext, attempt: Attempt, reporter: Reporter, *, may_return: bool = True
+    ) -> None:
+        self.evaluations: list[Evaluation] = []
+        self.has_checkpoints = attempt.checkpoint is not None
+        self.on_wipe: Callable[[], None] = lambda: None
         self._store = context.store
         self._settings = context.settings
         self._attempt = attempt
         self._reporter = reporter
         self._began = time.monotonic()
+        self._began_at = time.time()
         self._start = START  # where this attempt began
         self._at = START
-        self._latest_checkpoint: SavedFile | None = None  # of the latest report
+        self._reads_checkpoints = False
+        self._has_told_setup = False
+        self._latest_checkpoint: SavedFile | None = None  # of the latest report, if the trial can resume from it
         self._unpacked: tempfile.TemporaryDirectory[str] | None = None
+        self._spares = SpareCheckpoints(context.settings.objective.primary) if may_return else None
+        self._checkpoint_path = CheckpointPath(since=self._began_at)
+        self._models_saved = 0
+        self._model: tuple[SavedFile, Evaluation] | None = None  # the latest that `save_model` stored
 
     def __enter__(self) -> ReportedAttempt:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._checkpoint_path.release()
         if self._unpacked:
             self._unpacked.cleanup()
+        if self._spares:
+            self._spares.close()
 
     @property
     def has_scores(self) -> bool:
@@ -73,12 +110,14 @@ class ReportedAttempt:
         Until this is called, the search takes it that the code cannot resume. It then pauses no trial at a rung,
         and replays an interrupted one from its start.
         """
+        self._reads_checkpoints = True
         self._reporter.can_resume()
         checkpoint = self._attempt.checkpoint
         if checkpoint and not self.has_scores:
             unpacked = tempfile.TemporaryDirectory(prefix="tuner-checkpoint-", ignore_cleanup_errors=True)
             unpack_checkpoint(self._store, checkpoint, Path(unpacked.name, "checkpoint"))
             unpack_resume_state(self._store, checkpoint, Path(unpacked.name, "checkpoint"))
+            fill_in(Path(unpacked.name, "checkpoint"))
             self._unpacked = unpacked
             self._latest_checkpoint = checkpoint
             self._start = self._attempt.checkpoint_at
@@ -88,12 +127,12 @@ class ReportedAttempt:
             return Path(self._unpacked.name, "checkpoint")
         return None
 
-    def start_over(self, reason: str) -> Reporter:
-        """Wipes the reports so far, so that the next one is the first. Returns the reporter that takes them."""
-        self._attempt, self._reporter = self._reporter.start_over(reason)
+    def start_over(self, reason: str) -> None:
+        """Wipes the reports so far, so that the next one is the first."""
+        self._attempt = self._reporter.start_over(reason)
         self._start = START
         self._at = START
-        return self._reporter
+        self.evaluations = []
 
     def report(
         self,
@@ -101,6 +140,7 @@ class ReportedAttempt:
         checkpoint: str | None = None,
         step: float | None = None,
         resume_state: ResumeState | None = None,
+        heard_at: float | None = None,
     ) -> Outcome | None:
         """Takes a report, and returns the outcome if the attempt has to end here.
 
@@ -109,29 +149,45 @@ class ReportedAttempt:
             checkpoint: The file or folder that came with it.
             step: Its source's own step, if that has one.
             resume_state: What a resume from the checkpoint needs besides.
+            heard_at: When it came, if that was not just now.
 
         Raises:
             ReportError: If the objective or `objective.step` is missing, or the checkpoint does not exist.
         """
         self._check_has_objective(metrics)
         self._check_has_step(metrics)
-        at = self._position(metrics, step)
+        source = Path(checkpoint) if checkpoint else None
+        if source:
+            check_checkpoint(self._store, source)
+            if clash := self._checkpoint_path.claim(str(source)):
+                return Outcome(TrialState.FAILED, clash, Cause.BAD_SETUP, at=self._at)
+        heard_at = heard_at or time.time()
+        score = metrics[self._settings.objective.metric]
+        if self._reporter.is_replaying and not self._unpacked and (outcome := self._leave_replay(metrics, step)):
+            return outcome
+        self._at = self._position(metrics, step)
+        self.evaluations.append(Evaluation(score, self._at, heard_at, self._reporter.evaluations, metrics, step))
+        self._tell_setup()
+
+        number = int(self._at.epochs)
         self._latest_checkpoint = None
-        if checkpoint and is_exact(resume_state):
-            self._latest_checkpoint = store_checkpoint(self._store, self._attempt, int(at.epochs), Path(checkpoint))
-            store_resume_state(self._store, self._latest_checkpoint, resume_state)
+        if source:
+            self.has_checkpoints = True
+            # Code that never asks for its checkpoint starts over, so only its model is worth storing.
+            if is_exact(resume_state) and (self._reads_checkpoints or self._settings.keep.checkpoints):
+                self._latest_checkpoint = store_checkpoint(self._store, self._attempt, number, source)
+                store_resume_state(self._store, self._latest_checkpoint, resume_state)
 
         def save_weights() -> SavedFile | None:
-            if checkpoint and not self._latest_checkpoint:  # it is the report's model, though no place to resume from
-                return store_checkpoint(self._store, self._attempt, int(at.epochs), Path(checkpoint))
-            return self._latest_checkpoint
+            assert source
+            return self._latest_checkpoint or store_checkpoint(self._store, self._attempt, number, source)
 
-        self._at = at
         self._reporter.advance(self._at)
+        weights_before = self._reporter.weights
         decision = self._reporter.report(
             metrics,
             self._at,
-            save_weights=save_weights if checkpoint else None,
+            save_weights=save_weights if source else None,
             checkpoint=self._latest_checkpoint,
             rate=_finite(metrics, rate_name(metrics)),
         )
@@ -139,7 +195,34 @@ class ReportedAttempt:
             return decision.outcome(self._at)
         if self._at.is_complete:
             return Outcome(TrialState.COMPLETED, at=self._at)
+        if source and self._spares:
+            is_stored = self._latest_checkpoint is not None or self._reporter.weights != weights_before
+            self._spares.add(score, source, is_stored=is_stored)
         return self.outcome_if_out_of_time()
+
+    def has_model_of(self, place: int) -> bool:
+        """Returns whether the result is what `save_model` stored for the evaluation at this place in `evaluations`."""
+        return self._model == (self._reporter.weights, self.evaluations[place])
+
+    def save_model(self, place: int, write: Callable[[Path], None]) -> None:
+        """Makes the files that a script saved by itself the result, unless an earlier attempt has left a better one.
+
+        Args:
+            place: That of their score in `evaluations`.
+            write: Writes their archive.
+        """
+        evaluation = self.evaluations[place]
+        reporter = self._reporter
+        is_revision = self._model is not None and self._model[0] == reporter.weights
+        if not (is_revision or evaluation.score == reporter.weights_score or reporter.beats_weights(evaluation.score)):
+            return
+        self._models_saved += 1
+        path = f"{checkpoint_stem(self._attempt, evaluation.place + 1, self._models_saved)}.tar"
+        with self._store.writing(path) as file:
+            write(file)
+            saved = SavedFile(path, file.stat().st_size, checksum(file))
+        reporter.record_model(saved, evaluation.place, evaluation.score)
+        self._model = saved, evaluation
 
     def finish(self, metrics: Mapping[str, float] | None = None) -> Outcome:
         """Returns the outcome of code that has run to its end.
@@ -183,11 +266,57 @@ class ReportedAttempt:
                 f"Give that number beside every score, or remove objective.step. {suggest(name, metrics)}"
             )
 
+    def _leave_replay(self, metrics: Mapping[str, float], step: float | None) -> Outcome | None:
+        """Makes way for a score that is not the one on record, so that no model gets another training's score.
+
+        The code was started again without its checkpoint. It has resumed by itself, or it does not repeat exactly.
+        """
+        recorded = self._attempt.recorded
+        score = _finite(metrics, self._settings.objective.metric)
+        next_step = self._step(metrics, step)
+        if not self.evaluations and recorded[0].at.steps < next_step and next_step != self._at.steps + 1:
+            done = [earlier for earlier in recorded if earlier.at.steps < next_step]
+            self._start = done[-1].at
+            self._at = self._start
+            self._reporter.skip_to(len(done))
+        if not self._reporter.is_replaying or score == recorded[self._reporter.evaluations].score:
+            return None
+        if self.has_checkpoints and self.evaluations:
+            return None  # the scores on record stand, with their own checkpoints
+        repeated = self.evaluations
+        self.start_over("it gave other scores when it was started again")
+        self.on_wipe()
+        for earlier in repeated:
+            if outcome := self.report(earlier.metrics, step=earlier.step, heard_at=earlier.heard_at):
+                return outcome
+        return None
+
+    def _tell_setup(self) -> None:
+        """Tells the planner what a pause costs: the time to the first report, beyond that from one to the next."""
+        if len(self.evaluations) != 2 or self._has_told_setup:
+            return
+        self._has_told_setup = True
+        first, second = self.evaluations
+        interval = second.heard_at - first.heard_at if first.at.steps else 0
+        self._reporter.set_up(max(0, first.heard_at - self._began_at - interval))
+
     def _checkpoint_for(self, returned: float) -> SavedFile | None:
-        """Returns the checkpoint that goes with a returned score: the last if it scored that, or else the best."""
-        if self._latest_checkpoint and math.isclose(returned, self._reporter.latest_score):
+        """Returns the checkpoint for a returned score: that of a report with this score, or else the best."""
+        reporter = self._reporter
+        latest_score = self.evaluations[-1].score if self.evaluations else self._score_at_checkpoint()
+        if self._latest_checkpoint and is_same_score(returned, latest_score):
             return self._latest_checkpoint
-        return self._reporter.weights or self._latest_checkpoint
+        if is_same_score(returned, reporter.weights_score) and reporter.weights:
+            return reporter.weights
+        if self._spares and (
+            spare := self._spares.with_score(returned) or self._spares.better_than(reporter.weights_score)
+        ):
+            return store_checkpoint(self._store, self._attempt, int(self._at.epochs) + 1, spare)
+        return reporter.weights or self._latest_checkpoint
+
+    def _score_at_checkpoint(self) -> float | None:
+        done = self._attempt.recorded[: int(self._start.epochs)]
+        return done[-1].score if done else None
 
     def _step(self, metrics: Mapping[str, float], own: float | None) -> float:
         """Returns the step of the next report. One that comes without any follows on from the report before."""

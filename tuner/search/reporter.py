@@ -14,7 +14,7 @@ from tuner.core.objective import RunningScore
 from tuner.core.progress import Progress
 from tuner.core.states import Phase, TrialState
 from tuner.errors import missing_metric
-from tuner.record.events import CheckpointSaved, Evaluated, Numbers, RepeatEvent, Restarted
+from tuner.record.events import CheckpointSaved, Evaluated, ModelSaved, Numbers, RepeatEvent, Restarted
 from tuner.record.lengths import MAX_ESTIMATED_FRACTION
 from tuner.search.attempts import Attempt
 from tuner.search.curves import has_stalled
@@ -50,19 +50,23 @@ class Reporter:
     """
 
     def __init__(self, attempt: Attempt, settings: Settings, link: Link) -> None:
-        self.evaluations = 0
-        self.latest_score = math.nan
         self.counts_to_an_end = False  # the code prints how far it has to go, as in `epoch 3/400`
-        self.scored_at = attempt.scored_at
-        self.weights_score = attempt.score
-        self.weights = attempt.weights
-        self.latest_checkpoint = attempt.checkpoint
-        self._attempt = attempt
         self._settings = settings
         self._link = link
         self._outbox = Outbox(link)
         self._search = settings.search
         self._objective = settings.objective.primary
+        self._begin(attempt)
+
+    def _begin(self, attempt: Attempt) -> None:
+        settings = self._settings
+        self.evaluations = 0
+        self.latest_score = math.nan
+        self.scored_at = attempt.scored_at
+        self.weights_score = attempt.score
+        self.weights = attempt.weights
+        self.latest_checkpoint = attempt.checkpoint
+        self._attempt = attempt
         self._plateau = PlateauDetector(settings.plateau) if settings.plateau and not attempt.runs_to_its_end else None
         self._rung = 0
         self._running = RunningScore()
@@ -159,12 +163,26 @@ class Reporter:
         attempt = self._attempt
         self._outbox.send(kind(trial=attempt.number, repeat=attempt.repeat, restarts=attempt.restarts, **fields))
 
-    def start_over(self, reason: str) -> tuple[Attempt, Reporter]:
-        """Wipes the repeat's scores while it trains on, and returns the attempt and the reporter for its new ones."""
+    def start_over(self, reason: str) -> Attempt:
+        """Wipes the repeat's scores while it trains on, and returns the attempt that its new ones belong to."""
         self.record(Restarted, reason=reason, seed=self._attempt.seed, is_rescored=True)
         restarts = self._attempt.restarts + 1
         attempt = replace(self._attempt, restarts=restarts, recorded=(), score=None, scored_at=None, weights=None)
-        return attempt, Reporter(attempt, self._settings, self._link)
+        self._begin(replace(attempt, checkpoint=None))
+        return self._attempt
+
+    def record_model(self, file: SavedFile, evaluation: int, score: float) -> None:
+        """Makes the files that a script has saved, and the evaluation of this index, the repeat's result."""
+        self.weights = file
+        self.weights_score = score
+        self.record(ModelSaved, file=file, evaluation=evaluation)
+
+    def await_decision(self) -> Decision | None:
+        """Returns the planner's order as of now, since `decision` may be a second behind."""
+        self.wait_for_save()
+        for _ in range(2):  # the driver looks for signals only after it has answered
+            self._link.ask()
+        return self.decision
 
     def advance(self, at: Progress) -> None:
         """Notes how far training has come between two evaluations."""

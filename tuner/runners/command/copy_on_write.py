@@ -7,11 +7,7 @@ copy, and the writer has been stopped and continued, which makes its `open` star
 
 from __future__ import annotations
 
-import fcntl
-import os
 import re
-import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -20,21 +16,10 @@ from pathlib import Path
 
 import psutil
 
-MAX_LEASES = 200  # each takes a descriptor
+from tuner.runners.command.leases import MAX_LEASES, end_lease, is_wanted_by_writer, take_lease
+
 MAX_LEASED_BYTES = 4_000_000_000  # the kernel waits for 45 s, in which the copy has to be made
 POLL_SECONDS = 0.05
-
-
-def _lease(file: Path, stack: ExitStack) -> int | None:
-    """Returns a descriptor with a lease, or None where there are none, as on NFS or for another user's file."""
-    try:
-        descriptor = os.open(file, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, while SIGIO would end this process
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError:
-        return None
-    return descriptor
 
 
 def _waiting_descendants() -> list[psutil.Process]:
@@ -54,14 +39,17 @@ def _restart_waiting_opens() -> None:
 def _serve(leases: dict[str, int], make_own: Callable[[str], None], is_over: threading.Event) -> None:
     while leases and not is_over.wait(POLL_SECONDS):
         for link, descriptor in list(leases.items()):
-            if fcntl.fcntl(descriptor, fcntl.F_GETLEASE) == fcntl.F_RDLCK:
+            if not is_wanted_by_writer(descriptor):
                 continue
             with suppress(OSError):  # with no room for a copy, the write goes through and is noticed later
                 make_own(link)
                 _restart_waiting_opens()
-            with suppress(OSError):  # the kernel may have taken it away
-                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-            del leases[link]
+            end_lease(leases.pop(link))
+
+
+def _end_all(leases: dict[str, int]) -> None:
+    for descriptor in leases.values():
+        end_lease(descriptor)
 
 
 @contextmanager
@@ -75,9 +63,10 @@ def copied_on_write(files: Mapping[str, Path], make_own: Callable[[str], None]) 
     sizes = {link: file.stat().st_size for link, file in files.items()}
     links = sorted((link for link in files if sizes[link] <= MAX_LEASED_BYTES), key=lambda link: -sizes[link])
     with ExitStack() as stack:
-        leases = {}
-        for link in links[:MAX_LEASES] if sys.platform == "linux" else ():
-            if (descriptor := _lease(files[link], stack)) is not None:
+        leases: dict[str, int] = {}
+        stack.callback(_end_all, leases)
+        for link in links[:MAX_LEASES]:
+            if (descriptor := take_lease(files[link])) is not None:
                 leases[link] = descriptor
         is_over = threading.Event()
         thread = threading.Thread(target=_serve, args=(leases, make_own, is_over), name="copy-on-write", daemon=True)

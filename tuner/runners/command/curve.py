@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause
@@ -44,6 +46,13 @@ class Curve:
         """Whether its scores arrive in batches, long after they were earned."""
         return self.followed is not None and self.followed.source in FILE_SOURCES
 
+    def unrecorded(self) -> list[tuple[float, float]]:
+        """Returns each score that has come and is not on record, with the time at which it was heard."""
+        if self.followed is None:
+            return []
+        points = zip(self.followed.values[self._recorded :], self.followed.readings[self._recorded :], strict=True)
+        return [(value.number, reading.heard_at) for value, reading in points]
+
     def follow(self, series: Series, candidate: Candidate | None = None, *, is_settled: bool) -> None:
         """Makes a series the trial's curve. Scores from any other are wiped."""
         if self.name not in (None, series.name) or self.followed not in (None, candidate):
@@ -54,13 +63,15 @@ class Curve:
         self.followed = candidate
         self.is_settled = is_settled
         self.name = series.name
+        announce = partial(self._reporter.record, SeriesChosen, series=series, is_settled=is_settled)
+        self._reported.on_wipe = announce
         if is_new:
-            self._reporter.record(SeriesChosen, series=series, is_settled=is_settled)
+            announce()
 
     def wipe(self, reason: str) -> None:
         """Takes the recorded scores back, if there are any."""
         if self.name is not None:
-            self._reporter = self._reported.start_over(reason)
+            self._reported.start_over(reason)
         self.followed = None
         self.name = None
         self.is_settled = False
@@ -73,7 +84,7 @@ class Curve:
         reading = self.followed.readings[self._recorded]
         self._recorded += 1
         self._reporter.counts_to_an_end |= reading.counts_to_an_end
-        return self._reported.report(reading.joined | reading.metrics, step=reading.step)
+        return self._reported.report(reading.joined | reading.metrics, step=reading.step, heard_at=reading.heard_at)
 
     def record_rest(self, outcome: Outcome) -> None:
         """Records what a log file shows of the training that a pruned trial had already had."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 import signal
 from collections.abc import Sequence
@@ -25,6 +26,11 @@ SHELL_SIGNAL_OFFSET = 128  # a shell exits with this plus the signal that ended 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ERROR_LINE = re.compile(r"\w(?:Error|Exception)\b|\b(?i:error|fatal):|(?i:out of memory)|bad_alloc")
 _WRAPPER_ERROR = re.compile(r"ChildFailedError|CalledProcessError")  # these only say that another process failed
+# torch.save and safetensors say only that a write has failed.
+_FULL_DISK = re.compile(
+    r"(?i:no space left on device|disk quota exceeded|disk is full)|ENOSPC|StorageFull"
+    r"|PytorchStreamWriter failed writing|inline_container.*unexpected pos"
+)
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|Cannot allocate memory|ResourceExhaustedError")
 
 
@@ -40,12 +46,14 @@ def _error_line(last_lines: Sequence[str]) -> str:
     return "".join(last_lines[-1:]).strip()
 
 
-def failure(exit_code: int, last_lines: Sequence[str]) -> Outcome:
+def failure(exit_code: int, last_lines: Sequence[str], *, is_disk_full: bool = False) -> Outcome:
     """Returns the outcome of a command that exited with an error, or that a signal ended."""
     reason = f"exit code {exit_code}"
     cause = Cause.EXCEPTION
     if exit_code < 0:
         reason = f"it was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    if _FULL_DISK.search("\n".join(last_lines[-SHOWN_LINES:])) or is_disk_full or exit_code == -signal.SIGXFSZ:
+        return outcome_of(OSError(errno.ENOSPC, reason))
 
     signal_number = max(-exit_code, exit_code - SHELL_SIGNAL_OFFSET)
     if signal_number in _FROM_OUTSIDE:
@@ -59,6 +67,11 @@ def failure(exit_code: int, last_lines: Sequence[str]) -> Outcome:
             reason = f"out of memory: {reason}"
             cause = Cause.OUT_OF_MEMORY
     return Outcome(TrialState.FAILED, reason, cause, f"{_shown(last_lines)}\nThe command failed: {reason}".lstrip())
+
+
+def terminated() -> Outcome:
+    """Returns the outcome of a command that exited with 0 on a SIGTERM from outside."""
+    return Outcome(TrialState.FAILED, "it was told to end by a SIGTERM from outside the search", Cause.TRANSIENT)
 
 
 def no_score(objective: Objective, chosen: Series | None, names: Sequence[str], last_lines: Sequence[str]) -> Outcome:

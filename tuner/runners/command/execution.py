@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,17 @@ from typing import NamedTuple
 from tuner.runners.command.inbox import Inbox, Message
 from tuner.runners.command.log_files.watcher import LogFiles
 from tuner.runners.command.process import CHUNK_BYTES, GRACE_SECONDS, ProcessTree
-from tuner.runners.command.startup.tuner_connection import OTHER_RANKS_VARIABLE, RANK_VARIABLES, SOCKET_VARIABLE
+from tuner.runners.command.startup.tuner_connection import (
+    OTHER_RANKS_VARIABLE,
+    RANK_VARIABLES,
+    SOCKET_VARIABLE,
+    WAITING,
+)
 
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 POLL_SECONDS = 0.1
-MAX_FINAL_READS = 1000  # far more than a terminal or a pipe can hold
+MAX_READS = 100  # enough for all that a terminal or a pipe can hold
+MAX_FINAL_READS = 1000
 OTHER_RANKS = "other ranks"  # the stream of every process that is not the first rank
 
 
@@ -101,12 +107,13 @@ class Execution:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def events(self) -> Iterator[Output | Message | None]:
+    def events(self, patience: Callable[[], float] = lambda: POLL_SECONDS) -> Iterator[Output | Message | None]:
         """Yields the command's output and messages until every process is gone. The caller answers the messages.
 
         None is yielded in between, at least every `POLL_SECONDS`, so that the caller can stop a silent command.
+        `patience` can shorten that wait.
         """
-        while self._tree.control.fileno() not in self._wait(POLL_SECONDS):
+        while self._tree.control.fileno() not in self._wait(min(POLL_SECONDS, patience())):
             yield from self._receive()
             yield from self.log_files.poll()
             yield None
@@ -133,12 +140,18 @@ class Execution:
         return {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
 
     def _receive(self) -> Iterator[Output | Message]:
+        """Yields what has arrived. A process that waits is heard last, after all that it gave before."""
+        messages = list(self._inbox.receive())
+        if messages:
+            messages += self._inbox.receive()
         for name in list(self._open_streams):
-            data = self._tree.read(name)
-            if data is None:
-                del self._open_streams[name]
-            elif data:
+            for _ in range(MAX_READS if messages else 1):
+                data = self._tree.read(name)
+                if data is None:
+                    del self._open_streams[name]
+                if not data:
+                    break
                 yield Output(name, data)
         with suppress(BlockingIOError):
             yield Output(OTHER_RANKS, os.read(self._other_ranks, CHUNK_BYTES))
-        yield from self._inbox.receive()
+        yield from sorted(messages, key=lambda message: message.source == WAITING)

@@ -85,7 +85,7 @@ def trial_folders(store: Store, attempt: Attempt) -> Iterator[TrialFolders]:
             for mirror in mirrors:
                 mirror.download()
         else:
-            for path in store.sizes(written):  # or an export would mix the files of two attempts
+            for path in (*store.sizes(own), *store.sizes(written)):  # an earlier attempt's
                 store.delete(path)
         try:
             yield folders

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import faulthandler
+import math
 import os
+import shutil
+import socket
 import time
 from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
 
 from tuner.core.decisions import Outcome
+from tuner.core.states import Cause, TrialState
 from tuner.runners.base import WorkerContext
 from tuner.runners.command import endings
 from tuner.runners.command.execution import Execution, Launch, Output
 from tuner.runners.command.inbox import Message
 from tuner.runners.command.listener import Listener
+from tuner.runners.command.models.keeper import ModelKeeper
+from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.scorer import Scorer
-from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, REPORT
+from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, REPORT, TERMINATED, WAITING
 from tuner.runners.reported import ReportedAttempt
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
@@ -22,6 +30,9 @@ from tuner.secrets.redaction import LineRedactor
 from tuner.spec.settings import Settings
 
 UNWINDING_SECONDS = 3.0  # for a script's `finally` blocks after `tuner.report` has made it exit, before SIGTERM
+SAVE_SECONDS = 120.0  # for which a stop waits for a save to end
+SIGNAL_SECONDS = 0.03  # for SIGTERM to arrive, before a script that waits for us goes on to its next save
+MIN_FREE_BYTES = 1 << 16
 SEARCHED_LINES = 200  # for the cause of a failure
 STANDARD_OUTPUT = 1  # which the worker has pointed at the trial's log
 
@@ -31,28 +42,46 @@ def _write_to_log(output: bytes) -> None:
         output = output[os.write(STANDARD_OUTPUT, output) :]
 
 
+def _is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < MIN_FREE_BYTES
+
+
 class _Follower:
     """Follows one attempt's command."""
 
     def __init__(
-        self, settings: Settings, attempt: Attempt, execution: Execution, reported: ReportedAttempt, reporter: Reporter
+        self,
+        settings: Settings,
+        attempt: Attempt,
+        execution: Execution,
+        reported: ReportedAttempt,
+        reporter: Reporter,
+        keeper: ModelKeeper,
     ) -> None:
         self._objective = settings.objective
         self._attempt = attempt
         self._execution = execution
         self._reported = reported
         self._reporter = reporter
+        self._keeper = keeper
         self._listener = Listener(settings.objective, attempt)
         self._scorer = Scorer(settings, attempt, self._listener.chooser, reported, reporter)
-        self._stop_at: float | None = None
         self._redactors: dict[str, LineRedactor] = defaultdict(LineRedactor)  # by stream
+        self._stop_at: float | None = None  # from then on, the command is stopped as soon as it is between saves
+        self._order: Outcome | None = None  # for which a command that had reached its length is stopped
+        self._was_stopped = False
+        self._was_between_saves = False
+        self._scoring_process: socket.socket | None = None  # the connection of the one that waits at its scores
+        self._terminated_at: int | None = None  # how many scores it had given when it had a SIGTERM from outside
+        keeper.unrecorded = self._scorer.unrecorded
 
-    def follow(self) -> Outcome:
+    def follow(self, folders: Folders) -> Outcome:
         """Returns how the attempt has ended, once all of the command's processes are gone."""
-        for event in self._execution.events():
+        for event in self._execution.events(lambda: self._keeper.patience):
             if event is None:
                 self._scorer.update()
                 self._stop_if_due()
+                self._keeper.update()
             elif isinstance(event, Output):
                 _write_to_log(self._redactors[event.stream].feed(event.data))
                 self._listener.on_output(event)
@@ -65,27 +94,75 @@ class _Follower:
         except OSError as error:
             return endings.cannot_start(error)
         self._listener.finish()
-        self._scorer.finish(has_failed=exit_code != 0)
-        return self._scorer.outcome or self._own_ending(exit_code)
+        unclean = None if self._was_stopped else self._unclean_ending(exit_code, folders)
+        self._scorer.finish(has_failed=exit_code != 0 or unclean is not None)
+        outcome = self._ending(unclean)
+        if outcome.state is not TrialState.DIVERGED:
+            self._keeper.finish(has_ended=not (unclean or self._was_stopped), is_quiet=self._was_between_saves)
+        return outcome
 
     def _on_message(self, message: Message) -> None:
         if message.source == GET_CHECKPOINT:
             message.answer(str(self._reported.resume() or ""))
         elif message.source == REPORT and message.metrics is not None:
-            self._scorer.on_report(message.metrics, message.checkpoint, message.resume_state)
-            message.answer(self._scorer.outcome is None)
-            if self._scorer.outcome:
-                self._stop_in(UNWINDING_SECONDS)
+            self._on_report(message)
+        elif message.source == WAITING:
+            self._on_waiting(message)
+        elif message.source == TERMINATED:
+            if message.sender is self._scoring_process and not self._was_stopped:
+                self._terminated_at = self._keeper.count()
         else:
             self._listener.on_message(message)
 
-    def _own_ending(self, exit_code: int) -> Outcome:
-        """Returns the outcome of a command that nobody has stopped."""
-        last_lines = self._listener.transcript.last_lines(SEARCHED_LINES)
+    def _on_report(self, message: Message) -> None:
+        assert message.metrics is not None
+        had_ended = self._scorer.outcome is not None
+        self._scorer.on_report(message.metrics, message.checkpoint, message.resume_state)
+        outcome = self._scorer.outcome
+        # A script that saves by itself may still have to, after the report that reaches its length.
+        is_last = outcome and outcome.state is TrialState.COMPLETED and not self._reported.has_checkpoints
+        goes_on = outcome is None or bool(is_last and not had_ended)
+        with self._keeper.in_step():
+            if not goes_on and not self._was_stopped:
+                self._note_stop(is_between_saves=True)
+                self._stop_in(UNWINDING_SECONDS)
+        message.answer(goes_on)
+
+    def _on_waiting(self, message: Message) -> None:
+        self._scorer.update()
+        with self._keeper.in_step() as has_new_score:
+            if has_new_score:
+                self._scoring_process = message.sender
+            self._stop_if_due()
+        message.answer(None)
+
+    def _unclean_ending(self, exit_code: int, folders: Folders) -> Outcome | None:
+        """Returns the outcome of a command that has crashed, or that something outside the search has ended."""
         if exit_code:
-            return endings.failure(exit_code, last_lines)
+            last_lines = self._listener.transcript.last_lines(SEARCHED_LINES)
+            return endings.failure(exit_code, last_lines, is_disk_full=_is_full(folders.own) or _is_full(folders.copy))
+        if self._terminated_at is not None and self._keeper.count() <= self._terminated_at + 1:
+            return endings.terminated()
+        if self._scoring_process is None and not self._scorer.outcome:
+            # It cannot tell us of a signal. One that has reached the search too has most likely ended it.
+            self._scorer.update()
+            decision = self._reporter.await_decision()
+            if decision and decision.cause is Cause.INTERRUPTED and not self._scorer.outcome:
+                return decision.outcome()
+        return None
+
+    def _ending(self, unclean: Outcome | None) -> Outcome:
+        """Returns how the attempt has ended. Training is complete only if the command had time for its last save."""
+        outcome = self._scorer.outcome
+        if unclean and (outcome is None or outcome.state.is_trained):
+            return unclean
+        if outcome and self._order and self._was_stopped:
+            return self._order
+        if outcome:
+            return outcome
         if not self._reported.has_scores:
             names = [*self._listener.names, *self._execution.log_files.names]
+            last_lines = self._listener.transcript.last_lines(SEARCHED_LINES)
             return endings.no_score(self._objective, self._attempt.series, names, last_lines)
         return self._reported.finish()
 
@@ -94,21 +171,56 @@ class _Follower:
             order = self._reported.outcome_if_out_of_time()
             if decision := self._reporter.decision:
                 order = decision.outcome()
-            if self._scorer.calls_for_a_stop or (order and self._scorer.on_order(order)):
+            if self._scorer.calls_for_a_stop:
                 self._stop_in(0)
-        if self._stop_at is not None and time.monotonic() >= self._stop_at:
+            elif order and self._scorer.on_order(order):
+                self._obey(order)
+        if self._stop_at is None:
+            return
+        if self._scorer.calls_for_a_stop and self._order and self._order.cause is Cause.LIMIT:
+            self._order = None  # it has gone on beyond its length, so there is no last save to wait for
+            self._stop_at = min(self._stop_at, time.monotonic())
+        waited = time.monotonic() - self._stop_at
+        if waited < 0:
+            return
+        if not self._was_stopped:
+            outcome = self._order or self._scorer.outcome
+            is_between_saves = self._keeper.is_between_saves()
+            if not (is_between_saves or waited > SAVE_SECONDS or (outcome and outcome.state.has_crashed)):
+                return
+            self._note_stop(is_between_saves=is_between_saves)
             self._execution.stop()
+            time.sleep(SIGNAL_SECONDS)
+        self._execution.stop()
+
+    def _obey(self, order: Outcome) -> None:
+        outcome = self._scorer.outcome
+        if outcome is None or outcome.state is not TrialState.COMPLETED:
+            self._stop_in(0)
+            return
+        # It has reached its length, and all that is left is its last save.
+        self._order = order
+        self._stop_in(SAVE_SECONDS if order.cause is Cause.LIMIT else 0)
+
+    def _note_stop(self, *, is_between_saves: bool) -> None:
+        self._was_stopped = True
+        self._was_between_saves = is_between_saves
+        self._keeper.freeze()
 
     def _stop_in(self, seconds: float) -> None:
         if self._stop_at is None:
-            self._stop_at = time.monotonic() + seconds
             faulthandler.cancel_dump_traceback_later()  # or the worker would count as hung during the grace period
+        self._stop_at = min(self._stop_at or math.inf, time.monotonic() + seconds)
 
 
-def run_command(context: WorkerContext, attempt: Attempt, reporter: Reporter, launch: Launch) -> Outcome:
+def run_command(
+    context: WorkerContext, attempt: Attempt, reporter: Reporter, launch: Launch, folders: Folders
+) -> Outcome:
     """Runs a command until it ends or has to, and returns how its attempt has ended."""
+    settings = context.settings
     with (
-        ReportedAttempt(context, attempt, reporter) as reported,
-        Execution(launch, context.settings.objective.metric) as execution,
+        ReportedAttempt(context, attempt, reporter, may_return=False) as reported,
+        closing(ModelKeeper(folders, settings.objective.primary, reported)) as keeper,
+        Execution(launch, settings.objective.metric) as execution,
     ):
-        return _Follower(context.settings, attempt, execution, reported, reporter).follow()
+        return _Follower(settings, attempt, execution, reported, reporter, keeper).follow(folders)

@@ -21,6 +21,7 @@ from tuner.runners.command.execution import Launch
 from tuner.runners.command.files import TrialFolders, trial_folders
 from tuner.runners.command.follower import run_command
 from tuner.runners.command.frozen_folder import IMAGE, freeze, new_scratch
+from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.parsed_values import ParsedValues
 from tuner.runners.command.secret_inputs import with_secrets
 from tuner.runners.command.wandb_agent import wandb_agent
@@ -128,6 +129,7 @@ class CommandRunner:
         own, inputs = str(folders.own), str(folders.inputs)
         macros = Macros(attempt.params, attempt.config, own, inputs, environment.get, self._passing.parser)
         arguments = reveal(macros.expand(self._context.code.command))
+        saved_in = Folders(folders.own, working.path, working.root)
         script = script_of(arguments)
         if script and (own_script := working.own_version(script)):
             arguments[arguments.index(script)] = own_script
@@ -135,8 +137,8 @@ class CommandRunner:
             parsed = ParsedValues(macros.passed_values(self._context.code.command), Path(folder))
             with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
                 variables |= parsed.variables
-                launch = Launch(arguments, working.path, environment | variables, outputs=(folders.own, working.path))
-                outcome = run_command(self._context, attempt, reporter, launch)
+                launch = Launch(arguments, working.path, environment | variables, (folders.own, working.path))
+                outcome = run_command(self._context, attempt, reporter, launch, saved_in)
             parsed.keep_spelling(folders.inputs)
             reason = parsed.refusal() or self._missed_values(outcome, attempt, folders, parsed)
         return _stop_the_search(outcome, reason) if reason else outcome

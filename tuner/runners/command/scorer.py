@@ -69,6 +69,10 @@ class Scorer:
             return False
         return self.outcome.state is not TrialState.COMPLETED or self._curve.has_unrecorded_points
 
+    def unrecorded(self) -> list[tuple[float, float]]:
+        """Returns each score that has come and is not on record, with the time at which it was heard."""
+        return self._curve.unrecorded()
+
     def on_report(self, metrics: Mapping[str, float], checkpoint: str | None, resume_state: ResumeState | None) -> None:
         """Takes a call of `tuner.report`, which says what the score is, unless the run already has another series."""
         if not self.outcome and not self._curve.is_settled and (self._is_reporting or not self._attempt.series):

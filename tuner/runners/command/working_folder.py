@@ -32,6 +32,11 @@ def _stamp(path: str | Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def kept_name(path: str, working: Path) -> str:
+    """Returns the name under which a file of a working folder, or of the folders above that, is kept."""
+    return "/".join(ABOVE if part == ".." else part for part in Path(os.path.relpath(path, working)).parts)
+
+
 def _is_incidental(name: str) -> bool:
     """Returns whether merely reading code or data leaves a file or a folder of this name."""
     return name == "__pycache__" or name.endswith(".lock")
@@ -75,10 +80,11 @@ class WorkingFolder:
 
     Attributes:
         path: The project's place in the copy, which is the command's working directory.
+        root: The copy.
     """
 
     def __init__(self, scratch: Path, root: Path) -> None:
-        self._root = root
+        self.root = root
         self._project = (scratch / PROJECT_LINK).readlink()
         self._frozen_at = (scratch / PROJECT_LINK).lstat().st_ctime_ns
         self._stamps: dict[str, tuple[int, int, int]] = {}
@@ -88,7 +94,7 @@ class WorkingFolder:
 
     def _copy(self, image: Path) -> None:
         for entry in _entries(image):
-            place = f"{self._root}{entry.path.removeprefix(str(image))}"
+            place = f"{self.root}{entry.path.removeprefix(str(image))}"
             if entry.is_dir(follow_symlinks=False):
                 os.mkdir(place)
                 continue
@@ -110,7 +116,7 @@ class WorkingFolder:
 
     def _make_own(self, link: str) -> None:
         if os.path.islink(link):
-            os.replace(shutil.copy2(self._shared[link], self._root / ".tuner-copy"), link)
+            os.replace(shutil.copy2(self._shared[link], self.root / ".tuner-copy"), link)
             self._stamps[link] = _stamp(link)
 
     def own_version(self, path: str) -> str | None:
@@ -118,7 +124,7 @@ class WorkingFolder:
         if not os.path.isabs(path):
             return None
         real = Path(os.path.realpath(path))
-        place = inside(self._root, real)
+        place = inside(self.root, real)
         if real.is_relative_to(self._project) and place.exists() and place.resolve() == place:
             return str(place)
         return None
@@ -141,7 +147,7 @@ class WorkingFolder:
     def keep(self, kept: Path) -> None:
         """Moves the files that are new or have changed into a folder, in place of what that held."""
         shutil.rmtree(kept, ignore_errors=True)
-        for entry in _entries(self._root):
+        for entry in _entries(self.root):
             is_file_or_link = entry.is_symlink() or entry.is_file()
             if not is_file_or_link or self._stamps.get(entry.path) == _stamp(entry.path):
                 continue
@@ -149,14 +155,13 @@ class WorkingFolder:
             if "__pycache__" in place.relative_to(kept).parts:
                 continue
             place.parent.mkdir(parents=True, exist_ok=True)
-            if entry.is_symlink() and Path(target := os.readlink(entry.path)).is_relative_to(self._root):
+            if entry.is_symlink() and Path(target := os.readlink(entry.path)).is_relative_to(self.root):
                 place.symlink_to(os.path.relpath(self._place_among(kept, target), place.parent))
             else:
                 shutil.move(entry.path, place)
 
     def _place_among(self, kept: Path, path: str) -> Path:
-        parts = Path(os.path.relpath(path, self.path)).parts
-        return kept.joinpath(*(ABOVE if part == ".." else part for part in parts))
+        return kept / kept_name(path, self.path)
 
     def changed_shared_path(self) -> str | None:
         """Returns a path that the attempt shared with the user and that has changed since the freeze, if any has.
@@ -176,7 +181,7 @@ class WorkingFolder:
         return None
 
     def _records_access(self) -> bool:
-        probe = self._root / ".tuner-probe"
+        probe = self.root / ".tuner-probe"
         probe.symlink_to(".")
         os.utime(probe, ns=(0, 0), follow_symlinks=False)
         probe.stat()

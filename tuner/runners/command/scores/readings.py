@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -62,6 +63,7 @@ class Reading:
         joined: The numbers that came apart from it, and belong to the same evaluation.
         splits: By their kind, labels such as `fold 2`. They divide the series only if they turn out to vary.
         needs_setting: Whether it is plainly another metric than the one named, as `train loss` is for `loss`.
+        heard_at: When it was read, by the wall clock.
     """
 
     source: str
@@ -78,6 +80,7 @@ class Reading:
     counts_to_an_end: bool = False
     line_above: int | None = None
     joined: dict[str, float] = field(default_factory=dict)
+    heard_at: float = field(default_factory=time.time, compare=False)
 
     @property
     def name(self) -> str:

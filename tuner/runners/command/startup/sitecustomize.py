@@ -10,6 +10,7 @@ import os
 import sys
 
 from tuner_connection import REPORT, send
+from tuner_hooks.in_step import note_termination, wait_after_lines
 from tuner_hooks.ranks import divert_other_ranks
 
 TYPE_CHECKING = False  # importing `typing` would slow every start
@@ -78,5 +79,7 @@ def _import_hidden_sitecustomize() -> None:
 
 
 divert_other_ranks()
+wait_after_lines()
+note_termination()
 sys.meta_path.insert(0, _ImportWatcher())
 _import_hidden_sitecustomize()

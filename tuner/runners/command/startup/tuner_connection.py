@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _socket
 import _thread
 import os
+import time
 
 SOCKET_VARIABLE = "TUNER_TRIAL_SOCKET"
 OTHER_RANKS_VARIABLE = "TUNER_OTHER_RANKS"  # the path of a FIFO, for the output of every rank but the first
@@ -41,13 +43,15 @@ RANK_VARIABLES = (
 )
 SLURM_RANK_VARIABLE = "SLURM_PROCID"  # set to 0 instead, since libraries that see Slurm's other variables require it
 
-# The kinds of message. All but the last are sources of scores.
+# The kinds of message. The first five are sources of scores.
 REPORT = "tuner.report"
 WANDB_LOG = "wandb.log"
 WANDB_SUMMARY = "wandb.summary"
 MLFLOW = "mlflow.log_metric"
 LIGHTNING = "lightning.log"
 GET_CHECKPOINT = "tuner.get_checkpoint"
+WAITING = "tuner.waiting"  # the process may have given a score, and waits until the worker has looked at its files
+TERMINATED = "tuner.terminated"  # the process that waits has had a SIGTERM
 
 
 def is_first_rank() -> bool:
@@ -101,6 +105,54 @@ class Connection:
         return answer
 
 
+class Pacer:
+    """Holds a process up until the worker has caught up with it, for at most a twentieth of its time.
+
+    It has a socket of its own, since a signal's handler may print or log while it waits.
+    """
+
+    def __init__(self) -> None:
+        self._pid = 0
+        self._lock = _thread.allocate_lock()
+        self._socket: _socket.socket | None = None
+        self._unanswered = 0
+        self._free_at = time.monotonic() - 40
+
+    def wait(self) -> None:
+        """Returns once the worker has read all that this process has given, or has been busy for two seconds."""
+        began = time.monotonic()
+        if began < self._free_at or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._wait()
+        except OSError:  # the trial is over, or the worker is busy
+            pass
+        finally:
+            self._free_at = max(self._free_at, began - 40) + 20 * (time.monotonic() - began)
+            self._lock.release()
+
+    def note_termination(self) -> None:
+        """Tells the worker of a SIGTERM."""
+        try:
+            if self._socket and self._pid == os.getpid():
+                self._socket.sendall(b'{"source": "%s"}\n' % TERMINATED.encode())
+        except OSError:
+            return
+
+    def _wait(self) -> None:
+        if self._pid != os.getpid():
+            self._pid, self._unanswered = os.getpid(), 0
+            self._socket = _socket.socket(_socket.AF_UNIX)
+            self._socket.settimeout(2)
+            self._socket.connect(os.environ.get(SOCKET_VARIABLE, ""))
+        assert self._socket
+        self._socket.send(b'{"source": "%s"}\n' % WAITING.encode(), getattr(_socket, "MSG_NOSIGNAL", 0))
+        self._unanswered += 1
+        while self._unanswered > 0 and (answers := self._socket.recv(4096)):
+            self._unanswered -= answers.count(b"\n")
+
+
+pacer = Pacer()
 _connections: dict[int, Connection] = {}  # by process id, since a forked child must not share its parent's
 
 
@@ -139,5 +191,6 @@ def send(
         worker = connection()
         if worker:
             worker.send(source=source, metrics=metrics, step=step, context=context, is_part=is_part, run=run)
+            pacer.wait()
     except OSError:  # the trial is over, and the script is about to be stopped
         return

@@ -1,0 +1,58 @@
+"""What a file's name says of it: whether it is a log, a description of a model, or likely the model itself."""
+
+from __future__ import annotations
+
+import re
+
+SKIPPED_FOLDERS = ("__pycache__", ".git", ".cache", "mlruns", "mlartifacts")
+
+_TEMPORARY = re.compile(r"(\.(tmp|temp|part|partial|lock|pid|swp)|~|(^|/)\.(nfs|tuner-)[^/]*)$")
+_LOG = re.compile(
+    r"\.(log|out|err|csv|tsv|jsonl|ndjson|png|jpe?g|gif|svg|pdf|html|mp4|wav|db|sqlite3?)$|tfevents"
+    r"|(^|[/_.-])(logs?|stdout|stderr)([_.-][^/]*)?(?<=\.txt)$|(^|/)(log|stdout|stderr)$"
+)
+_DESCRIPTION = re.compile(
+    r"(metric|score|result|histor|stats|progress|status|summary|report|loss|acc|eval|predict|config|cfg|args|hparam"
+    r"|opts?\b|setting|vocab|token|label|readme|command|meta)[^/]*\.(json|ya?ml|toml|txt|md|ini)$"
+    r"|(metrics|histor|stats|losses|results|predictions|preds|vocab)[^/]*\.(pkl|pickle|np[yz])$|\.(py|sh)$"
+)
+_MODEL = re.compile(
+    r"\.(pt|pth|ckpt|safetensors|h5|hdf5|keras|onnx|joblib|msgpack|gguf|cbm|ubj)(\.tar)?$|model|ckpt|checkpoint|weights"
+)
+_DATA = re.compile(r"(^|/)(\.?data|datasets?|downloads?|cache)/")
+_NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
+
+
+def is_temporary(name: str) -> bool:
+    """Returns whether the file is on its way to another name, or is only there while the script runs."""
+    return _TEMPORARY.search(name.lower()) is not None
+
+
+def is_log(name: str) -> bool:
+    """Returns whether the file records the training, as logs, tables of scores and plots do."""
+    return _LOG.search(name.lower()) is not None
+
+
+def is_description(name: str) -> bool:
+    """Returns whether the file may go with a model but is none, as a config or a vocabulary."""
+    return _DESCRIPTION.search(name.lower()) is not None
+
+
+def is_named_as_model(name: str) -> bool:
+    """Returns whether the file has a model's ending, or a word such as `checkpoint` in its path."""
+    return _MODEL.search(name.lower()) is not None
+
+
+def is_named_as_best(name: str) -> bool:
+    """Returns whether the script calls the file its best."""
+    return "best" in name.lower()
+
+
+def is_in_data_folder(name: str) -> bool:
+    """Returns whether the file lies where scripts put their downloads."""
+    return _DATA.search(name.lower()) is not None
+
+
+def family_of(name: str) -> str:
+    """Returns what the names of a file's successive saves have in common, as `epoch-#.pt`."""
+    return _NUMBER.sub("#", name)
