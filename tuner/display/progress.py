@@ -120,6 +120,8 @@ class ProgressDisplay:
             return
         trial = self._state.trial(event.trial)
         label = one_line(trial.label)
+        if isinstance(event, StateChanged) and event.repeat_ended is TrialState.COMPLETED:
+            self._warn_if_no_model(self._state, label)
         match event:
             case FinalEvaluated(error=str(error)):
                 self._warn_once(f"The final evaluation of {label} failed; its score stands.", error)
@@ -186,6 +188,13 @@ class ProgressDisplay:
                 lists.append(f"{kind}: {', '.join(keys[:MAX_KEYS_NAMED])}")
         if lists:
             self._warn_once(f"The warm start from {warm_start['source']} left keys out.", "; ".join(lists))
+
+    def _warn_if_no_model(self, state: RunState, label: str) -> None:
+        if state.drivers[-1].command and not state.saves_models:
+            self._warn_once(
+                f"The script saved no model in {label}, so there will be none to export.",
+                "Have it save one in ${trial_dir} or under a relative path, before it passes any loop.length.",
+            )
 
     def _warn_once(self, text: str, detail: str) -> None:
         if detail not in self._warned_of:
