@@ -291,6 +291,11 @@ class GeneratorsInTheData(Habit):
         task.train_data = trial.loader(data.Subset(Noisy(), range(42)), 11, shuffle=True, generator=task.order)
 
 
+class GeneratorInALoadersWorker(Habit):
+    def setup(self, task, trial):
+        task.train_data = trial.loader(Noisy(), 11, num_workers=1, persistent_workers=True)
+
+
 class Curriculum(Habit):
     def start_epoch(self, task, trial):
         if trial.epochs == 2:

@@ -7,9 +7,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
+from tuner.errors import ReportError
 from tuner.runners.command.startup.tuner_connection import connection, send
 from tuner.runners.metrics import as_metrics
 from tuner.runners.resume_state import ResumeState
@@ -17,6 +19,7 @@ from tuner.runners.resuming import Resumer, Training
 
 METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name, in a command's environment
 UNSCORED = "tuner.unscored"  # the source of a callback's evaluations that lack the objective
+SEVERAL_MODELS = "TunerCallback was given several separate models, such as folds, so the luckiest would count."
 
 
 class TrialStopped(SystemExit):
@@ -89,13 +92,12 @@ def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None
     resume_state = None
     if checkpoint is not None and is_in_trial():
         resume_state = resumer().state_at_report(sys._getframe(1))
-    send_report(metrics, checkpoint, resume_state)
+    _send_report(metrics, checkpoint, resume_state)
 
 
-def send_report(
+def _send_report(
     metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None, resume_state: ResumeState | None
 ) -> None:
-    """Does what `report` does, for a callback that knows by itself what a resume needs."""
     if resumer().is_catching_up:
         return
     path = None
@@ -127,6 +129,23 @@ def get_checkpoint() -> Path | None:
 def start_training(*, resumes: bool) -> Training:
     """Counts a callback's `fit` or `train`, and returns it with its checkpoint, if it `resumes` and has one."""
     return resumer().start_training(_checkpoint_folder() if resumes else None)
+
+
+def report_from_callback(
+    metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None, resume_state: ResumeState | None
+) -> None:
+    """Reports a callback's evaluation, with what it knows that a resume needs.
+
+    Raises:
+        ReportError: If a command has gone on to another model. A function may yet return a score for them all.
+    """
+    lineage = resumer().lineage
+    lineage.on_score()
+    if lineage.has_several_models and os.getpid() not in _listeners:
+        raise ReportError(
+            f"{SEVERAL_MODELS} Remove the callback, and call tuner.report once with the mean of their scores."
+        )
+    _send_report(metrics, checkpoint, resume_state and resume_state | {"lineage": asdict(lineage)})
 
 
 def resumer() -> Resumer:

@@ -16,7 +16,7 @@ from tuner.secrets.placeholders import active, map_texts
 if TYPE_CHECKING:  # a script that reports imports this module, and should start quickly
     from tuner.record.storage import Store
 
-SUFFIX = ".resume"
+SUFFIX = ".resume"  # the recorder knows it too, and deletes such a file with its checkpoint
 
 # Plain data, such as the states of random generators. With `is_exact: False`, no trial resumes from the checkpoint.
 ResumeState = dict[str, Any]

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from tuner.runners.generators import States, find_generators, global_generators, set_states, states_of
+from tuner.runners.lineage import Lineage
 from tuner.runners.loop_entry import LoopWatcher, callers, find_loop
 from tuner.runners.resume_state import ResumeState, read_resume_state
 
@@ -49,6 +50,7 @@ class Resumer:
     """What one attempt's code has asked for so far, and what its resume still owes it."""
 
     def __init__(self) -> None:
+        self.lineage = Lineage()
         self._trainings = 0
         self._resumed_training = 0
         self._first_states: States | None = None  # of the global generators, at the first `get_checkpoint`
@@ -73,6 +75,7 @@ class Resumer:
         self._resumed_training = state.get("training", 1)
         if self._trainings != self._resumed_training:
             return Training(self._trainings, None, {})
+        self.lineage = Lineage(**state.get("lineage", {}))
         return Training(self._trainings, folder, state)
 
     def on_get_checkpoint(self, folder: Path | None, frame: FrameType) -> None:

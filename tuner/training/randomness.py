@@ -26,6 +26,16 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seeds one generator of Python, NumPy or torch in place."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
 def random_state() -> RandomState:
     """Returns the state of the global generators, for `restore_random_state`."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}

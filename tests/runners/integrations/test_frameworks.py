@@ -83,6 +83,13 @@ def test_a_trainer_that_evaluates_only_afterwards_gives_one_score_and_its_model(
     assert (folder / "note.txt").read_text() == "16"
 
 
+@pytest.mark.parametrize(("library", "trainer"), [("lightning", {"max_epochs": 1}), ("transformers", {})])
+def test_the_best_of_several_folds_is_not_taken_for_the_score(project, library, trainer):
+    [trial] = one_training(project, library, trainings=2, folds=True, trainer=trainer).inline().status()["trials"]
+    assert trial["state"] == "failed"
+    assert "Return the mean of their scores" in trial["reason"]
+
+
 def test_the_files_of_later_callbacks_are_in_the_checkpoint(project):
     run = one_training(project, "transformers", trainer=BY_EPOCH).inline()
     assert (tuner.load_best(run) / "note.txt").read_text() == "16"

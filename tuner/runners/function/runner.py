@@ -11,14 +11,16 @@ from typing import Any
 
 from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
+from tuner.core.states import TrialState
 from tuner.errors import ReportError, suggest
 from tuner.runners.base import WorkerContext
-from tuner.runners.calls import TrialStopped, listening
+from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer
 from tuner.runners.fresh_code import FreshCode
 from tuner.runners.function import isolation
 from tuner.runners.metrics import as_metrics, as_number
 from tuner.runners.reported import ReportedAttempt
 from tuner.runners.resume_state import ResumeState
+from tuner.runners.resuming import Resumer
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 from tuner.secrets.placeholders import reveal
@@ -33,6 +35,7 @@ class _Call:
         self._reported = reported
         self._metric = metric
         self._lock = threading.Lock()
+        self._resumer = Resumer()
         self._outcome: Outcome | None = None
         self._error: Exception | None = None
         self._evaluated_names: dict[str, None] = {}
@@ -63,6 +66,7 @@ class _Call:
         returned = None
         try:
             with listening(self):
+                self._resumer = resumer()
                 returned = function(config)
         except (Exception, SystemExit) as raised:
             # Once the trial has been told to end, an error while the function unwinds does not change how it ended.
@@ -73,7 +77,18 @@ class _Call:
                 self._error.with_traceback(raised.__traceback__)
         if self._error:
             raise self._error
-        return self._outcome or self._reported.finish(self._last_report(returned))
+        if self._outcome:
+            if self._outcome.state is TrialState.COMPLETED:
+                self._check_one_model("Remove loop.length, and return the mean of their scores.")
+            return self._outcome
+        metrics = self._last_report(returned)
+        if metrics is None:
+            self._check_one_model("Return the mean of their scores from the function.")
+        return self._reported.finish(metrics)
+
+    def _check_one_model(self, fix: str) -> None:
+        if self._resumer.lineage.has_several_models:
+            raise ReportError(f"{SEVERAL_MODELS} {fix}")
 
     @property
     def _has_ended(self) -> bool:

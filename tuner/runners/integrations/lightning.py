@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
-from tuner.runners.calls import is_in_trial, is_score, resumer, send_report, start_training
+from tuner.runners.calls import is_in_trial, is_score, report_from_callback, resumer, start_training
 from tuner.runners.integrations.lightning_best import CHECKPOINT, best_models, restore_best_models, save_best_models
 from tuner.runners.integrations.lightning_position import FitPosition
 from tuner.runners.metrics import numbers_among
@@ -122,6 +122,12 @@ class TunerCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._awaits_restore:
             raise RuntimeError("This version of Lightning did not resume. Use TunerCallback(checkpoints=False).")
+        if self._position and not self._training.checkpoint:
+            resumer().lineage.on_start(pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._position:
+            resumer().lineage.on_weights(pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._position:
@@ -153,6 +159,7 @@ class TunerCallback(Callback):
         self._validated_at = None
         if not self._is_due or (in_epoch and epoch is None):
             return
+        resumer().lineage.on_weights(trainer.lightning_module)
         has_reported = is_catching_up or self._report(trainer, epoch or trainer.current_epoch, in_epoch=in_epoch)
         self._is_due = in_epoch and not has_reported  # the objective may yet come at the epoch's end
 
@@ -179,7 +186,7 @@ class TunerCallback(Callback):
             if self._saves:
                 checkpoint, state = self._save(trainer, Path(folder), in_epoch=in_epoch)
             if trainer.is_global_zero:
-                send_report(metrics, checkpoint, state)
+                report_from_callback(metrics, checkpoint, state)
         return True
 
     def _save(self, trainer: Trainer, folder: Path, *, in_epoch: bool) -> tuple[Path, dict[str, Any]]:

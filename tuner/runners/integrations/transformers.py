@@ -20,7 +20,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from tuner.runners.calls import is_in_trial, is_score, resumer, send_report, start_training
+from tuner.runners.calls import is_in_trial, is_score, report_from_callback, resumer, start_training
 from tuner.runners.generators import find_generators, set_states, states_of
 from tuner.runners.integrations.plain_attributes import PlainAttributes
 from tuner.runners.metrics import numbers_among
@@ -126,6 +126,8 @@ class TunerCallback(TrainerCallback):
         if self._training.checkpoint:
             args.eval_on_start = False  # early stopping would count it
             self._restore_best_model(args, state, self._training.checkpoint)
+        else:
+            resumer().lineage.on_start(given["model"])
 
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -150,6 +152,7 @@ class TunerCallback(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         if self._is_training:
+            resumer().lineage.on_weights(given["model"])
             self._saved = _checkpoint_folder(args, state.global_step), self._resume_state(args, state, control, given)
 
     # A checkpoint is reported at the next hook, by when the callbacks after this one have added their files to it.
@@ -168,6 +171,7 @@ class TunerCallback(TrainerCallback):
         self._last_folder = _checkpoint_folder(args, state.global_step)
         if args.load_best_model_at_end and state.best_model_checkpoint:
             self._last_folder = state.best_model_checkpoint
+        resumer().lineage.on_weights(given["model"])
         self._is_training = False
         self._training = None
         vars(args).update(self._own_arguments)
@@ -283,4 +287,4 @@ class TunerCallback(TrainerCallback):
             return
         self._awaits_a_score = False
         if state.is_world_process_zero:
-            send_report(metrics, checkpoint, resume_state)
+            report_from_callback(metrics, checkpoint, resume_state)

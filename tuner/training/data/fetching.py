@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
+from tuner.core.seeds import derived_seed
 from tuner.training.data.batches import Drawn, leading_size, shared_leading_size
-from tuner.training.randomness import seed_everything
+from tuner.training.randomness import seed_everything, seed_generator
 from tuner.training.ranks import Ranks
 
 
@@ -38,11 +39,14 @@ class Fetcher(Dataset[Drawn]):
 
     Args:
         template: The user's loader, which has the data set and the collate function.
+        generators: Those of the data set that a worker seeds for each batch, as it does the global ones. No checkpoint
+            can hold the state of a worker's copy.
     """
 
-    _OWN_ATTRIBUTES = ("dataset", "collate", "is_batched")
+    _OWN_ATTRIBUTES = ("dataset", "collate", "is_batched", "_generators")
 
-    def __init__(self, template: DataLoader[Any]) -> None:
+    def __init__(self, template: DataLoader[Any], generators: Sequence[Any] = ()) -> None:
+        self._generators = generators
         self.dataset: Any = template.dataset
         self.collate = template.collate_fn
         self.is_batched = template.batch_sampler is not None
@@ -50,6 +54,8 @@ class Fetcher(Dataset[Drawn]):
     def __getitem__(self, job: Any) -> Drawn:
         if get_worker_info():
             seed_everything(job.seed)  # so that augmentation does not depend on which worker gets the job, or when
+            for index, generator in enumerate(self._generators):
+                seed_generator(generator, derived_seed(job.seed, "data set", index))
         batch = self._batch(job.indices)
         if self.is_batched or isinstance(job.indices, list):
             return Drawn(batch, job.size, job.is_last)

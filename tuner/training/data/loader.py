@@ -19,7 +19,7 @@ from torch.utils.data import (
 from tuner.core.seeds import derived_seed
 from tuner.errors import TaskError
 from tuner.training.data.batches import PINNING_DEVICES, Drawn, on_device, without_overlap
-from tuner.training.data.datasets import with_wrapped
+from tuner.training.data.datasets import generators_in, with_wrapped
 from tuner.training.data.fetching import Fetcher, Job, JobSampler, ShareCollator
 from tuner.training.randomness import RandomStream
 from tuner.training.ranks import Ranks
@@ -183,8 +183,9 @@ class Loader:
         if is_epoch not in self._with_workers:
             sampler = JobSampler()
             pin = self.template.pin_memory and self._device.type in PINNING_DEVICES
+            generators = [generator for _, generator in generators_in(self.dataset)] if is_epoch else []
             inner = DataLoader(
-                Fetcher(self.template),
+                Fetcher(self.template, generators),
                 batch_size=None,
                 sampler=sampler,
                 collate_fn=without_overlap if pin else _unchanged,

@@ -56,7 +56,8 @@ class AttemptChecks:
         """Returns whether a restored task has lost its place in an iterator, and reports it."""
         if "unsaved" not in saved or not self._attempt.checks_restore:
             return False
-        self._unsaved = [f"self.{name}" for name in saved["unsaved"]]
+        made_again = trainer.parts.registry.late_names()  # by `start_epoch`
+        self._unsaved = [f"self.{name}" for name in saved["unsaved"] if name not in made_again]
         if not saved["iterators"]:
             return False
         if trainer.parts.training_state.epoch_hook.is_overridden() and not saved["ranks"][0]["feed"]["is_open"]:
