@@ -63,9 +63,9 @@ class OldSecrets:
         know_environment()
         names = [*driver.settings.get("environment", {}).get("variables", ())]
         names += re.findall(r"\$\{envvar:(\w+)\}", driver.task)
-        written = {"base": driver.written_base, "space": driver.written_space, "command": driver.command}
+        parts = {"base": driver.written_base, "space": driver.written_space, "command": driver.command}
         variables = {name: os.environ[name] for name in names if name in os.environ}
-        written = self.secrets.take_from_search(written, variables)
+        written = self.secrets.take_from_search(parts, variables)
         return replace(
             driver,
             task=shlex.join(written["command"]) if driver.command else driver.task,

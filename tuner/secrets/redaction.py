@@ -140,9 +140,12 @@ class _RedactingStream:
 @contextmanager
 def redacted_streams() -> Iterator[None]:
     """Redacts what Python code prints within the block, for a trial that trains in the user's own process."""
-    streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = map(_RedactingStream, streams)
+    streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
+    wrappers = {name: _RedactingStream(stream) for name, stream in streams.items()}
+    vars(sys).update(wrappers)
     try:
         yield
     finally:
-        sys.stdout, sys.stderr = streams
+        for name, wrapper in wrappers.items():
+            if getattr(sys, name, None) is wrapper:  # code that has put its own there may have detached the first
+                setattr(sys, name, streams[name])
