@@ -164,7 +164,7 @@ class Driver:
         reopen_after_a_fix(state, self._write, is_corrected=is_corrected)
         if self._retry_failed:
             reopen_failed(state, self._write)
-        planner = Planner(self._spec, state, self._write)
+        planner = Planner(self._spec, state, self._write, store=self._store)
         self._steering = Steering(planner, self._store, self._write, self._display.say)
         self._steering.poll()
         return planner
