@@ -21,7 +21,7 @@ import psutil
 
 from scripts.fault_benchmark.object_store import ObjectStore
 from scripts.fault_benchmark.searches import Search
-from scripts.fault_benchmark.trap import ANY_WRITE, RECORD, SAVE, STEP, Trap
+from scripts.fault_benchmark.trap import ANY_WRITE, RECORD, SAVE, STEP, UNPACKING, Trap
 
 COMMANDS = Path(sys.executable).parent
 PATIENCE_SECONDS = 600
@@ -107,15 +107,17 @@ class Disturber:
         return faults
 
     def _inject(self, fault: Fault) -> None:
-        self._trap.arm(self._rng.choice(fault.places), self._rng.randint(1, 12))
+        place = self._rng.choice(fault.places)
+        self._trap.arm(place, self._rng.randint(1, 12))
         while self._wait_for(lambda: self._trap.holder or self._has_exited()) and not self._trap.holder:
             if self._has_completed():
                 self._trials += 2
             self._start()
         self._is_disturbed = True
         path = self._trap.held_path
+        is_in_place = place != SAVE or not any(folder in path for folder in UNPACKING)
         with suppress(psutil.NoSuchProcess):
-            if fault.inject(psutil.Process(self._trap.holder)):
+            if is_in_place and fault.inject(psutil.Process(self._trap.holder)):
                 self.landed[fault.name] += 1
                 self._note(f"{fault.name}, in a write to {path}")
         self._trap.release()
