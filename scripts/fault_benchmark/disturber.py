@@ -108,10 +108,13 @@ class Disturber:
 
     def _inject(self, fault: Fault) -> None:
         place = self._rng.choice(fault.places)
-        self._trap.arm(place, self._rng.randint(1, 12))
+        self._trap.arm(place, self._rng.randint(1, 8))
         while self._wait_for(lambda: self._trap.holder or self._has_exited()) and not self._trap.holder:
             if self._has_completed():
-                self._trials += 2
+                self._trials += 4
+                self._trap.release()
+                self._start()
+                return  # the code may seldom make such a write, so another fault is drawn
             self._start()
         self._is_disturbed = True
         path = self._trap.held_path
