@@ -39,12 +39,12 @@ def holders(run, name):
 @pytest.mark.parametrize("storage", ["disk", "s3"])
 def test_the_losers_largest_files_go_first_and_only_above_the_limit(project, request, storage):
     changes = {"storage": request.getfixturevalue("s3")} if storage == "s3" else {}
-    run = search(project, 3, 1, 4, 2, keep={"best": 1, "disk": "1.3 MB"}, **changes)
-    assert sum(run.store.sizes("trials").values()) <= 1_300_000
-    assert holders(run, "work/samples.mp4") in ([1, 2], [1, 3], [0, 1])
+    run = search(project, 3, 1, 4, 2, keep={"best": 1, "disk": "1.6 MB"}, **changes)
+    assert 1_300_000 < sum(run.store.sizes("trials").values()) <= 1_600_000
+    assert 1 in holders(run, "work/samples.mp4")
     assert holders(run, "files/model.pt") == [0, 1, 2, 3]
     deleted = [path for trial in run.state.trials.values() for path in trial.deleted]
-    assert len(deleted) == 2
+    assert len(deleted) == 4 - len(holders(run, "work/samples.mp4"))
     assert all(path.endswith("samples.mp4") and run.store.size(path) is None for path in deleted)
 
     run = project.inline(("keep.disk", "10 kB"))

@@ -106,3 +106,14 @@ def test_a_search_fails_if_no_trial_that_may_win_can_get_a_model(project):
     status = project.inline(FAST, ("search.budget", "30 epochs")).status()
     assert "trial 1 failed when it was trained again" in status["reason"]
     assert status["trials"][2]["score"] == 5
+
+
+@pytest.mark.slow
+def test_a_confirmed_winner_and_one_with_repeats_get_back_what_is_missing(project):
+    run = search(project, 1, 4, repeats={"seeds": 2}, search={"confirm": {"top": 2, "seeds": 2}}).inline()
+    for file in run.model().files():
+        (project.run / file.path).unlink()
+    run = project.inline()
+    assert_winner(run, 0, 1.2)
+    assert all(repeat.weights for repeat in run.model().repeats)
+    assert run.state.confirmation

@@ -38,7 +38,7 @@ class Front:
         is_no_better = (self._points <= column).all(axis=0)
         if (is_no_worse & ~is_no_better).any():
             return []
-        is_dominated = is_no_better & ~is_no_worse
+        is_dominated = np.asarray(is_no_better & ~is_no_worse)
         dominated = self._keys[is_dominated]
         if len(dominated):
             self._keep(~is_dominated)

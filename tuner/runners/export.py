@@ -45,6 +45,8 @@ def score_line(run: Run, trial: int | None = None) -> str:
     if len(result.training.repeats) > 1:
         origin += f", repeat {result.repeat}"
     metric = one_line(statement["metric"])
+    if result.weights is None and result.training.repeats[result.repeat].source:
+        return f"These are the files that {origin} left, with no model. It scored {metric} {score_text(result.score)}."
     if "last_score" in statement:
         return (
             f"These are the files that {origin} left. An earlier release ran it, and did not record whether they "
@@ -68,9 +70,10 @@ def _statement(run: Run, result: Result) -> dict[str, Any]:
         "metrics": result.evaluation and result.evaluation.metrics,
         "params": as_json(result.training.params),
     }
-    scores = result.training.repeats[result.repeat].scores
-    if result.weights is None and scores and scores[-1] != result.score:  # a script's loose files, in an older format
-        statement |= {"score": None, "metrics": None, "best_score": result.score, "last_score": scores[-1]}
+    repeat = result.training.repeats[result.repeat]
+    # Of a command in an older format, only the files that it left at its end are known.
+    if result.weights is None and repeat.source is None and repeat.scores and repeat.scores[-1] != result.score:
+        statement |= {"score": None, "metrics": None, "best_score": result.score, "last_score": repeat.scores[-1]}
     return statement
 
 

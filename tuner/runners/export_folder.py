@@ -49,7 +49,7 @@ def _listed(folder: Path) -> dict[str, str]:
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     inside = {name: digest for name, digest in files.items() if not os.path.isabs(name) and ".." not in name.split("/")}
-    return inside | {MANIFEST: _digest(folder / MANIFEST)}
+    return inside | {MANIFEST: str(_digest(folder / MANIFEST))}
 
 
 def _obstacle(folder: Path, name: str) -> str | None:

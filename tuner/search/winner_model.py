@@ -116,7 +116,7 @@ class WinnerModel:
     def secure(self) -> list[TrialRecord]:
         """Checks the winner's files once nothing else is left to do, and returns the trials that this has changed."""
         state = self._state
-        changed = []
+        changed: list[TrialRecord] = []
         while (winner := state.winner()) and not winner.passed_over:
             if self._release_damaged(stored := state.model_of(winner)):
                 return [*changed, stored]
