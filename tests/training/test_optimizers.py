@@ -40,7 +40,7 @@ def cosine(share):
 )
 def test_schedules_worked_out_by_hand_also_across_a_resume(train, schedule, factors):
     first = train(Rates, {"optimizer": {"name": "SGD", "lr": 0.01, "schedule": schedule}}, length="1 epoch", pause_at=3)
-    assert first.task.rates + first.resumed().task.rates == pytest.approx([0.01 * factor for factor in factors])
+    assert first.resumed().task.rates == pytest.approx([0.01 * factor for factor in factors])
 
 
 def test_groups_and_freezing_by_pattern(train):

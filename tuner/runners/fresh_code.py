@@ -54,6 +54,7 @@ class FreshCode:
         self._code = code
         self._folders = tuple(os.path.join(folder, "") for folder in (code.root, *code.package_folders))
         self._is_own: dict[str, bool] = {}  # by a module's name
+        self._is_stale = False
         self._load()
 
     @property

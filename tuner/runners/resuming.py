@@ -31,7 +31,7 @@ class Training(NamedTuple):
 
 def _generators_of(frame: FrameType) -> dict[str, Any]:
     """Returns the global generators, and those that the variables of a frame and of its callers lead to."""
-    roots = {}
+    roots: dict[str, Any] = {}
     for caller in callers(frame):
         scopes = {caller.f_code.co_name: caller.f_locals, os.path.basename(caller.f_code.co_filename): caller.f_globals}
         for scope, variables in scopes.items():

@@ -203,7 +203,7 @@ class TunerCallback(TrainerCallback):
     def _callbacks(self) -> dict[str, Any]:
         """Returns the callbacks whose attributes steer training: the user's own, and early stopping."""
         callbacks = self._trainer.callback_handler.callbacks if self._trainer else []
-        by_name = {}
+        by_name: dict[str, Any] = {}
         for callback in callbacks:
             is_library = type(callback).__module__.partition(".")[0] in ("transformers", "tuner")
             if not is_library or isinstance(callback, ExportableState):
