@@ -28,12 +28,15 @@ if "untrained" in habits:
     save(0, "9")
 (folder / "args.json").write_text("{}")
 for epoch, loss in enumerate(losses, start=1):
-    time.sleep(0.05 if "timed" in habits else 0)
+    time.sleep(0.2 if "timed" in habits else 0)
     improved = all(float(loss) < float(earlier) for earlier in losses[: epoch - 1])
     is_due = "every" in habits or ("improved" in habits and improved) or ("third" in habits and epoch % 3 == 0)
     if is_due and "before" in habits:
         save(epoch, loss)
-    print(f"val_loss={loss}")
+    if "logged" in habits:
+        with (folder / "metrics.csv").open("a") as table:
+            table.write(("epoch,val_loss\n" if epoch == 1 else "") + f"{epoch},{loss}\n")
+    print("an epoch is done" if "logged" in habits else f"val_loss={loss}")
     with (folder / "notes").open("a") as notes:
         notes.write(f"{loss}\n")
     if is_due and "before" not in habits:

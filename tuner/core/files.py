@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 SHARED_FOLDER = "shared"
+LINKS_FILE = ".tuner-links.json"  # lists the links of a folder on an object store
 # What a script has saved in `wandb.run.dir`, beside W&B's own files.
 _IN_WANDB_RUN = re.compile(
     r"(?:.*/)?wandb/(?:offline-)?run-[^/]+/files/"
@@ -60,7 +61,8 @@ def saved_name(relative: str) -> str | None:
     """Returns the name in an export of a file that a command has written, or None for a tracker's own file."""
     if found := _IN_WANDB_RUN.fullmatch(relative):
         return found[1]
-    return None if {"wandb", "mlruns"} & set(relative.split("/")[:-1]) else relative
+    is_trackers = bool({"wandb", "mlruns"} & set(relative.split("/")[:-1]))
+    return None if is_trackers or relative == LINKS_FILE else relative
 
 
 def written_folder(number: int, repeat: int) -> str:

@@ -225,6 +225,7 @@ class Evaluated(Measured):
     weights: SavedFile | None = None  # saved if this evaluation now gives the trial its score
     is_unsaved: bool = False  # it has no weights and an earlier one has, so the result stays with those
     is_returned: bool = False  # a function returned the score, which then stands whatever it reported before
+    weights_score: float | None = None  # that of the report whose checkpoint goes with a returned score
     rate: float | None = None  # the learning rate, where that is known
     phase: Phase | None = None  # of the schedule, where a task says
 

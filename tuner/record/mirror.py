@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import os
 import shutil
 from pathlib import Path
 
+from tuner.core.files import LINKS_FILE
 from tuner.record.storage import Store
 
 
@@ -41,9 +44,25 @@ class FolderMirror:
             file = self._folder / path.removeprefix(f"{self._prefix}/")
             download_file(self._store, path, file)
             self._stamps[file] = _stamp(file)
+        links = self._folder / LINKS_FILE
+        for name, target in (json.loads(links.read_bytes()) if links.exists() else {}).items():
+            link = self._folder / name
+            if link.parent.resolve().is_relative_to(self._folder.resolve()) and not os.path.lexists(link):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(target)
 
     def upload(self, *, follows_links: bool) -> None:
-        """Stores the local files that are new or have changed. A link is stored as its target, or else left out."""
+        """Stores the local files that are new or have changed.
+
+        Args:
+            follows_links: Whether a link is stored as its target. Otherwise it is listed in a file, since an object
+                store has no links, and what is gone from the folder goes from the store too.
+        """
+        if not follows_links:
+            self._list_links()
+            for gone in [file for file in self._stamps if file.is_symlink() or not file.is_file()]:
+                self._store.delete(f"{self._prefix}/{gone.relative_to(self._folder).as_posix()}")
+                del self._stamps[gone]
         for file in self._folder.rglob("*"):
             if not file.is_file() or (file.is_symlink() and not follows_links):
                 continue
@@ -53,3 +72,15 @@ class FolderMirror:
             with self._store.writing(f"{self._prefix}/{file.relative_to(self._folder).as_posix()}") as stored:
                 shutil.copyfile(file, stored)
             self._stamps[file] = stamp
+
+    def _list_links(self) -> None:
+        links = {}
+        for link in filter(Path.is_symlink, self._folder.rglob("*")):
+            target = os.readlink(link)
+            if Path(target).is_relative_to(self._folder):  # the next attempt's folder has another path
+                target = os.path.relpath(target, link.parent)
+            links[link.relative_to(self._folder).as_posix()] = target
+        if links:
+            (self._folder / LINKS_FILE).write_text(json.dumps(links), "utf-8")
+        else:
+            (self._folder / LINKS_FILE).unlink(missing_ok=True)

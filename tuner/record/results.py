@@ -6,7 +6,7 @@ its result, which `move_result` changes as events arrive. Its curve is another m
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner.record.events import Evaluated
 from tuner.record.trials import KeptFile, Repeat, TrialRecord
@@ -19,7 +19,7 @@ class Result:
     Attributes:
         training: The trial that trained it, which may be a retraining.
         repeat: The index of its fold or seed.
-        score: What this very model scored. A trial's own score may be a mean over several.
+        score: What this very model scored. The trial's may be a mean over several, or what a function returned.
         evaluation: The evaluation that gave the score.
         weights: Its files, if the run has them whole.
     """
@@ -34,7 +34,13 @@ class Result:
 def result_of(training: TrialRecord, repeat: int) -> Result:
     """Returns the result of one of a training's repeats."""
     own = training.repeats[repeat]
-    return Result(training, repeat, own.score, own.scored, own.weights)
+    evaluation = own.scored
+    if evaluation is None or evaluation.weights is None:
+        return Result(training, repeat, own.score, evaluation, None)
+    if evaluation.weights_score is not None:
+        reports = [report for report in own.evaluations if report.score == evaluation.weights_score]
+        evaluation = replace(reports[-1], weights=evaluation.weights) if reports else evaluation
+    return Result(training, repeat, evaluation.score, evaluation, own.weights)
 
 
 def move_result(repeat: Repeat, evaluation: Evaluated, weights: KeptFile | None) -> KeptFile | None:

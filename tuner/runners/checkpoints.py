@@ -20,7 +20,9 @@ from tuner.record.storage import LocalStore, Store, checksum
 from tuner.record.trials import TrialRecord
 from tuner.runners import archive
 from tuner.search.attempts import Attempt
+from tuner.secrets.placeholders import active_kept
 from tuner.secrets.saved_files import MAX_TEXT_BYTES, fill_in
+from tuner.spec.secret_values import restore_secrets
 
 
 def _stamps(source: Path) -> dict[Path, int]:
@@ -104,10 +106,12 @@ def _copy_link(link: Path, path: Path, place: Path) -> None:
     place.symlink_to(target)
 
 
+@active_kept()
 def unpack_temporarily(run: Run, trial: TrialRecord, repeat: int | None) -> Path:
     """Returns a folder with the files of the trial's model, which is deleted when this process ends."""
     folder = Path(tempfile.mkdtemp(prefix="tuner-checkpoint-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     unpack_model(run, trial, repeat, folder)
+    restore_secrets(run.store, run.state.last_trainer(trial))
     fill_in(folder)
     return folder

@@ -22,7 +22,7 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.checkpoint_paths import CheckpointPath
 from tuner.runners.checkpoints import check_checkpoint, checkpoint_stem, store_checkpoint, unpack_checkpoint
 from tuner.runners.resume_state import ResumeState, is_exact, store_resume_state, unpack_resume_state
-from tuner.runners.spare_checkpoints import SpareCheckpoints, is_same_score
+from tuner.runners.spare_checkpoints import SpareCheckpoints, is_same_score, is_too_large
 from tuner.search.attempts import Attempt
 from tuner.search.reporter import Reporter
 from tuner.secrets.saved_files import fill_in
@@ -173,8 +173,9 @@ class ReportedAttempt:
         self._latest_checkpoint = None
         if source:
             self.has_checkpoints = True
-            # Code that never asks for its checkpoint starts over, so only its model is worth storing.
-            if is_exact(resume_state) and (self._reads_checkpoints or self._settings.keep.checkpoints):
+            # Code that never asks for its checkpoint starts over, so only what may become its model is stored.
+            is_wanted = self._reads_checkpoints or self._settings.keep.checkpoints
+            if is_exact(resume_state) and (is_wanted or (self._spares and is_too_large(source))):
                 self._latest_checkpoint = store_checkpoint(self._store, self._attempt, number, source)
                 store_resume_state(self._store, self._latest_checkpoint, resume_state)
 
@@ -183,7 +184,6 @@ class ReportedAttempt:
             return self._latest_checkpoint or store_checkpoint(self._store, self._attempt, number, source)
 
         self._reporter.advance(self._at)
-        weights_before = self._reporter.weights
         decision = self._reporter.report(
             metrics,
             self._at,
@@ -196,8 +196,7 @@ class ReportedAttempt:
         if self._at.is_complete:
             return Outcome(TrialState.COMPLETED, at=self._at)
         if source and self._spares:
-            is_stored = self._latest_checkpoint is not None or self._reporter.weights != weights_before
-            self._spares.add(score, source, is_stored=is_stored)
+            self._spares.add(score, source)
         return self.outcome_if_out_of_time()
 
     def has_model_of(self, place: int) -> bool:
@@ -233,9 +232,15 @@ class ReportedAttempt:
         if metrics is None:
             return Outcome(TrialState.COMPLETED, at=replace(self._at, fraction=1.0))
         self._check_has_objective(metrics)
-        weights = self._checkpoint_for(metrics[self._settings.objective.metric])
+        returned = metrics[self._settings.objective.metric]
+        weights, weights_score = self._checkpoint_for(returned)
+        if weights is None or is_same_score(returned, weights_score) or not math.isfinite(weights_score or 0):
+            weights_score = None
         self._at = replace(self._position(metrics, None), fraction=1.0)
-        if decision := self._reporter.report(metrics, self._at, save_weights=lambda: weights, is_returned=True):
+        decision = self._reporter.report(
+            metrics, self._at, save_weights=lambda: weights, is_returned=True, weights_score=weights_score
+        )
+        if decision:
             return decision.outcome(self._at)
         return Outcome(TrialState.COMPLETED, at=self._at)
 
@@ -300,19 +305,17 @@ class ReportedAttempt:
         interval = second.heard_at - first.heard_at if first.at.steps else 0
         self._reporter.set_up(max(0, first.heard_at - self._began_at - interval))
 
-    def _checkpoint_for(self, returned: float) -> SavedFile | None:
-        """Returns the checkpoint for a returned score: that of a report with this score, or else the best."""
+    def _checkpoint_for(self, returned: float) -> tuple[SavedFile | None, float | None]:
+        """Returns the checkpoint of a report with the returned score or else the best, and that report's score."""
         reporter = self._reporter
         latest_score = self.evaluations[-1].score if self.evaluations else self._score_at_checkpoint()
-        if self._latest_checkpoint and is_same_score(returned, latest_score):
-            return self._latest_checkpoint
-        if is_same_score(returned, reporter.weights_score) and reporter.weights:
-            return reporter.weights
-        if self._spares and (
-            spare := self._spares.with_score(returned) or self._spares.better_than(reporter.weights_score)
-        ):
-            return store_checkpoint(self._store, self._attempt, int(self._at.epochs) + 1, spare)
-        return reporter.weights or self._latest_checkpoint
+        if self._latest_checkpoint and (is_same_score(returned, latest_score) or not reporter.weights):
+            return self._latest_checkpoint, latest_score
+        if self._spares and reporter.weights and not is_same_score(returned, reporter.weights_score):
+            spare = self._spares.with_score(returned) or self._spares.better_than(reporter.weights_score)
+            if spare:
+                return store_checkpoint(self._store, self._attempt, int(self._at.epochs) + 1, spare.path), spare.score
+        return reporter.weights, reporter.weights_score
 
     def _score_at_checkpoint(self) -> float | None:
         done = self._attempt.recorded[: int(self._start.epochs)]

@@ -23,8 +23,15 @@ def _size(source: Path) -> int:
     return sum(file.stat().st_size for file in (source, *source.rglob("*")) if file.is_file())
 
 
+def is_too_large(source: Path) -> bool:
+    """Returns whether a checkpoint is too large for a spare copy at every report."""
+    return _size(source) > MAX_BYTES / 10
+
+
 @dataclass(frozen=True)
-class _Spare:
+class Spare:
+    """The copy of a checkpoint, and the score of its report."""
+
     score: float
     path: Path
     size: int
@@ -35,14 +42,14 @@ class SpareCheckpoints:
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self._spares: list[_Spare] = []
+        self._spares: list[Spare] = []
         self._folder = tempfile.TemporaryDirectory(prefix="tuner-spares-", ignore_cleanup_errors=True)
 
-    def add(self, score: float, source: Path, *, is_stored: bool) -> None:
-        """Copies a checkpoint. A large one is left out if the run has it for as long as it is the latest."""
+    def add(self, score: float, source: Path) -> None:
+        """Copies a checkpoint, unless it is too large."""
         with suppress(OSError):  # there is no room, or it holds a pipe
             size = _size(source)
-            if not math.isfinite(score) or (is_stored and size > MAX_BYTES / 10):
+            if not math.isfinite(score) or is_too_large(source):
                 return
             while self._spares and size + sum(spare.size for spare in self._spares) > MAX_BYTES:
                 worst = min(self._spares, key=lambda spare: self._objective.signed(spare.score))
@@ -53,16 +60,16 @@ class SpareCheckpoints:
                 shutil.copytree(source, path, ignore_dangling_symlinks=True)
             else:
                 shutil.copy2(source, path)
-            self._spares.append(_Spare(score, path, size))
+            self._spares.append(Spare(score, path, size))
 
-    def with_score(self, score: float) -> Path | None:
+    def with_score(self, score: float) -> Spare | None:
         """Returns the latest checkpoint that has this score."""
-        return next((spare.path for spare in reversed(self._spares) if is_same_score(score, spare.score)), None)
+        return next((spare for spare in reversed(self._spares) if is_same_score(score, spare.score)), None)
 
-    def better_than(self, score: float | None) -> Path | None:
+    def better_than(self, score: float | None) -> Spare | None:
         """Returns the best checkpoint, if it beats this score."""
         best = max(self._spares, key=lambda spare: self._objective.signed(spare.score), default=None)
-        return best.path if best and (score is None or self._objective.is_better(best.score, than=score)) else None
+        return best if best and (score is None or self._objective.is_better(best.score, than=score)) else None
 
     def close(self) -> None:
         self._folder.cleanup()

@@ -109,6 +109,7 @@ class Reporter:
         save_weights: Callable[[], SavedFile | None] | None = None,
         checkpoint: SavedFile | None = None,
         is_returned: bool = False,
+        weights_score: float | None = None,
         rate: float | None = None,
         phase: Phase | None = None,
     ) -> Decision | None:
@@ -121,6 +122,7 @@ class Reporter:
             save_weights: Saves the model, if there is one. It is called only if that is to be the trial's result.
             checkpoint: What the trial could resume from after this evaluation, if that has been saved already.
             is_returned: Whether it is a function's result, which stands as the score whatever came before.
+            weights_score: What the weights of a returned score earned in their own report, if that differs.
             rate: The learning rate, if that is known.
             phase: Where the schedule stands, if that is known.
 
@@ -134,7 +136,7 @@ class Reporter:
         elif metric in metrics:
             score = metrics[metric]
             fields = {"files": dict(files or {}), "is_returned": is_returned, "rate": rate, "phase": phase}
-            self._record_evaluation(metrics, at, save_weights, fields)
+            self._record_evaluation(metrics, at, save_weights, fields | {"weights_score": weights_score})
         else:
             raise missing_metric(metric, metrics)
         self._count(at)

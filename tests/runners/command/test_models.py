@@ -7,6 +7,7 @@ import pytest
 import tuner
 from tests.support import runs_of
 from tuner.api import export_best
+from tuner.runners.command.models import watcher
 
 LOSSES = "0.5,0.2,0.6,0.4,0.7,0.9"
 SEARCH = {
@@ -44,6 +45,7 @@ def result(run):
         ("every+before+large+renamed", 0.2),
         ("every+numbered", 0.2),
         ("every+untrained+timed", 0.2),
+        ("every+logged+timed", 0.2),
         ("improved", 0.2),
         ("improved+before+end", 0.2),
         ("third", 0.6),
@@ -55,6 +57,11 @@ def test_the_result_is_the_best_score_that_has_files(project, habits, score):
     run = search(project, saving(habits))
     assert result(run) == (score, [score])
     assert run.best()["scores"] == [0.5, 0.2, 0.6, 0.4, 0.7, 0.9]
+
+
+def test_a_disk_without_leases_has_each_save_copied(project, monkeypatch):
+    monkeypatch.setattr(watcher, "take_lease", lambda _: None)
+    assert result(search(project, saving("every+large"))) == (0.2, [0.2])
 
 
 def test_a_model_at_a_relative_path_is_kept_without_the_download(project):
@@ -161,3 +168,4 @@ def test_a_function_has_the_checkpoint_of_its_score(project, returned, use, scor
     )
     run = project.write(SEARCH, task="sparse.py:train", objective={"use": use}).inline()
     assert result(run) == (score, [model])
+    assert run.state.result(run.winner()).score == model

@@ -59,6 +59,7 @@ class _Follower:
         keeper: ModelKeeper,
     ) -> None:
         self._objective = settings.objective
+        self._has_timeout = settings.search.timeout is not None
         self._attempt = attempt
         self._execution = execution
         self._reported = reported
@@ -71,6 +72,7 @@ class _Follower:
         self._order: Outcome | None = None  # for which a command that had reached its length is stopped
         self._was_stopped = False
         self._was_between_saves = False
+        self._has_just_reported = False
         self._scoring_process: socket.socket | None = None  # the connection of the one that waits at its scores
         self._terminated_at: int | None = None  # how many scores it had given when it had a SIGTERM from outside
         keeper.unrecorded = self._scorer.unrecorded
@@ -126,13 +128,15 @@ class _Follower:
             if not goes_on and not self._was_stopped:
                 self._note_stop(is_between_saves=True)
                 self._stop_in(UNWINDING_SECONDS)
+        self._has_just_reported = True
         message.answer(goes_on)
 
     def _on_waiting(self, message: Message) -> None:
         self._scorer.update()
-        with self._keeper.in_step() as has_new_score:
-            if has_new_score:
+        with self._keeper.in_step(is_order_known=not self._scorer.is_from_a_file) as has_new_score:
+            if has_new_score or self._has_just_reported:
                 self._scoring_process = message.sender
+            self._has_just_reported = False
             self._stop_if_due()
         message.answer(None)
 
@@ -143,11 +147,11 @@ class _Follower:
             return endings.failure(exit_code, last_lines, is_disk_full=_is_full(folders.own) or _is_full(folders.copy))
         if self._terminated_at is not None and self._keeper.count() <= self._terminated_at + 1:
             return endings.terminated()
-        if self._scoring_process is None and not self._scorer.outcome:
+        if self._scoring_process is None:
             # It cannot tell us of a signal. One that has reached the search too has most likely ended it.
             self._scorer.update()
             decision = self._reporter.await_decision()
-            if decision and decision.cause is Cause.INTERRUPTED and not self._scorer.outcome:
+            if decision and decision.cause is Cause.INTERRUPTED:
                 return decision.outcome()
         return None
 
@@ -200,7 +204,7 @@ class _Follower:
             return
         # It has reached its length, and all that is left is its last save.
         self._order = order
-        self._stop_in(SAVE_SECONDS if order.cause is Cause.LIMIT else 0)
+        self._stop_in(SAVE_SECONDS if order.cause is Cause.LIMIT and not self._has_timeout else 0)
 
     def _note_stop(self, *, is_between_saves: bool) -> None:
         self._was_stopped = True

@@ -69,6 +69,11 @@ class Scorer:
             return False
         return self.outcome.state is not TrialState.COMPLETED or self._curve.has_unrecorded_points
 
+    @property
+    def is_from_a_file(self) -> bool:
+        """Whether the scores are read from a log file, some time after they were given."""
+        return self._curve.is_from_a_file
+
     def unrecorded(self) -> list[tuple[float, float]]:
         """Returns each score that has come and is not on record, with the time at which it was heard."""
         return self._curve.unrecorded()

@@ -98,14 +98,14 @@ class ModelKeeper:
             self._stored_at = time.monotonic()
 
     @contextmanager
-    def in_step(self) -> Iterator[bool]:
+    def in_step(self, *, is_order_known: bool = True) -> Iterator[bool]:
         """Looks at the files of a script that waits during the block, so that their order with its score is known.
 
-        Yields whether it has just given a score.
+        Yields whether it has just given a score. If that came by a log file, it may be late, and the order is unknown.
         """
         times = [at for _, at in self.unrecorded()[-1:]] or [last.heard_at for last in self._reported.evaluations[-1:]]
         is_new = bool(times) and times[0] not in self._released_at and time.time() - times[0] < LATEST_SECONDS
-        if not (is_new and self._looking.is_left):
+        if not (is_new and is_order_known and self._looking.is_left):
             yield is_new
             return
         self._released_at[times[0]] = time.time()
@@ -172,7 +172,7 @@ class ModelKeeper:
             pairing = pairer.pairing(side)
             for count in {len(scores), len(self._reported.evaluations), len(self._reported.evaluations) - 1}:
                 for index in self._ranked([index for index in pairing.saves() if index < count], scores)[:1]:
-                    needed.update(pairing.files_at(index))
+                    needed.update(files_of(pairing, index))
         # A file's first save looks like a download until there is a second.
         saved_again = {version.family for version in versions if scores and version.began > scores[0].heard_at}
         needed.update(version for version in self._files.current.values() if version.family not in saved_again)

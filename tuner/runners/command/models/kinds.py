@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 SKIPPED_FOLDERS = ("__pycache__", ".git", ".cache", "mlruns", "mlartifacts")
+BLOCK_BYTES = 4096  # below this, sizes tell nothing
 
 _TEMPORARY = re.compile(r"(\.(tmp|temp|part|partial|lock|pid|swp)|~|(^|/)\.(nfs|tuner-)[^/]*)$")
 _LOG = re.compile(
@@ -17,8 +18,10 @@ _DESCRIPTION = re.compile(
     r"|(metrics|histor|stats|losses|results|predictions|preds|vocab)[^/]*\.(pkl|pickle|np[yz])$|\.(py|sh)$"
 )
 _MODEL = re.compile(
-    r"\.(pt|pth|ckpt|safetensors|h5|hdf5|keras|onnx|joblib|msgpack|gguf|cbm|ubj)(\.tar)?$|model|ckpt|checkpoint|weights"
+    r"\.(pt|pth|ckpt|safetensors|h5|hdf5|keras|onnx|joblib|msgpack|gguf|cbm|ubj)(\.tar)?$"
+    r"|model|ckpt|checkpoint|weight|param|snapshot|state|policy|agent|net(work)?\b|best|last|latest|final|epoch"
 )
+_TEXT = re.compile(r"\.(json|ya?ml|toml|txt|md)$")
 _DATA = re.compile(r"(^|/)(\.?data|datasets?|downloads?|cache)/")
 _NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
 
@@ -41,6 +44,12 @@ def is_description(name: str) -> bool:
 def is_named_as_model(name: str) -> bool:
     """Returns whether the file has a model's ending, or a word such as `checkpoint` in its path."""
     return _MODEL.search(name.lower()) is not None
+
+
+def is_note(name: str, size: int) -> bool:
+    """Returns whether the file is an empty marker or a short text, which nothing shows to be a model."""
+    is_short_text = size < BLOCK_BYTES and _TEXT.search(name.lower()) is not None
+    return (is_short_text or not size) and not is_named_as_model(name)
 
 
 def is_named_as_best(name: str) -> bool:

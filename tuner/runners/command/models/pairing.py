@@ -18,9 +18,8 @@ from tuner.runners.command.models import kinds
 from tuner.runners.command.models.versions import Version
 
 TOGETHER_SECONDS = 0.02  # scores that arrive within this time may have been given long apart
-LAG_SECONDS = 0.15  # how late a score may be heard of a script that does not wait
+LAG_SECONDS = 0.5  # how late a score may be heard of a script that does not wait
 MODEL_SHARE = 0.1  # a file that weighs less than this share of the heaviest only goes with a model
-BLOCK_BYTES = 4096  # below this, sizes tell nothing
 
 
 class Score(NamedTuple):
@@ -128,8 +127,8 @@ class Pairer:
                 unordered[version] = together
         files = [version for version in family if version.is_file]
         is_best = kinds.is_named_as_best(family[0].name) and bool(self._improvements)
-        if unordered and files:
-            self._place_by_count(files, unordered, is_best=is_best)
+        if files and not self._place_by_count(files):
+            self._place_unordered(unordered, files[-1], is_best=is_best)
         if is_best and self._has_ended and all(self._gap(file.began) == len(self._scores) for file in family):
             # It kept its best model in memory, and has written that at its end.
             self._spans |= dict.fromkeys(family, (self._improvements[-1], self._improvements[-1]))
@@ -166,22 +165,37 @@ class Pairer:
             end += 1
         return range(gap, end)
 
-    def _place_by_count(self, files: list[Version], unordered: dict[Version, range], *, is_best: bool) -> None:
-        """Places saves by their number, if there was one for each score or for each improvement."""
+    def _place_by_count(self, files: list[Version]) -> bool:
+        """Places the saves of a script that did not wait by their number, and returns whether that fits their times.
+
+        It does if there was one for each score, or one for each improvement.
+        """
+        if not self._has_ended or self._is_in_step(len(self._scores)):
+            return False
         serials = [max(place, version.writes) for place, version in enumerate(files, start=1)]
-        for indexes in (range(len(self._scores)), self._improvements):
-            if serials[-1] == len(indexes) > 1 and self._has_ended:
-                for version, serial in zip(files, serials, strict=True):
-                    index = indexes[min(serial, len(indexes)) - 1]
-                    self._spans[version] = (index, index)
-                return
-        # Otherwise, only the save that outlasts such scores is known, and it goes with the last of them.
+        for habit in (range(len(self._scores)), self._improvements):
+            if not max(serials) == len(habit) > 1:
+                continue
+            indexes = {version: habit[serial - 1] for version, serial in zip(files, serials, strict=True)}
+            if all(self._may_belong_to(version, index) for version, index in indexes.items()):
+                self._spans |= {version: (index, index) for version, index in indexes.items()}
+                return True
+        return False
+
+    def _may_belong_to(self, version: Version, index: int) -> bool:
+        together = self._scores_together(version)
+        if len(together) > 1:
+            return together[0] - 1 <= index <= together[-1] + 1
+        return 0 <= self._gap(version.began) - index <= 1
+
+    def _place_unordered(self, unordered: dict[Version, range], last: Version, *, is_best: bool) -> None:
+        """Places the saves among scores that came together. Only one that outlasts them is known, as their last's."""
         for version, together in unordered.items():
             index = together[-1]
             if is_best:
                 index = self._improvements[max(0, bisect_right(self._improvements, index) - 1)]
             self._spans[version] = (index, index)
-            is_final = self._has_ended and version.found_at >= files[-1].unseen_at
+            is_final = self._has_ended and version.found_at >= last.unseen_at
             if not is_final and self._times[together[0]] <= version.found_at + TOGETHER_SECONDS:
                 self._doubtful.add(version)
 
@@ -230,14 +244,16 @@ class Pairer:
 
 
 def _model_files(family: list[Version]) -> list[Version]:
-    return [] if kinds.is_description(family[0].name) else [version for version in family if version.is_file]
+    if kinds.is_description(family[0].name):
+        return []
+    return [version for version in family if version.is_file and not kinds.is_note(version.name, version.size)]
 
 
 def _heaviest(families: dict[str, list[Version]]) -> list[list[Version]]:
     """Returns the families that make up the model, by their sizes and names."""
     weights = {}
     for name, files in families.items():
-        weights[name] = max(BLOCK_BYTES, *(file.size for file in files))
+        weights[name] = max(kinds.BLOCK_BYTES, *(file.size for file in files))
         if kinds.is_named_as_model(name):
             weights[name] *= 100
     least = MODEL_SHARE * max(weights.values(), default=0)

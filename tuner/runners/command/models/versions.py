@@ -40,6 +40,7 @@ class Version:
         unseen_at: The last time at which it was known not to be there.
         began: When its writing began, as far as that was seen.
         found_at: When it was found whole.
+        scores: How many scores had come by then.
         writes: How often its family of files had been written by then, where the system counts that.
         target: The absolute path to which it leads, if it is a link.
     """
@@ -50,6 +51,7 @@ class Version:
     unseen_at: float
     began: float
     found_at: float
+    scores: int = 0
     writes: int = 0
     target: str | None = None
     lease: int | None = None

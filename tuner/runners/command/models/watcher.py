@@ -15,7 +15,7 @@ import psutil
 
 from tuner.runners.command.leases import MAX_LEASES, end_lease, take_lease
 from tuner.runners.command.models import kinds
-from tuner.runners.command.models.versions import LostVersion, Stamp, Version, stamp_of
+from tuner.runners.command.models.versions import LostVersion, Version, stamp_of
 from tuner.runners.command.models.write_counter import WriteCounter
 
 SMALL_BYTES = 1 << 20  # such a file is copied at once, which costs less than holding its writer up later
@@ -23,12 +23,14 @@ SMALL_BYTES = 1 << 20  # such a file is copied at once, which costs less than ho
 
 @dataclass
 class _OpenFile:
-    """A file that the script has changed, and still has open. The counts are of the scores that had come by then."""
+    """A file that the script has changed, and still has open."""
 
-    stamp: Stamp
     began: float
-    scores_at_start: int
-    scores_at_change: int
+    scores_at_start: int  # how many had come by then
+
+
+def _is_model(path: str) -> bool:
+    return kinds.is_named_as_model(os.path.basename(path)) and not kinds.is_description(os.path.basename(path))
 
 
 def _has_leases(folder: Path) -> bool:
@@ -103,8 +105,8 @@ class FileWatcher:
         return any(version.has_waiting_writer for version in self._leased)
 
     def is_saving(self, scores: int) -> bool:
-        """Returns whether a file is open that was written to around the latest of this many scores."""
-        return any(file.scores_at_change >= scores - 1 for file in self._open.values())
+        """Returns whether a save is under way. A file that has stayed open across a score may be a log instead."""
+        return any(scores - file.scores_at_start <= (2 if _is_model(path) else 0) for path, file in self._open.items())
 
     def look(self, scores: int, *, is_in_step: bool = False) -> None:
         """Takes note of what has changed.
@@ -124,13 +126,16 @@ class FileWatcher:
             self._stamps.pop(path, None)
             self._open.pop(path, None)
             if gone := self.current.get(path):
-                self._add(Version(path, gone.name, None, self._looked_at, self._looked_at, time.time()))
+                self._add(Version(path, gone.name, None, self._looked_at, self._looked_at, time.time(), scores))
         self._looked_at = began
 
     def hold_only(self, needed: Collection[Version]) -> None:
         """Lets go of the earlier versions that are not needed, and gives waiting writers their files."""
+        latest = {version.family: version.scores for version in self.versions}
         for version in self.versions:
-            is_current = self.current.get(version.path) is version and not version.has_waiting_writer
+            # The score of a family's last two saves may still be to come.
+            is_recent = version.scores >= latest[version.family] - 1
+            is_current = is_recent and self.current.get(version.path) is version and not version.has_waiting_writer
             if version.is_held and not is_current and version not in needed:
                 self._note_writer(version)
                 version.let_go()
@@ -176,7 +181,7 @@ class FileWatcher:
         began = self._released_at.get(path, status.st_mtime)
         if not self._looked_at <= began <= time.time():  # it was renamed, or the disk has another clock
             began = self._looked_at
-        version = Version(path, name, status, self._looked_at, began, time.time())
+        version = Version(path, name, status, self._looked_at, began, time.time(), scores)
         # A download may be huge, so it is not held. It is read from its place if that is ever needed.
         may_be_download = not scores and (kinds.is_in_data_folder(name) or len(self.current) > MAX_LEASES)
         if stat.S_ISLNK(status.st_mode):
@@ -206,16 +211,9 @@ class FileWatcher:
         return True
 
     def _note_open_file(self, version: Version, scores: int) -> None:
-        assert version.status
-        stamp = stamp_of(version.status)
-        file = self._open.get(version.path)
-        if file is None:
-            self._open[version.path] = _OpenFile(stamp, version.began, scores, scores)
-        elif stamp != file.stamp:
-            file.stamp = stamp
-            file.scores_at_change = scores
-            if scores > file.scores_at_start + 2 and not kinds.is_named_as_model(version.name):
-                self._regard_as_log(version.path)  # no save takes that long
+        file = self._open.setdefault(version.path, _OpenFile(version.began, scores))
+        if scores > file.scores_at_start + 2 and not _is_model(version.path):
+            self._regard_as_log(version.path)  # no save takes that long
 
     def _accept(self, version: Version, scores: int) -> None:
         assert version.status
@@ -228,7 +226,7 @@ class FileWatcher:
         earlier = self.current.get(version.path)
         if kinds.is_temporary(version.name):
             self.changed_at = time.time()
-        elif earlier and not kinds.is_named_as_model(version.name) and _is_extension(earlier, version):
+        elif earlier and not _is_model(version.path) and _is_extension(earlier, version):
             version.let_go()
             self._regard_as_log(version.path)
         else:

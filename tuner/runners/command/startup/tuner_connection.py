@@ -82,7 +82,9 @@ class Connection:
         if not is_first_rank():
             return True
         message = {"source": REPORT, "metrics": metrics, "checkpoint": checkpoint, "resume_state": resume_state}
-        return bool(self._ask(message))
+        goes_on = bool(self._ask(message))
+        pacer.wait()  # so that it can tell of a SIGTERM
+        return goes_on
 
     def get_checkpoint(self) -> str | None:
         """Returns the folder to resume from, if there is one."""
@@ -148,7 +150,10 @@ class Pacer:
         assert self._socket
         self._socket.send(b'{"source": "%s"}\n' % WAITING.encode(), getattr(_socket, "MSG_NOSIGNAL", 0))
         self._unanswered += 1
-        while self._unanswered > 0 and (answers := self._socket.recv(4096)):
+        while self._unanswered > 0:
+            answers = self._socket.recv(4096)
+            if not answers:
+                return
             self._unanswered -= answers.count(b"\n")
 
 
