@@ -36,7 +36,13 @@ _TRANSIENT_ERRNOS = (
 )
 # A DataLoader raises its worker's error anew from the text alone, so the number survives only there.
 _TRANSIENT_TEXT = re.compile(
-    rf"\[Errno ({'|'.join(map(str, _TRANSIENT_ERRNOS))})\]|Stale file handle|is killed by signal: (Killed|Terminated)"
+    rf"(\[Errno|\(os error) ({'|'.join(map(str, _TRANSIENT_ERRNOS))})[\])]"  # as Python and Rust write it
+    r"|Stale file handle|is killed by signal: (Killed|Terminated)"
+)
+# torch.save and safetensors say only that a write has failed.
+FULL_DISK_TEXT = re.compile(
+    r"(?i:no space left on device|disk quota exceeded|disk is full)|ENOSPC|StorageFull"
+    r"|PytorchStreamWriter failed writing|inline_container.*unexpected pos|basic_ios::clear: iostream error"
 )
 _TRANSIENT_CLASSES = {"ConnectionError", "TimeoutError", "Timeout", "TimeoutException"}  # by name, for HTTP clients
 
@@ -85,7 +91,7 @@ def outcome_of(error: BaseException) -> Outcome:
         return Outcome(TrialState.PAUSED, str(error), Cause.DAMAGED_FILE, damaged_path=error.path)
     if isinstance(error, StorageError):
         return Outcome(TrialState.PAUSED, str(error), Cause.STORAGE)
-    if is_disk_full(error):
+    if is_disk_full(error) or any(FULL_DISK_TEXT.search(str(link)) for link in _chain(error)):
         return Outcome(TrialState.PAUSED, "the disk is full (no space left on the device)", Cause.STORAGE)
     reason = redact(str(error))[:MAX_MESSAGE_LENGTH]
     if not isinstance(error, TaskError):
