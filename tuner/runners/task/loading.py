@@ -22,6 +22,7 @@ from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
 from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import active_kept
+from tuner.secrets.redaction import redacted_streams
 from tuner.spec.settings import Settings
 from tuner.training.devices import choose_device
 from tuner.training.randomness import seeded
@@ -39,6 +40,7 @@ def _open(location: Location) -> Run:
 
 
 @active_kept()
+@redacted_streams()
 def load_task(run: Run, trial: TrialRecord, repeat: int, file: KeptFile, device: Any) -> Task:
     """Returns a trial's task, set up with the run's copy of the code, with the weights in one of its files."""
     scored = trial.repeats[repeat].scored
