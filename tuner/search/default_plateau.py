@@ -44,6 +44,5 @@ def _may_win(state: RunState, reference: Reference, trial: TrialRecord) -> bool:
         return True
     if state.unmet(best) or best.score is None or trial.score is None:
         return True
-    return any(
-        state.objective.is_better(repeat.score, than=best.score) for repeat in trial.repeats if repeat.score is not None
-    )
+    curves = [repeat.running.score for repeat in trial.repeats]  # their files may not be in the run yet
+    return any(state.objective.is_better(score, than=best.score) for score in curves if score is not None)

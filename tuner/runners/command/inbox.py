@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Message:
         step: The source's own step, if it has one.
         context: Words that tell the source's series apart, such as a file's path or a row's `split`.
         is_part: Whether the metrics cover only a part of the trial, such as one fold.
+        given_at: When the script gave it, where a log file says so.
         sender: The connection on which the call waits for its answer.
     """
 
@@ -38,6 +39,7 @@ class Message:
     context: str = ""
     is_part: bool = False
     resume_state: dict[str, Any] | None = None
+    given_at: float | None = field(default=None, compare=False)
     sender: socket.socket | None = None
 
     def answer(self, value: bool | str | None) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 from tuner.runners.command import startup
 from tuner.runners.command.inbox import Inbox
-from tuner.runners.command.startup.tuner_connection import OTHER_RANKS_VARIABLE, SOCKET_VARIABLE
+from tuner.runners.command.startup.tuner_connection import OTHER_RANKS_VARIABLE, SOCKET_VARIABLE, WAITING
 from tuner.runners.command.wandb_agent import wandb_agent
 
 
@@ -45,14 +45,21 @@ class Script:
             options = {"cwd": self.folder, "env": environment | added | ours, "stdout": output, "stderr": output}
             with subprocess.Popen(command, **options) as process:
                 while process.poll() is None:
-                    self.messages += inbox.receive()
+                    self._receive(inbox)
                     time.sleep(0.01)
-        self.messages += inbox.receive()
+        self._receive(inbox)
         inbox.close()
         with open(fifo) as other_ranks:
             self.other_ranks = other_ranks.read()
         self.output = log.read_text()
         assert process.returncode == 0, self.output + self.other_ranks
+
+    def _receive(self, inbox):
+        for message in inbox.receive():
+            if message.source == WAITING:
+                message.answer(None)
+            else:
+                self.messages.append(message)
 
     def heard(self, *fields):
         sent = [message for message in self.messages if message.metrics]

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -21,6 +22,7 @@ from tuner.runners.command.inbox import Message
 
 JOINING_SECONDS = 0.25  # for which a step waits for more scalars, since each is written by itself
 EVENTS_AT_ONCE = 1000
+MAX_DELAY_SECONDS = 600  # well beyond the two minutes for which writers hold events back
 
 
 def _shortest(number: np.generic) -> float:
@@ -86,6 +88,7 @@ class EventFolder:
         self._files: dict[str, _EventFile] = {}
         self._step = 0
         self._scalars: dict[str, float] = {}
+        self._given_at: dict[str, float] = {}  # by tag
         self._due_at = 0.0
         self.is_behind = False
         self.tags: set[str] = set()
@@ -110,6 +113,7 @@ class EventFolder:
         for event in events:
             for value in event.summary.value:
                 messages += self._add(event.step, value)
+                self._given_at[value.tag] = event.wall_time
         if not self.is_behind and not self.is_hparams_table and time.monotonic() >= self._due_at:
             messages += self.finish()
         return messages
@@ -121,7 +125,10 @@ class EventFolder:
         if not scalars:
             return []
         self.tags.update(scalars)
-        return [Message(self._source, scalars, step=self._step, context=self._context)]
+        given_at = max(self._given_at[tag] for tag in scalars)
+        is_plausible = 0 <= time.time() - given_at < MAX_DELAY_SECONDS  # a script may set any time
+        message = Message(self._source, scalars, step=self._step, context=self._context)
+        return [replace(message, given_at=given_at) if is_plausible else message]
 
     def _add(self, step: int, value: Summary.Value) -> list[Message]:
         if value.tag == "_hparams_/experiment" and self._step == 0:

@@ -186,7 +186,7 @@ class Pairer:
         together = self._scores_together(version)
         if len(together) > 1:
             return together[0] - 1 <= index <= together[-1] + 1
-        return 0 <= self._gap(version.began) - index <= 1
+        return abs(self._gap(version.began) - index) <= 1
 
     def _place_unordered(self, unordered: dict[Version, range], last: Version, *, is_best: bool) -> None:
         """Places the saves among scores that came together. Only one that outlasts them is known, as their last's."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 
 from tuner.core.steps import epoch_name, step_name
 from tuner.runners.command.inbox import Message
@@ -50,6 +51,7 @@ def logged_reading(message: Message, metric: str, step: str | None = None) -> Re
         phase,
         _kind_of(message),
         step=message.step,
+        heard_at=message.given_at or time.time(),
         tolerance=abs(metrics[metric]) * FLOAT32_PRECISION,
         splits={INDEX: " ".join(re.findall(r"[\w.-]+", f"{index} {among_metrics}"))},
     )

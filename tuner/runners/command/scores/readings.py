@@ -63,7 +63,7 @@ class Reading:
         joined: The numbers that came apart from it, and belong to the same evaluation.
         splits: By their kind, labels such as `fold 2`. They divide the series only if they turn out to vary.
         needs_setting: Whether it is plainly another metric than the one named, as `train loss` is for `loss`.
-        heard_at: When it was read, by the wall clock.
+        heard_at: When it was read or, where that is known, given, by the wall clock.
     """
 
     source: str
