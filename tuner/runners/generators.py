@@ -72,7 +72,8 @@ def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
     found = global_generators()
     generator_types = _generator_types()
     waiting = deque((root, root, value) for root, value in roots.items())
-    seen = set()  # for each root, since a variable that leads to a generator now may not exist at a resume
+    # Each root is searched in full, since a variable that leads to a generator now may not exist at a resume.
+    seen: set[tuple[str, int]] = set()
     while waiting and len(seen) < MAX_OBJECTS:
         root, path, value = waiting.popleft()
         if (root, id(value)) in seen or issubclass(type(value), random.SystemRandom):
