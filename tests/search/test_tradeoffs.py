@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from tuner.cli.main import app
 from tuner.core.conditions import parse_conditions
 from tuner.core.pareto import pareto_front
 from tuner.errors import InputError, SearchFailed
+from tuner.record.standings import Standings
 from tuner.spec.search_file import load_search
 
 SIZE = [{"metric": "size", "mode": "min"}]
@@ -132,3 +134,22 @@ def test_small_models_are_not_pruned_for_trailing_large_ones(tmp_path, method):
     completed = [trial["config"]["x"] for trial in result["trials"] if trial["state"] == "completed"]
     assert min(completed) < 0.15 and max(completed) > 0.85
     assert len(completed) < 28
+
+
+@pytest.mark.slow
+def test_a_growing_front_does_not_make_the_planner_look_at_more_trials_for_each(tmp_path, monkeypatch):
+    looks = Counter()
+    objective_values = Standings.objective_values
+
+    def counted(state, trial):
+        looks[len(state.trials) // 100] += 1
+        return objective_values(state, trial)
+
+    def all_on_the_front(number, config, epoch):
+        return {"score": config["x"], "size": config["x"]}
+
+    monkeypatch.setattr(Standings, "objective_values", counted)
+    search = {"method": "random", "trials": 300, "halving": False}
+    result = simulate(tmp_path, all_on_the_front, 1, search=search, objective={"also": SIZE})
+    assert len(result["front"]) == 300
+    assert 0 < looks[2] <= looks[1]
