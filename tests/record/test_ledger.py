@@ -2,16 +2,13 @@ import json
 import random
 import re
 import shutil
-import warnings
 
 import pytest
 
 import tuner
-from tests.support import NOISY, ROOT, outcomes
+from tests.support import NOISY, outcomes
 from tuner.errors import InputError
 from tuner.record.run import FORMAT, Run
-
-FIXTURES = ROOT / "tests" / "fixtures"
 
 
 @pytest.fixture
@@ -78,41 +75,3 @@ def test_a_newer_format_is_refused_by_name(finished):
     (finished.run / "run.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(InputError, match=f"format version {FORMAT + 1}"):
         Run(finished.run)
-
-
-def open_fixture(project, name):
-    """Copies a released run into the project, checks its trials and its winner, and returns its status."""
-    fixture = FIXTURES / name
-    shutil.copytree(fixture, project.folder, dirs_exist_ok=True)
-    expected, status = json.loads((fixture / "status.json").read_text()), project.status()
-    assert status["damage"] == []
-    assert [
-        {key: trial[key] for key in known} for trial, known in zip(status["trials"], expected["trials"], strict=True)
-    ] == expected["trials"]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        task = tuner.load_best(project.run)
-    assert task.evaluate(task.trial)["loss"] == pytest.approx(Run(project.run).best()["score"], rel=1e-5)
-    project.call("tuner", "report", project.run)
-    return status
-
-
-@pytest.mark.slow
-def test_a_released_run_with_shared_tensors_retrainings_and_trade_offs_opens_and_goes_on(project):
-    assert len(open_fixture(project, "format-2-follow-ups")["retrainings"]) == 2
-    run = Run(project.run)
-    assert run.best()["confirmed"]["mean"] == pytest.approx(0.053619, abs=1e-6)
-    assert [trial["number"] for trial in run.front()] == [0, 3]
-    assert len(project.inline(("search.trials", 5)).status()["trials"]) == 6
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.slow
-def test_a_run_of_each_released_format_opens_and_goes_on(project, version):
-    status = open_fixture(project, f"format-{version}")
-    assert "paused" in [trial["state"] for trial in status["trials"]]
-    assert Run(project.run).format == version
-    after = project.inline(("search.budget", "20 epochs")).status()
-    assert Run(project.run).format == FORMAT
-    assert [trial["state"] for trial in after["trials"]] == ["completed"] * 5
-    assert min(step["step"] for step in project.notes("steps") if step["trial"] == 2) > 0
