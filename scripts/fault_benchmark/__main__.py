@@ -14,7 +14,11 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from scripts.fault_benchmark.disturber import Disturber, Stuck
 from scripts.fault_benchmark.object_store import ObjectStore
@@ -24,8 +28,9 @@ from scripts.fault_benchmark.verdict import Verdict, judge
 QUIET_AND_OFFLINE = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def run_search(search: Search, folder: Path, faults: int, seed: int) -> tuple[Counter[str], Verdict]:
+def run_search(search: Search, top: Path, faults: int, seed: int) -> tuple[Counter[str], Verdict]:
     """Returns the faults that have landed, and what came of them."""
+    folder = top / search.name
     folder.mkdir(parents=True)
     store = ObjectStore() if search.storage == "s3" else None
     disturber = Disturber(search, folder, store, random.Random(f"{seed} {search.name}"))
@@ -40,23 +45,35 @@ def run_search(search: Search, folder: Path, faults: int, seed: int) -> tuple[Co
             store.copy_to(folder / "s3", search.name)
 
 
+def _end_everything(number: int, _: object) -> None:
+    for process in psutil.Process().children():
+        with suppress(psutil.Error):
+            process.kill()
+    os._exit(128 + number)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=15, help="For each search")
     parser.add_argument("--only", default="", help="A regular expression for the searches' names")
+    parser.add_argument("--jobs", type=int, default=1, help="Searches at once")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="Work in this new folder, and keep it")
     options = parser.parse_args()
-    for number in (signal.SIGHUP, signal.SIGINT):  # under nohup or `&`, a search would inherit that they are ignored
-        signal.signal(number, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGINT):
+        # The searches are in sessions of their own, and would not hear it. This also ends `nohup`'s ignoring of it.
+        signal.signal(number, _end_everything)
     os.environ.update(QUIET_AND_OFFLINE)
 
     landed: Counter[str] = Counter()
     verdicts = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for search in filter(lambda search: re.search(options.only, search.name), SEARCHES):
-            folder = Path(options.keep or scratch).resolve() / search.name
-            faults, verdict = run_search(search, folder, options.faults, options.seed)
+    searches = [search for search in SEARCHES if re.search(options.only, search.name)]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+        top = Path(options.keep or scratch).resolve()
+        jobs = {pool.submit(run_search, search, top, options.faults, options.seed): search for search in searches}
+        for job in as_completed(jobs):
+            search = jobs[job]
+            faults, verdict = job.result()
             landed += faults
             verdicts.append(verdict)
             print(f"{search.name}: {faults.total()} faults, {verdict.trials} trials, {verdict.models} models")

@@ -34,7 +34,7 @@ class ObjectStore:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.port}"
         os.environ.update(CREDENTIALS)
-        self._client = boto3.client("s3", "us-east-1", endpoint_url=f"http://{address}")
+        self._client = boto3.Session().client("s3", "us-east-1", endpoint_url=f"http://{address}")
         self._client.create_bucket(Bucket="faults")
         self.uri = f"s3://faults/runs?endpoint_override={address}&scheme=http&region=us-east-1"
 
