@@ -10,7 +10,7 @@ from pathlib import Path
 
 # The writes to wait for, as patterns of their paths.
 STEP = "*/progress.txt"
-SAVE = "*@(model|checkpoint|weights|state)*"  # the code's own, and tuner's copies
+SAVE = "*@(model|checkpoint|weights)*"  # the code's own, and tuner's copies
 RECORD = "*/ledger/*"
 ANY_WRITE = "*"
 UNPACKING = ("/tuner-code-", "/tuner-checkpoint-")  # in the paths of files that have a save's name, and are not one
