@@ -28,7 +28,7 @@ from scripts.fault_benchmark.verdict import Verdict, judge
 QUIET_AND_OFFLINE = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def run_search(search: Search, top: Path, faults: int, seed: int) -> tuple[Counter[str], Verdict]:
+def run_search(search: Search, top: Path, faults: int | None, seed: int) -> tuple[Counter[str], Verdict]:
     """Returns the faults that have landed, and what came of them."""
     folder = top / search.name
     folder.mkdir(parents=True)
@@ -36,7 +36,7 @@ def run_search(search: Search, top: Path, faults: int, seed: int) -> tuple[Count
     disturber = Disturber(search, folder, store, random.Random(f"{seed} {search.name}"))
     shutil.copytree(Path(__file__).with_name("project"), disturber.project)
     try:
-        disturber.disturb(faults)
+        disturber.disturb(faults or search.faults)
         return disturber.landed, judge(search, disturber.run, disturber.project, folder / "exports")
     except (Stuck, ValueError) as error:
         return disturber.landed, Verdict(problems=[f"{error}\n{disturber.log.read_text(errors='replace')[-1000:]}"])
@@ -54,7 +54,7 @@ def _end_everything(number: int, _: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=15, help="For each search")
+    parser.add_argument("--faults", type=int, help="For each search, in the place of its own number")
     parser.add_argument("--only", default="", help="A regular expression for the searches' names")
     parser.add_argument("--jobs", type=int, default=1, help="Searches at once")
     parser.add_argument("--seed", type=int, default=0)

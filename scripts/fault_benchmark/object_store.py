@@ -29,7 +29,9 @@ class ObjectStore:
         self.is_down = False
         self.refusals = 0
         self._moto = DomainDispatcherApplication(create_backend_app)
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        logging.getLogger("werkzeug").setLevel(
+            logging.CRITICAL
+        )  # moto fails a read that races a write, which is retried
         server = make_server("127.0.0.1", 0, self._answer, threaded=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.port}"

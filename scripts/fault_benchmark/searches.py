@@ -39,6 +39,13 @@ class Search:
         return "command" in CODE[self.code]
 
     @property
+    def faults(self) -> int:
+        """How many it gets by default. That is fewer where each restart has to import torch or to start Ray."""
+        if self.code in ("task", "lightning", "transformers"):
+            return 8
+        return 12 if self.executor == "ray" else 21
+
+    @property
     def file(self) -> dict[str, Any]:
         """The search file. Halving and the plateau rule act early, so that pauses and stops mix with the faults."""
         return {
