@@ -7,6 +7,8 @@ import pytest
 import tuner
 from tests.support import runs_of
 from tuner.api import export_best
+from tuner.record.mirror import FolderMirror
+from tuner.record.storage import LocalStore
 from tuner.runners.command.models import watcher
 
 LOSSES = "0.5,0.2,0.6,0.4,0.7,0.9"
@@ -169,3 +171,29 @@ def test_a_function_has_the_checkpoint_of_its_score(project, returned, use, scor
     run = project.write(SEARCH, task="sparse.py:train", objective={"use": use}).inline()
     assert result(run) == (score, [model])
     assert run.state.result(run.winner()).score == model
+
+
+def test_a_script_that_saves_no_model_is_told_so(project, capfd):
+    assert search(project, saving("never")).best()["score"] == 0.2
+    assert "saved no model" in "".join(capfd.readouterr())
+
+
+def test_a_command_tells_the_planner_what_a_pause_costs(project):
+    events = []
+    project.write(SEARCH, command=saving("every")).inline(spy=lambda event: events.append(event["event"]))
+    assert events.count("SetUp") == 1
+
+
+def test_a_mirrored_folder_keeps_its_links_and_drops_what_was_deleted(tmp_path):
+    store = LocalStore(str(tmp_path / "run"))
+    for name in ("old", "new"):
+        store.write(f"files/{name}", name.encode())
+    mirror = FolderMirror(store, "files", tmp_path / "first")
+    mirror.download()
+    (tmp_path / "first/old").unlink()
+    (tmp_path / "first/last").symlink_to(tmp_path / "first/new")
+    mirror.upload(follows_links=False)
+
+    FolderMirror(store, "files", tmp_path / "second").download()
+    assert os.readlink(tmp_path / "second/last") == "new"
+    assert not (tmp_path / "second/old").exists()
