@@ -144,7 +144,8 @@ class _Parsing:
 
 def hook_argparse(module: Any) -> None:
     """Hooks `parse_known_args`, which every other way to parse calls."""
-    if values := passed_values():
+    values = passed_values()
+    if values:
         parsing = _Parsing(values)
         wrap(module.ArgumentParser, "parse_known_args", parsing.parse)
         wrap(module.ArgumentParser, "_get_values", parsing.get_values)

@@ -35,7 +35,8 @@ class _History:
     def log(self, data: Any, step: Any = None, commit: bool | None = None) -> None:
         """Takes a call of `wandb.log`. One that leaves its row open waits for the rest, which may hold its step."""
         metrics = numbers_in(data)
-        phases = {key: words for key, value in data.items() if (words := phase_words(str(key), value))}
+        labels = {key: phase_words(str(key), value) for key, value in data.items()}
+        phases = {key: words for key, words in labels.items() if words}
         if metrics.keys() & self._row.keys() or phases.keys() & self._phases.keys():
             self.commit()
         self._phases.update(phases)
