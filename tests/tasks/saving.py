@@ -17,6 +17,8 @@ def save(epoch, loss):
             time.sleep(0.7)
         stream.write(loss + " " * (2_000_000 if "large" in habits else 0))
     written.replace(file)
+    if "slowly" in habits:
+        (folder / "head.pt").write_text(loss)
 
 
 if "graceful" in habits:

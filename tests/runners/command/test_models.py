@@ -94,9 +94,9 @@ def test_a_script_in_another_language_has_the_model_of_its_score(project, body, 
 @pytest.mark.slow
 def test_a_stop_waits_for_the_save(project):
     plateau = {"ewma_delta": 0.1, "step_delta": 0.1, "patience": 1}
-    run = search(project, saving("improved+slowly", "0.5,0.49,0.48,0.47"), plateau=plateau)
+    run = search(project, saving("improved+slowly+timed", "0.5,0.49,0.48,0.47"), plateau=plateau)
     assert run.best()["state"] == "plateaued"
-    assert result(run) == (0.49, [0.49])
+    assert result(run) == (0.49, [0.49, 0.49])
 
 
 def test_a_crash_after_the_last_score_fails_the_trial(project):

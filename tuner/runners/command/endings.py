@@ -15,7 +15,7 @@ from tuner.record.wording import counted
 from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import selected
 from tuner.runners.command.scores.readings import Kind, Phase
-from tuner.runners.failures import MAX_TRACEBACK_LENGTH, outcome_of
+from tuner.runners.failures import FULL_DISK_TEXT, MAX_TRACEBACK_LENGTH, outcome_of
 from tuner.spec.settings import Objective
 
 SHOWN_LINES = 30
@@ -26,11 +26,6 @@ SHELL_SIGNAL_OFFSET = 128  # a shell exits with this plus the signal that ended 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ERROR_LINE = re.compile(r"\w(?:Error|Exception)\b|\b(?i:error|fatal):|(?i:out of memory)|bad_alloc")
 _WRAPPER_ERROR = re.compile(r"ChildFailedError|CalledProcessError")  # these only say that another process failed
-# torch.save and safetensors say only that a write has failed.
-_FULL_DISK = re.compile(
-    r"(?i:no space left on device|disk quota exceeded|disk is full)|ENOSPC|StorageFull"
-    r"|PytorchStreamWriter failed writing|inline_container.*unexpected pos"
-)
 _NO_MEMORY = re.compile(r"MemoryError|bad_alloc|Cannot allocate memory|ResourceExhaustedError")
 
 
@@ -52,7 +47,7 @@ def failure(exit_code: int, last_lines: Sequence[str], *, is_disk_full: bool = F
     cause = Cause.EXCEPTION
     if exit_code < 0:
         reason = f"it was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
-    if _FULL_DISK.search("\n".join(last_lines[-SHOWN_LINES:])) or is_disk_full or exit_code == -signal.SIGXFSZ:
+    if FULL_DISK_TEXT.search("\n".join(last_lines[-SHOWN_LINES:])) or is_disk_full or exit_code == -signal.SIGXFSZ:
         return outcome_of(OSError(errno.ENOSPC, reason))
 
     signal_number = max(-exit_code, exit_code - SHELL_SIGNAL_OFFSET)

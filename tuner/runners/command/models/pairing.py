@@ -19,6 +19,7 @@ from tuner.runners.command.models.versions import Version
 
 TOGETHER_SECONDS = 0.02  # scores that arrive within this time may have been given long apart
 LAG_SECONDS = 0.5  # how late a score may be heard of a script that does not wait
+PAUSE_SECONDS = 0.1  # the longest between two files of one save
 MODEL_SHARE = 0.1  # a file that weighs less than this share of the heaviest only goes with a model
 
 
@@ -99,6 +100,7 @@ class Pairer:
         self._families: dict[str, list[Version]] = defaultdict(list)
         for version in self._versions:
             self._families[version.family].append(version)
+        self._periods = self._periods_of_saves()
         self._doubtful: set[Version] = set()
         self._spans: dict[Version, Span] = {}
         for family in self._families.values():
@@ -106,7 +108,7 @@ class Pairer:
 
     def pairing(self, side: Side | None = None) -> Pairing:
         """Returns the likeliest pairing, or that in which every save belongs to the score on one side of it."""
-        sides = {name: self._side_of(family) if side is None else side for name, family in self._families.items()}
+        sides = self._likeliest_sides() if side is None else dict.fromkeys(self._families, side)
         last = len(self._scores) - 1 if self._has_ended else len(self._scores)
         owners = {version: min(self._spans[version][sides[version.family]], last) for version in self._versions}
         candidates = {name: files for name, family in self._families.items() if (files := _model_files(family))}
@@ -118,6 +120,31 @@ class Pairer:
     def _gap(self, time: float) -> int:
         """Returns how many scores had come by a time."""
         return bisect_right(self._times, time)
+
+    def _periods_of_saves(self) -> dict[Version, tuple[float, float]]:
+        """Returns when each version's save began and ended. Files that are written one after another are one save."""
+        saves: list[list[Version]] = []
+        ended = 0.0
+        for version in sorted(self._versions, key=lambda version: version.began):
+            is_same_gap = bool(saves) and self._gap(version.began) == self._gap(saves[-1][0].began)
+            if not is_same_gap or version.began - ended > PAUSE_SECONDS:
+                saves.append([])
+            saves[-1].append(version)
+            ended = max(ended, version.ended)
+        periods: dict[Version, tuple[float, float]] = {}
+        for save in saves:
+            periods |= dict.fromkeys(save, (save[0].began, max(version.ended for version in save)))
+        return periods
+
+    def _likeliest_sides(self) -> dict[str, Side]:
+        """Returns the side of each family. Those that are always written between the same scores have the same."""
+        groups: dict[frozenset[Span], list[Version]] = defaultdict(list)
+        for family in self._families.values():
+            groups[frozenset(self._spans[version] for version in family if version.status)] += family
+        sides: dict[str, Side] = {}
+        for group in groups.values():
+            sides |= dict.fromkeys((version.family for version in group), self._side_of(group))
+        return sides
 
     def _place(self, family: list[Version]) -> None:
         unordered = {}
@@ -146,11 +173,12 @@ class Pairer:
 
     def _distances(self, version: Version, gap: int) -> tuple[float, float]:
         """Returns the seconds from the score before a save to its start, and from its end to the score after."""
+        began, ended = self._periods[version]
         since = float("inf")
         if gap:
             earlier = self._scores[gap - 1]
-            since = version.began - (earlier.released_at or earlier.heard_at)
-        return max(0, since), max(0, self._times[gap] - version.ended)
+            since = began - (earlier.released_at or earlier.heard_at)
+        return max(0, since), max(0, self._times[gap] - ended)
 
     def _scores_together(self, version: Version) -> range:
         """Returns the scores among which the version has no known place, since they came too fast or too late."""
@@ -229,12 +257,14 @@ class Pairer:
 
     def _nearer_side(self, files: list[Version]) -> int:
         """Returns how many saves are clearly nearer to the next score, less those clearly nearer to the last."""
-        votes = 0
+        by_gap = defaultdict(list)
         for version in files:
-            gap = self._spans[version][Side.LATER]
-            if 0 < gap < len(self._scores):
-                since, until = self._distances(version, gap)
-                votes += (since > 2 * until + TOGETHER_SECONDS) - (until > 2 * since + TOGETHER_SECONDS)
+            if 0 < (gap := self._spans[version][Side.LATER]) < len(self._scores):
+                by_gap[gap].append(self._distances(version, gap))
+        votes = 0
+        for distances in by_gap.values():
+            since, until = map(min, zip(*distances, strict=True))
+            votes += (since > 2 * until + TOGETHER_SECONDS) - (until > 2 * since + TOGETHER_SECONDS)
         return votes
 
     def _is_periodic(self, indexes: set[int]) -> bool:
