@@ -170,7 +170,7 @@ def _files_under(folder: Path, rules: Rules, visited: set[Path], key_files: list
     visited = visited | {folder.resolve()}
     rules = rules + _rules_in(folder)
     for path in sorted(folder.iterdir()):
-        if secret_rules.is_key_file(path):
+        if secret_rules.is_key_folder(path) if path.is_dir() else secret_rules.is_key_file(path):
             key_files += filter(Path.is_file, [path, *path.glob("*")])
             continue
         if _NEVER.match_file(_for_matching(path.name, path)) or _is_ignored(path, rules):

@@ -59,12 +59,10 @@ def _map_leaves(value: Any, place: str, key: str, change: Callable[[Any, str, st
     """Calls `change` with each leaf, its dotted path, and the key that says what it is."""
     if isinstance(value, dict):
         is_group = rules.is_group_of_secrets(key)
-        return {
-            name: _map_leaves(
-                item, f"{place}.{name}", key if is_group or name in _OPTIONS_OF_A_KEY else str(name), change
-            )
-            for name, item in value.items()
-        }
+        keys = {name: key if is_group or name in _OPTIONS_OF_A_KEY else str(name) for name in value}
+        if isinstance(label := value.get("name"), str) and rules.is_secret(label, str(value.get("value"))):
+            keys["value"] = label  # as in `{name: DB_PASSWORD, value: ...}`
+        return {name: _map_leaves(item, f"{place}.{name}", keys[name], change) for name, item in value.items()}
     if isinstance(value, list | tuple):
         # An entry of `runs` goes by its name, which stays when another is put before it.
         labels = (item.get("name", index) if isinstance(item, dict) else index for index, item in enumerate(value))
@@ -165,9 +163,10 @@ class Secrets:
         """Returns a file's text with placeholders that start with its path. With no syntax, only known secrets go."""
         spans = merged(text, chain(rules.spans_in(text, syntax) if syntax else (), known_spans(text)))
         prefix = f"{as_name(path)}:"
-        named = []
+        named: list[Span] = []
         for span in spans:
-            words_before = re.findall(r"[A-Za-z]\w*", text[max(0, span.start - 80) : span.start], re.ASCII)
+            start = max(span.start - 80, named[-1].end if named else 0)  # the secret before must not name this one
+            words_before = re.findall(r"[A-Za-z]\w*", text[start : span.start], re.ASCII)
             name = prefix + "".join(words_before[-1:])
             named.append(span._replace(key=self._add_new(name, text[span.start : span.end])))
         return replace_spans(text, named)
@@ -212,7 +211,7 @@ class Secrets:
             Span(*found.span(), name)
             for name, value in (self.variables | self.values).items()
             if isinstance(value, str) and value in text and rules.is_distinctive(value)
-            for found in re.finditer(re.escape(value), text)
+            for found in re.finditer(rules.pattern_in_saved_file(value), text)
         ]
         apart: list[Span] = []  # joining two that overlap could not be undone
         for span in sorted(spans, key=lambda span: (span.start, -span.end)):

@@ -8,8 +8,11 @@ import string
 from collections.abc import Iterator
 from enum import Enum
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import NamedTuple
+
+MAX_KEYS_IN_FOLDER = 100
 
 # Names, which are matched as lower-case words with a space before each.
 _OWNERS = (
@@ -22,15 +25,19 @@ _ALWAYS_SECRET = re.compile(
     rf"| ({_OWNERS}) (keys?|token|pass|pwd|pat))$"
 )
 _NEVER_SECRET = re.compile(
-    r" (pad|padding|eos|bos|eot|eod|unk|sep|cls|class|mask|start|end|stop|special|image|placeholder|per"
-    r"|sort|label|metric|monitor|input|output|target|cache|group|primary) (token|key)$"
+    r" (pad|padding|eos|bos|eot|eod|unk|sep|cls|class|mask|start|end|stop|special|image|video|audio|placeholder|per"
+    r"|instance|trigger|prefix|suffix|first|next|last) (token|key)$"
+    r"| (sort|label|metric|monitor|input|output|target|cache|group|primary|model|feature|dataset|task|env|obs|layer"
+    r"|checkpoint|dict|batch|text|loss|partition|run|experiment) key$"
 )
+_NAME_OF_A_SECRET = re.compile(rf"(?! secret)( your)?( ({_OWNERS}))+ (key|token)( here)?")
 _GROUP_OF_SECRETS = re.compile(r"(passwords|secrets|credentials| (api|access) (keys|tokens))$")
 
 # Values.
 _NO_SECRET = re.compile(
-    r"(?i:|true|false|yes|no|on|off|none|null|auto|[~?*.]+|\d{1,3}|[+-]?(\d*\.\d+(e[+-]?\d+)?|\de[+-]?\d+))"
-    r"|[\w~./-]+\.(json|ya?ml|toml|txt|pem|key|py)"  # it only says where the secret is
+    r"(?i:|true|false|yes|no|on|off|none|null|auto|empty|dummy|not.needed|[~?*.]+|\d{1,3})"
+    r"|([\w/]+[=:])?[+-]?(\d*\.\d+([eE][+-]?\d+)?|\d[eE][+-]?\d+)[A-Za-z]{,2}([%/|].*|\.)?"  # a score, like `acc=98.5%`
+    r"|[\w~./-]+\.(jsonl?|ya?ml|toml|txt|pem|key|py|csv|parquet|np[yz]|pth?|png|jpg)|(~|\.*)/[a-z_./-]+"  # a path
     r"|.*(\$\{|<secret[:>]).*",
     re.DOTALL,
 )
@@ -40,15 +47,15 @@ _TOKEN = re.compile(r"(?![\d.]+[a-z/]{,5}$)[\w.+/=~:-]{8,}")  # and no amount, l
 _RANDOM = re.compile(r"(?=.*(\d|[A-Z]{3}[a-z]|[a-z][A-Z]{3}))(?=.*[A-Za-z])")
 _TOKEN_SHAPES = re.compile(
     r"hf_[A-Za-z\d]{20,}|gh[pousr]_[A-Za-z\d]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|wandb_v1_\w{20,}"
-    r"|sk-(?=[a-z-]*[A-Z\d])[\w-]{20,}|xox[abprs]-[\w-]{10,}|AKIA[A-Z\d]{16}|ASIA[A-Z\d]{16}|AIza[\w-]{35}"
-    r"|pypi-Ag[\w-]{20,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"
+    r"|sk-(?=[\w-]*(?:[A-Z]|\d{3}|[a-z\d]{16}))[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z\d]{16}|AIza[\w-]{35}"
+    r"|pypi-Ag[\w-]{20,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*|wandb login (?:--\w+ )?([A-Za-z\d]{20,})"
     r"|hooks\.slack\.com/services/([\w/]{20,})|Bearer ((?=[a-z]*[A-Z\d._-]\w)[\w.+/=~-]{8,})"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\-]*?-----END [A-Z ]*PRIVATE KEY-----"
 )
 _KEY_CHARACTERS = string.ascii_letters + string.digits + "_-"
 _KEY_CUES = ("key", "token", "secret", "pass", "pwd")  # far quicker to look for than the pattern, and seldom there
 _ASSIGNMENT = re.compile(
-    r"""(?:key|token|secret|pass(?:word|wd|phrase)?|pwd|key_id)
+    r"""(?:key|token|secret|pass(?:word|wd|phrase)?|pwd|key_id) (?:_?\d)?
         (?P<sign> (?:\\?["']\]?)? (?:\ *:\ *str)? \ *[:=]\ * | ["'],\ *(?=["']) | \ + )
         (?: \\?(?P<quote>["']) (?P<quoted>[^\s"']*[^\s"'\\]) \\?(?P=quote)
           | (?P<bare>[^\s"'`\\,;&()\[\]{}<>*!|$%=-][^\s"'`\\,;&()\[\]{}]*+) (?![(\[]) )""",
@@ -71,10 +78,14 @@ _URI_IN_TEXT = re.compile(r"""://[^\s"'`]+""")
 _SETTING = re.compile(
     r"(OMP_|MKL_|NCCL_|GLOO_|CUDA_|PYTHON|PYTORCH_|TORCH|PIP_|LD_|LC_)\w*|WANDB_(PROJECT|ENTITY|MODE)|TUNER_DEVICE|PATH"
 )
+_PUBLIC_NAME = re.compile(
+    r" (name|model|arch|backbone|dataset|task|metric|tags?|project|group|experiment|mode|type|dtype|device|backend"
+    r"|version|revision|commit|sha|hash|checksum|region|split|dir|path|(model|run|env|task) id)$"
+)
 _KEY_FILE = re.compile(
     r"\.env(\..+)?|.+\.(env|pem|key|p12|pfx|ppk|token|secret)|[._]?netrc|\.comet\.config|\.pypirc|\.git-credentials|\.pgpass"
     r"|id_(rsa|dsa|ed25519|ecdsa).*|kubeconfig|(kaggle|auth)\.json|key(\.txt|\.json)?|service[-_]account.*\.json"
-    r"|.*credentials.*|secrets?(\..+)?|secrets.+|.*_secret.*|token(\..+)?"
+    r"|.*credentials.*|secrets?(\..+)?|secrets.+|client_secret.*|token(\..+)?"
 )
 
 
@@ -109,18 +120,28 @@ def is_distinctive(value: str) -> bool:
     return len(value) >= (9 if _PLAIN.fullmatch(value) else 6)
 
 
+def pattern_in_saved_file(value: str) -> str:
+    """Returns what finds a secret in a model's files. A word or a number may also be in a vocabulary or a weight."""
+    if not _PLAIN.fullmatch(value) or len(value) > 15:
+        return re.escape(value)
+    return rf'(?<=[^\w.#▁\n]){re.escape(value)}(?!\w|":)'
+
+
 def is_secret(key: str, value: str) -> bool:
     """Returns whether the whole value of a key is secret.
 
     `token` and `key` mean other things in machine learning too, so for those the value has to look the part.
     """
     words = _words(key)
-    if _ALWAYS_SECRET.search(words):
-        return not _NO_SECRET.fullmatch(value)
-    if not words.endswith(("token", "key", " auth")) or _NEVER_SECRET.search(words):
+    is_always = _ALWAYS_SECRET.search(words) is not None
+    if not is_always and (not words.endswith(("token", "key", " auth")) or _NEVER_SECRET.search(words)):
         return False
-    if _NO_SECRET.fullmatch(value) or not _TOKEN.fullmatch(value):
+    is_count = words.startswith((" num ", " n ", " max ", " min ")) and value.isdigit()
+    is_stand_in = re.fullmatch(r"[A-Za-z_-]{,40}", value) and _NAME_OF_A_SECRET.fullmatch(_words(value))
+    if is_count or is_stand_in or _NO_SECRET.fullmatch(value):
         return False
+    if is_always or not _TOKEN.fullmatch(value):
+        return is_always
     if words.endswith("token"):
         return is_distinctive(value) and (words == " token" or not re.fullmatch(r"[a-z_]+", value))
     return looks_random(value)
@@ -140,7 +161,9 @@ def may_be_secret_variable(name: str, value: str) -> bool:
     """Returns whether a variable that a search passes on counts as secret, although its name does not say so."""
     is_location = value.startswith(("/", "~", "./", "../")) or "://" in value
     is_word = re.fullmatch(r"[A-Z]?[a-z]{,15}|[\d.,]*", value)
-    return is_distinctive(value) and not (is_location or is_word or is_setting(name))
+    is_model_id = re.fullmatch(r"[\w.-]+(/[\w.-]+)+", value) and not looks_random(value)
+    is_public = is_setting(name) or _PUBLIC_NAME.search(_words(name)) or _NO_SECRET.fullmatch(value)
+    return is_distinctive(value) and not (is_location or is_word or is_model_id or is_public)
 
 
 def is_key_file(file: PurePath) -> bool:
@@ -154,10 +177,20 @@ def is_key_file(file: PurePath) -> bool:
     return bool(has_secret_name) and file.suffix in ("", ".txt", ".json", ".yaml", ".yml", ".toml", ".ini")
 
 
+def is_key_folder(folder: Path) -> bool:
+    """Returns whether a folder holds key files. One of the same name may be a package, or a data set."""
+    if not is_key_file(folder):
+        return False
+    entries = list(islice(folder.glob("*"), MAX_KEYS_IN_FOLDER + 1))
+    is_package = folder.name != "secrets" and any(entry.suffix == ".py" for entry in entries)
+    return len(entries) <= MAX_KEYS_IN_FOLDER and not is_package
+
+
 def holds_only_a_key(file: Path) -> bool:
     """Returns whether a file of any name is one random word that only its owner may read."""
     status = file.stat()
-    if status.st_mode & (stat.S_IRGRP | stat.S_IROTH) or status.st_size > 1000:
+    is_readable = status.st_mode & (stat.S_IRGRP | stat.S_IROTH)
+    if is_readable or status.st_size > 1000 or _PUBLIC_NAME.search(_words(file.stem)):
         return False
     text = file.read_text(errors="replace").strip()
     return _TOKEN.fullmatch(text) is not None and looks_random(text)
@@ -165,6 +198,8 @@ def holds_only_a_key(file: Path) -> bool:
 
 def secrets_in_key_file(name: str, text: str) -> list[str]:
     """Returns the secrets that a key file holds."""
+    if "\0" in text:  # such as the pictures in a folder called `secret`
+        return []
     values = [text[span.start : span.end] for span in spans_in(text, Syntax.CONFIG)]
     if "env" in name.split("."):  # which holds settings too
         return values
@@ -185,7 +220,10 @@ def _spans_in_uri(text: str, start: int, end: int) -> Iterator[Span]:
                 is_template = "{" in user
                 yield Span(found.start() + (len(user) + 1 if is_template else 0), found.end() - 1)
     for found in URI_OPTION.finditer(text, start, end):
-        if not _NO_SECRET.fullmatch(found[2]) and not found[2].startswith(("$", "{")):
+        words = _words(found[1])
+        is_cued = words.endswith(("token", " key", " sig", "signature")) and not _NEVER_SECRET.search(words)
+        is_value = is_secret(found[1], found[2]) or (is_cued and not _NO_SECRET.fullmatch(found[2]))
+        if is_value and not found[2].startswith(("$", "{")):
             yield Span(*found.span(2))
 
 

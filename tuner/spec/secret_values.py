@@ -53,7 +53,9 @@ def _take(document: Document, visited: tuple[str, ...] = ()) -> Secrets:
     with suppress(ValueError):  # there is none, or it is reported with the file's other errors
         parts["command"] = parse_words(data.get("command"))
     secrets = Secrets()
-    taken = secrets.take_from_search(parts, _passed_on(data))
+    objective = str(data.get("objective"))  # no score could be read if the metric's name were redacted
+    variables = {name: value for name, value in _passed_on(data).items() if value not in objective}
+    taken = secrets.take_from_search(parts, variables)
     data |= {key: part for key, part in taken.items() if names_in(part)}
     for key in data.keys() - {*parts, "environment"}:
         secrets.take(data[key], str(key))
