@@ -257,3 +257,9 @@ def test_a_function_that_is_running_at_tuner_stop_trains_on_when_the_search_resu
     project.write(QUICK, base={"rounds": 20}, runs=runs_of({"x": 0.1}), search={"method": "queue"})
     assert project.inline(spy=stop_at_the_first_score).trial(0).state == "paused"
     assert endings(project.inline()) == [("completed", 20)]
+
+
+def test_a_poor_reference_makes_no_room_at_later_rungs(project):
+    # Three of the trials reach the second rung on merit, so it has room for one. The reference would make it two.
+    run = searched(project, "{'score': x}", [0, 0.9, 0.95, 0.5, 0.4, 0.3, 0.92], reports=27, plateau=False)
+    assert endings(run)[-2:] == [("completed", 27), ("pruned", 3)]

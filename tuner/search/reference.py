@@ -56,9 +56,13 @@ class Reference:
         if trial.number in self.shapes:
             self.best = min(self.best or trial, trial, key=state.standing)
 
+    def protected(self) -> set[int]:
+        """Returns the numbers of the reference and the baseline."""
+        return {trial.number for trial in (self._baseline, self._trial()) if trial}
+
     def protects(self, trial: TrialRecord) -> bool:
         """Returns whether the trial is the reference or the baseline."""
-        return trial is self._baseline or trial is self._trial()
+        return trial.number in self.protected()
 
     def knows_schedule(self, trial: TrialRecord) -> bool:
         """Returns whether the trial's task says what its schedule does, or a finished curve shows it."""

@@ -287,8 +287,15 @@ class Rungs:
             rung,
             better=len(values) - not_better,
             tied=not_better - worse - 1,
-            count=len(values),
+            count=len(values) - self._carried_behind(rung, climb.values[rung]),
         )
+
+    def _carried_behind(self, rung: int, value: float) -> int:
+        """Counts the protected trials that trail a value. They had no cut to make, so they add nothing to the quota."""
+        if rung == 1:
+            return 0
+        climbs = (self._climbs.get(number) for number in self.reference.protected())
+        return sum(climb.values.get(rung, math.inf) < value for climb in climbs if climb)
 
     def repeats_an_earlier_trial(self, trial: TrialRecord) -> bool:
         """Returns whether an earlier trial had exactly the same scores, as when configs differ in a key without effect.
