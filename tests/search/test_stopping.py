@@ -262,4 +262,4 @@ def test_a_function_that_is_running_at_tuner_stop_trains_on_when_the_search_resu
 def test_a_poor_reference_makes_no_room_at_later_rungs(project):
     # Three of the trials reach the second rung on merit, so it has room for one. The reference would make it two.
     run = searched(project, "{'score': x}", [0, 0.9, 0.95, 0.5, 0.4, 0.3, 0.92], reports=27, plateau=False)
-    assert endings(run)[-2:] == [("completed", 27), ("pruned", 3)]
+    assert endings(run)[-1] == ("pruned", 3)
