@@ -78,7 +78,7 @@ config = yaml.safe_load(open(sys.argv[1]))
 assert sys.argv[4:6] == ["--api-key", "MARK" + "ED-command-1"] and sys.argv[3] == os.environ["PASSED"], sys.argv
 give_away(config)
 for path in ("used.yaml", sys.argv[2] + "/used.yaml"):
-    yaml.safe_dump(config, open(path, "w"))
+    yaml.safe_dump([config, os.environ["OWN_TOKEN"], open("hf_token.txt").read()], open(path, "w"))
 print(sys.argv[5], "score:", config["x"])
 """,
 }
@@ -140,6 +140,7 @@ def as_a_new_process(monkeypatch):
         monkeypatch.setattr(placeholders, "_by_run", {})
         monkeypatch.setattr(placeholders, "_active", placeholders.Secrets())
         monkeypatch.setattr(redaction, "_known", {})
+        monkeypatch.setattr(redaction, "spellings", {})
 
     return forget
 

@@ -1,5 +1,6 @@
 """What counts as a secret, and what only looks like one."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ SHAPED = "hf_" + "MadeUp" * 6
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
     monkeypatch.setattr(redaction, "_known", {})
+    monkeypatch.setattr(redaction, "spellings", {})
 
 
 def test_ordinary_settings_are_no_secrets():
@@ -98,7 +100,18 @@ def test_a_password_that_is_a_word_or_a_number_stays_in_a_vocabulary_and_in_weig
     secrets = Secrets({"word": "sunflower", "number": "123456789"})
     model = 'sunflower\n##sunflower\n{"sunflower": 7, "sunflowers": 0.123456789}'
     assert secrets.hide(model) == model
+    assert secrets.hide("sunflower") == "<secret:word>"
     assert secrets.hide('pw: sunflower\npin="123456789"') == 'pw: <secret:word>\npin="<secret:number>"'
+
+
+def test_a_saved_file_loses_every_known_secret_in_any_spelling_and_gets_it_back(tmp_path):
+    (tmp_path / ".env").write_text("API_KEY=MARKED-1\nHF_TOKEN=MARKED-2\n")
+    redaction.know_key_file(tmp_path / ".env")
+    secrets = Secrets()
+    secrets.take({"password": 'MARKED"é', "url": "postgres://me:MARKED-3@host"}, "base")
+    saved = json.dumps(["MARKED-1", "MARKED-2", "MARKED-3", 'MARKED"é'])
+    assert "MARKED" not in secrets.hide(saved)
+    assert secrets.fill(secrets.hide(saved)) == saved
 
 
 def test_a_file_keeps_no_secret_and_no_placeholder_is_named_after_one():

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tuner.errors import InputError
-from tuner.secrets import rules
+from tuner.secrets import redaction, rules
 from tuner.secrets.redaction import know, know_environment, know_key_file, known_spans, merged, replace_spans
 from tuner.secrets.rules import Span, Syntax
 
@@ -203,13 +203,15 @@ class Secrets:
             return self.values[name]
         if name in self.variables:
             return self.variables[name]
+        if name in redaction.spellings:
+            return redaction.spellings[name]
         return job_secrets().get(name, os.environ.get(variable_for(name)))
 
     def hide(self, text: str) -> str:
         """Returns a text that the user's code has saved, with placeholders that `fill` turns back exactly."""
         spans = [
             Span(*found.span(), name)
-            for name, value in (self.variables | self.values).items()
+            for name, value in (self.variables | self.values | redaction.spellings).items()
             if isinstance(value, str) and value in text and rules.is_distinctive(value)
             for found in re.finditer(rules.pattern_in_saved_file(value), text)
         ]

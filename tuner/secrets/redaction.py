@@ -19,6 +19,7 @@ MAX_HELD_BYTES = 1 << 16
 MAX_KEY_FILE_BYTES = 1 << 16
 
 _known: dict[str, str] = {}  # the name of each spelling of each secret
+spellings: dict[str, str] = {}  # each under a name of its own, so that a saved file can get the same spelling back
 
 
 def know(name: str, value: str) -> None:
@@ -27,9 +28,14 @@ def know(name: str, value: str) -> None:
     if re.fullmatch(r"[^\s:]*:.+", value):  # the `user:password` of a URI
         password = value.partition(":")[2]
         pieces += [password, unquote(password)]
-    for piece in filter(rules.is_distinctive, pieces):
-        spellings = [piece, repr(piece)[1:-1], json.dumps(piece)[1:-1], quote(piece, safe="", errors="replace")]
-        _known.update(dict.fromkeys(spellings, name))
+    spelt = (
+        spelling
+        for piece in filter(rules.is_distinctive, pieces)
+        for spelling in (piece, repr(piece)[1:-1], json.dumps(piece)[1:-1], quote(piece, safe="", errors="replace"))
+    )
+    for index, spelling in enumerate(dict.fromkeys(spelt)):
+        _known[spelling] = name
+        spellings[re.sub(r"[^\w./:-]", "_", f"{name}/{index}", flags=re.ASCII)] = spelling
 
 
 def know_environment() -> None:
@@ -45,8 +51,8 @@ def know_environment() -> None:
 def know_key_file(file: Path) -> None:
     """Learns the secrets in a key file, if this machine has it."""
     with suppress(OSError), file.open(errors="replace") as stream:
-        for value in rules.secrets_in_key_file(file.name, stream.read(MAX_KEY_FILE_BYTES)):
-            know(file.name, value)
+        for key, value in rules.secrets_in_key_file(file.name, stream.read(MAX_KEY_FILE_BYTES)).items():
+            know(f"{file.name}:{key}", value)
 
 
 def known() -> dict[str, str]:

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-MAX_KEYS_IN_FOLDER = 100
+MAX_KEYS = 100  # in a key file, or in a folder of them
 
 # Names, which are matched as lower-case words with a space before each.
 _OWNERS = (
@@ -124,7 +124,7 @@ def pattern_in_saved_file(value: str) -> str:
     """Returns what finds a secret in a model's files. A word or a number may also be in a vocabulary or a weight."""
     if not _PLAIN.fullmatch(value) or len(value) > 15:
         return re.escape(value)
-    return rf'(?<=[^\w.#▁\n]){re.escape(value)}(?!\w|":)'
+    return rf'(?<=[^\w.#▁\n]){re.escape(value)}(?!\w|":)|^{re.escape(value)}$'
 
 
 def is_secret(key: str, value: str) -> bool:
@@ -181,9 +181,9 @@ def is_key_folder(folder: Path) -> bool:
     """Returns whether a folder holds key files. One of the same name may be a package, or a data set."""
     if not is_key_file(folder):
         return False
-    entries = list(islice(folder.glob("*"), MAX_KEYS_IN_FOLDER + 1))
+    entries = list(islice(folder.glob("*"), MAX_KEYS + 1))
     is_package = folder.name != "secrets" and any(entry.suffix == ".py" for entry in entries)
-    return len(entries) <= MAX_KEYS_IN_FOLDER and not is_package
+    return len(entries) <= MAX_KEYS and not is_package
 
 
 def holds_only_a_key(file: Path) -> bool:
@@ -196,17 +196,22 @@ def holds_only_a_key(file: Path) -> bool:
     return _TOKEN.fullmatch(text) is not None and looks_random(text)
 
 
-def secrets_in_key_file(name: str, text: str) -> list[str]:
-    """Returns the secrets that a key file holds."""
+def secrets_in_key_file(name: str, text: str) -> dict[str, str]:
+    """Returns the secrets that a key file holds, each by its key or else by its number."""
     if "\0" in text:  # such as the pictures in a folder called `secret`
-        return []
-    values = [text[span.start : span.end] for span in spans_in(text, Syntax.CONFIG)]
+        return {}
+    secrets: dict[str, str] = {}
+    for index, span in enumerate(spans_in(text, Syntax.CONFIG)):
+        secrets[span.key if span.key and span.key not in secrets else f"key{index}"] = text[span.start : span.end]
     if "env" in name.split("."):  # which holds settings too
-        return values
-    if len(text.split()) == 1 and _TOKEN.fullmatch(text.strip()):
-        return [*values, text.strip()]
-    values += re.findall(r'(?:\bpassword +|"key": *")([^\s"]+)', text)  # as in .netrc and kaggle.json
-    return values + [word for word in re.findall(r"[\w.+/~-]+", text) if looks_random(word)]
+        return secrets
+    unnamed = re.findall(r'(?:\bpassword +|"key": *")([^\s"]+)', text)  # as in .netrc and kaggle.json
+    random_words = list(filter(looks_random, re.findall(r"[\w.+/~-]+", text)))
+    if _TOKEN.fullmatch(text.strip()):
+        unnamed.append(text.strip())
+    elif len(random_words) <= MAX_KEYS:  # more are the ids of a data set, as in `trials.key`
+        unnamed += random_words
+    return {str(index): value for index, value in enumerate(unnamed)} | secrets
 
 
 def _spans_in_uri(text: str, start: int, end: int) -> Iterator[Span]:

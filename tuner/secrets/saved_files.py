@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tuner.secrets import redaction
 from tuner.secrets.placeholders import active
 
 MAX_TEXT_BYTES = 1 << 20
@@ -20,7 +21,7 @@ def as_text(content: bytes) -> str | None:
 
 
 def _rewrite(folder: Path, change: Callable[[str], object]) -> None:
-    if not active().values and not active().variables:
+    if not redaction.spellings:
         return
     for parent, _, names in os.walk(folder):
         for file in (Path(parent, name) for name in names):

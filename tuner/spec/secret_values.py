@@ -92,6 +92,7 @@ def _read_again(store: Store, driver: DriverStarted, visited: tuple[str, ...] = 
             secrets = _take(document, (*visited, str(store)))
             secrets.obstacle = " ".join(map(str, document.faults))
             variables = _passed_on(document.data)
+        secrets.key_files = list(filter(rules.is_key_file, file.parent.glob("*")))  # for what saved files held of them
     secrets.values = old_secrets_of(str(store)).values | secrets.values
     return secrets, variables
 
