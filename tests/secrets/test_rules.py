@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tuner.record.snapshot import take_snapshot
 from tuner.secrets import redaction
@@ -121,6 +122,15 @@ def test_a_file_keeps_no_secret_and_no_placeholder_is_named_after_one():
     redacted = secrets.take_from_file(source, "train.py", Syntax.CODE)
     assert "MARKED" not in redacted
     assert secrets.fill(redacted) == source
+
+
+@pytest.mark.parametrize("written", ['"one \\"MARKED"', "'one MARKED'", "one&MARKED;(2) # a note"])
+def test_a_password_in_a_file_may_hold_spaces_and_punctuation(written):
+    secrets = Secrets()
+    text = f"db:\n  password: {written}\n  user: me\n"
+    redacted = secrets.take_from_file(text, "conf.yaml", Syntax.CONFIG)
+    assert "MARKED" not in redacted + redact(yaml.safe_load(text)["db"]["password"])
+    assert secrets.fill(redacted) == text
 
 
 def test_packages_data_and_a_private_commit_id_are_no_key_files(tmp_path):

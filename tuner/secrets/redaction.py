@@ -24,7 +24,7 @@ spellings: dict[str, str] = {}  # each under a name of its own, so that a saved 
 
 def know(name: str, value: str) -> None:
     """Has this process redact a value from now on, in the spellings that programs commonly print it in."""
-    pieces = [value, *value.splitlines()]
+    pieces = [value, *value.splitlines(), re.sub(r"""\\(["'\\])""", r"\1", value)]  # a file may have escaped it
     if re.fullmatch(r"[^\s:]*:.+", value):  # the `user:password` of a URI
         password = value.partition(":")[2]
         pieces += [password, unquote(password)]

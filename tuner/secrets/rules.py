@@ -61,6 +61,12 @@ _ASSIGNMENT = re.compile(
           | (?P<bare>[^\s"'`\\,;&()\[\]{}<>*!|$%=-][^\s"'`\\,;&()\[\]{}]*+) (?![(\[]) )""",
     re.VERBOSE | re.IGNORECASE,
 )
+_PASSWORD = re.compile(  # which, unlike a token, may hold spaces and any punctuation
+    r"""pass(?:word|wd|phrase)["']?\ *[:=]\ *
+        (?P<quote>["']) (?P<value>\w(?:\\.|(?!(?P=quote))[^\\\n])*+) (?P=quote)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_PASSWORD_LINE = re.compile(r"(?im)^ *[\w.]*pass(?:word|wd|phrase) *[:=] *(?P<value>\w.*?) *(?: #.*)?\r?$")
 
 # People paste secrets into URIs without encoding them, so one may hold `/`, `@`, `?` or anything else. Whatever lies
 # between `KEY:` and the last `@` therefore counts.
@@ -255,6 +261,10 @@ def spans_in(text: str, syntax: Syntax = Syntax.TEXT) -> Iterator[Span]:
     lowered = text.lower()
     if any(cue in lowered for cue in _KEY_CUES):
         yield from filter(None, (_assigned_span(text, found, syntax) for found in _ASSIGNMENT.finditer(text)))
+    if "pass" in lowered:
+        for pattern in (_PASSWORD, _PASSWORD_LINE) if syntax is Syntax.CONFIG else (_PASSWORD,):
+            passwords = (found for found in pattern.finditer(text) if is_secret("password", found["value"]))
+            yield from (Span(*found.span("value"), "password") for found in passwords if not found["value"].isalnum())
     for found in _TOKEN_SHAPES.finditer(text):
         if not text[found.start() - 1 : found.start()].isalnum():
             yield Span(*found.span(found.lastindex or 0))
