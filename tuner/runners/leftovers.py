@@ -45,7 +45,7 @@ def _is_shared_helper(process: psutil.Process) -> bool:
 def _held_pids() -> set[int | None]:
     """Returns the ids of the children whose `Popen` or `Process` is still in use."""
     # multiprocessing holds every running child itself, so it has to let go while the collector looks.
-    running = getattr(multiprocessing.process, "_children", set())
+    running: set[multiprocessing.process.BaseProcess] = getattr(multiprocessing.process, "_children", set())
     still_held = weakref.WeakSet(running)
     running.clear()
     gc.collect()
@@ -88,7 +88,7 @@ class Leftovers:
         kill_all(lambda: self._left_running(held))
 
     def _left_running(self, held: set[int | None]) -> set[psutil.Process]:
-        running = set()
+        running: set[psutil.Process] = set()
         for child in _children() - self._earlier:
             if child.pid in held:
                 continue

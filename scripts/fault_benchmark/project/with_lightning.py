@@ -34,5 +34,5 @@ def train(config: dict[str, Any]) -> None:
         enable_model_summary=False,
         callbacks=[TunerCallback()],
     )
-    loader: Any = torch.utils.data.DataLoader(EXAMPLES, BATCH_SIZE)  # type: ignore[arg-type]
+    loader = torch.utils.data.DataLoader(EXAMPLES, BATCH_SIZE)
     trainer.fit(Line(config["lr"]), loader, loader)
