@@ -61,6 +61,39 @@ def test_the_result_is_the_best_score_that_has_files(project, habits, score):
     assert run.best()["scores"] == [0.5, 0.2, 0.6, 0.4, 0.7, 0.9]
 
 
+def epochs(project, each, end=""):
+    """A script that runs `each` after every score, and then `end`. Its best loss is 0.2, and its last 0.9."""
+    (project.folder / "train.py").write_text(
+        "def save(name, loss):\n"
+        "    with open(name, 'w') as file:\n"
+        "        file.write(str(loss))\n"
+        f"for epoch, loss in enumerate([{LOSSES}]):\n"
+        "    print(f'epoch {epoch} val_loss={loss}')\n"
+        f"    {each}\n"
+        f"{end}\n"
+    )
+    return "python train.py"
+
+
+@pytest.mark.parametrize(
+    ("each", "end", "score", "files"),
+    [
+        ("save('w.txt', loss)", "", 0.2, {"w.txt": "0.2"}),
+        ("save('weights.csv', loss)", "", 0.2, {"weights.csv": "0.2"}),
+        ("pass", "print('Restoring the best weights'); save('net', 0.2)", 0.2, {"net": "0.2"}),
+        ("pass", "print('final val_loss=0.2'); save('net', 0.2)", 0.2, {"net": "0.2"}),
+        ("pass", "print('final best val_loss=0.2'); save('net', 0.9)", 0.9, {"net": "0.9"}),
+        ("epoch or save('valid.pkl', 0)", "", 0.2, {"valid.pkl": "0"}),
+        ("pass", "save('test_probs.npy', 0)", 0.2, {"test_probs.npy": "0"}),
+        ("epoch < 2 and save('best.pt', loss); epoch % 2 or save('last.pt', loss)", "", 0.2, {"best.pt": "0.2"}),
+    ],
+)
+def test_the_export_holds_what_earned_the_score(project, each, end, score, files):
+    run = search(project, epochs(project, each, end))
+    assert run.best()["score"] == score
+    assert {file.name: file.read_text() for file in tuner.load_best(run).iterdir()} == files
+
+
 def test_a_disk_without_leases_has_each_save_copied(project, monkeypatch):
     monkeypatch.setattr(watcher, "take_lease", lambda _: None)
     assert result(search(project, saving("every+large"))) == (0.2, [0.2])

@@ -100,7 +100,9 @@ class _Follower:
         self._scorer.finish(has_failed=exit_code != 0 or unclean is not None)
         outcome = self._ending(unclean)
         if outcome.state is not TrialState.DIVERGED:
-            self._keeper.finish(has_ended=not (unclean or self._was_stopped), is_quiet=self._was_between_saves)
+            last_lines = self._listener.transcript.last_lines(SEARCHED_LINES)
+            has_ended = not (unclean or self._was_stopped)
+            self._keeper.finish(last_lines, has_ended=has_ended, is_quiet=self._was_between_saves)
         return outcome
 
     def _on_message(self, message: Message) -> None:

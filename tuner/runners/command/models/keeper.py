@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from tuner.record.snapshot import MAX_FILE_BYTES
 from tuner.runners.command.models.kinds import is_named_as_model
 from tuner.runners.command.models.packing import Folders, files_of, pack
 from tuner.runners.command.models.pairing import Pairer, Pairing, Score, Side
+from tuner.runners.command.models.restoring import has_restored_best
 from tuner.runners.command.models.versions import LostVersion, Version
 from tuner.runners.command.models.watcher import FileWatcher
 from tuner.runners.reported import ReportedAttempt
@@ -94,7 +95,7 @@ class ModelKeeper:
             self._sort_out(may_release=writer_waited)
         if time.monotonic() - self._stored_at > STORE_SECONDS and self._storing.is_left and not self._is_frozen:
             with self._storing.spending():
-                self._store(has_ended=False, is_quiet=False)
+                self._store((), has_ended=False, is_quiet=False)
             self._stored_at = time.monotonic()
 
     @contextmanager
@@ -127,16 +128,17 @@ class ModelKeeper:
         """Takes no more saves, since the script is being stopped and any may be cut short."""
         self._is_frozen = True
 
-    def finish(self, *, has_ended: bool, is_quiet: bool) -> None:
+    def finish(self, last_lines: Sequence[str], *, has_ended: bool, is_quiet: bool) -> None:
         """Puts the model into the run, once the script's processes are gone.
 
         Args:
+            last_lines: The end of its output.
             has_ended: Whether the script ran to its end.
             is_quiet: Whether it was stopped between saves. If neither holds, its last save may be incomplete.
         """
         if has_ended:
             self._look()
-        self._store(has_ended=has_ended, is_quiet=is_quiet)
+        self._store(last_lines if has_ended else (), has_ended=has_ended, is_quiet=is_quiet)
 
     def count(self) -> int:
         """Returns how many scores have come."""
@@ -195,7 +197,14 @@ class ModelKeeper:
                 leaders.append(index)
         return leaders[::-1]
 
-    def _store(self, *, has_ended: bool, is_quiet: bool) -> None:
+    def _restored(self, scores: list[Score], last_lines: Sequence[str]) -> int | None:
+        """Returns the index of the best score, if the script has gone back to that model."""
+        finite = [index for index, score in enumerate(scores) if math.isfinite(score.value)]
+        best = max(finite, key=lambda index: self._objective.signed(scores[index].value), default=0)
+        metric = self._objective.metric
+        return best if has_restored_best(last_lines, metric, best=scores[best].value, last=scores[-1].value) else None
+
+    def _store(self, last_lines: Sequence[str], *, has_ended: bool, is_quiet: bool) -> None:
         """Puts the best model that is whole into the run, unless it is there."""
         recorded = len(self._reported.evaluations)
         if self._reported.has_checkpoints or not recorded:
@@ -204,20 +213,22 @@ class ModelKeeper:
         pairing = Pairer(self._files.versions, scores, self._objective, has_ended=has_ended).pairing()
         indexes = [index for index in _whole(pairing, scores, has_ended or is_quiet, has_ended) if index < recorded]
         if not pairing.is_observed and pairing.models:
-            # Nothing was saved after the first score. So that was the best, or the scores were only given afterwards.
+            # The first score was the best, the scores were only given afterwards, or the files may be no model.
             best = self._ranked(list(range(recorded)), scores)[:1]
             is_first_save = is_quiet and best == [0] and any(is_named_as_model(file.name) for file in pairing.models)
             indexes = best if has_ended or is_first_save else []
+        restored = self._restored(scores, last_lines) if indexes == [len(scores) - 1] else None
         logs = []
         if has_ended or self._is_frozen:
             logs = [log for log in self._files.logs if _size(log) <= MAX_FILE_BYTES]
         while ranked := self._ranked(indexes, scores):
             files = files_of(pairing, ranked[0])
-            if files == self._stored and not logs and self._reported.has_model_of(ranked[0]):
+            place = ranked[0] if restored is None else restored
+            if files == self._stored and not logs and self._reported.has_model_of(place):
                 return
             with suppress(LostVersion):
                 write = partial(pack, folders=self._folders, files=files, logs=logs, written=self._files.current)
-                self._reported.save_model(ranked[0], write)
+                self._reported.save_model(place, write)
                 self._stored = files
                 return
             indexes.remove(ranked[0])

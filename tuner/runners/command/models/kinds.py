@@ -9,7 +9,7 @@ BLOCK_BYTES = 4096  # below this, sizes tell nothing
 
 _TEMPORARY = re.compile(r"(\.(tmp|temp|part|partial|lock|pid|swp)|~|(^|/)\.(nfs|tuner-)[^/]*)$")
 _LOG = re.compile(
-    r"\.(log|out|err|csv|tsv|jsonl|ndjson|png|jpe?g|gif|svg|pdf|html|mp4|wav|db|sqlite3?)$|tfevents"
+    r"\.(log|out|err|csv|tsv|jsonl|ndjson|png|jpe?g|gif|svg|pdf|html|mp4|wav|db|sqlite3?|xlsx|parquet)$|tfevents"
     r"|(^|[/_.-])(logs?|stdout|stderr)([_.-][^/]*)?(?<=\.txt)$|(^|/)(log|stdout|stderr)$"
 )
 _DESCRIPTION = re.compile(
@@ -17,9 +17,19 @@ _DESCRIPTION = re.compile(
     r"|opts?\b|setting|vocab|token|label|readme|command|meta)[^/]*\.(json|ya?ml|toml|txt|md|ini)$"
     r"|(metrics|histor|stats|losses|results|predictions|preds|vocab)[^/]*\.(pkl|pickle|np[yz])$|\.(py|sh)$"
 )
+_BY_PRODUCT = re.compile(
+    r"(^|/)(?![^/]*(model|best|ckpt|checkpoint|weight))([^/]*[_-])?"
+    r"(history|metrics|stats|results|scores|loss(es)?|accs?|accuracy|accuracies|rewards|curves?|confusion(_matrix)?"
+    r"|predictions|preds|probs|logits|oof|samples|features|cache|labels|classes"
+    r"|scaler|label_encoder|tokenizer|config|args)\.(pkl|pickle|joblib|np[yz]|pth?|mat)$"
+)
+_TABLE_OF_WEIGHTS = re.compile(
+    r"(^|/)((best|last|final)[_-])?(weights|theta|coef(s|ficients)?|centroids|q_?table)[_-]?\d*\.(csv|tsv)$"
+)
 _MODEL = re.compile(
     r"\.(pt|pth|ckpt|safetensors|h5|hdf5|keras|onnx|joblib|msgpack|gguf|cbm|ubj)(\.tar)?$"
     r"|model|ckpt|checkpoint|weight|param|snapshot|state|policy|agent|net(work)?\b|best|last|latest|final|epoch"
+    r"|theta|coef|centroid|q_?table"
 )
 _TEXT = re.compile(r"\.(json|ya?ml|toml|txt|md)$")
 _DATA = re.compile(r"(^|/)(\.?data|datasets?|downloads?|cache)/")
@@ -33,12 +43,12 @@ def is_temporary(name: str) -> bool:
 
 def is_log(name: str) -> bool:
     """Returns whether the file records the training, as logs, tables of scores and plots do."""
-    return _LOG.search(name.lower()) is not None
+    return _LOG.search(name.lower()) is not None and _TABLE_OF_WEIGHTS.search(name.lower()) is None
 
 
 def is_description(name: str) -> bool:
     """Returns whether the file may go with a model but is none, as a config or a vocabulary."""
-    return _DESCRIPTION.search(name.lower()) is not None
+    return any(pattern.search(name.lower()) for pattern in (_DESCRIPTION, _BY_PRODUCT))
 
 
 def is_named_as_model(name: str) -> bool:

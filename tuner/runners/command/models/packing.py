@@ -64,12 +64,14 @@ def files_of(pairing: Pairing, index: int) -> list[Version]:
     files += [file for file in at_end if file.family not in families and file not in models]
 
     targets = tuple(f"{file.target}/" for file in files if file.target and owners[file] >= index)
-    downloads = _downloads(pairing, files)
+    # Such as a checkpoint of every tenth epoch beside `best.pt`. A part that is saved once, at the start, stays.
+    retrained = {file.family for file in models if owners[file] > 0}
+    outdated = {file for file in models if owners[file] < index and file.family in retrained}
+    left_out = _downloads(pairing, files) | (outdated if any(owners[file] == index for file in models) else set())
     return [
         file
         for file in files
-        if f"{file.path}/".startswith(targets)
-        or (owners[file] >= latest.get(file.family, -1) and file not in downloads)
+        if f"{file.path}/".startswith(targets) or (owners[file] >= latest.get(file.family, -1) and file not in left_out)
     ]
 
 

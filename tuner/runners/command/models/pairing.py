@@ -54,7 +54,7 @@ class Pairing:
     Attributes:
         owners: The index of each version's score, in the order of their writing.
         models: The versions that are a model or a part of one, and known to be from that score.
-        is_observed: Whether the model was saved along with scores. Otherwise it was there before the first.
+        is_observed: Whether a model was saved along with scores. Otherwise the files have no say in the trial's score.
     """
 
     owners: dict[Version, int]
@@ -112,10 +112,27 @@ class Pairer:
         last = len(self._scores) - 1 if self._has_ended else len(self._scores)
         owners = {version: min(self._spans[version][sides[version.family]], last) for version in self._versions}
         candidates = {name: files for name, family in self._families.items() if (files := _model_files(family))}
-        along = {name: files for name, files in candidates.items() if self._spans[files[-1]][Side.EARLIER] >= 0}
+        along = {name: files for name, files in candidates.items() if self._is_saved_along(files)}
         early = {name: files for name, files in candidates.items() if not kinds.is_in_data_folder(name)}
-        models = [version for files in _heaviest(along or early) for version in files if version not in self._doubtful]
+        families = _heaviest(along or early or self._rewritten_notes())
+        models = [version for files in families for version in files if version not in self._doubtful]
         return Pairing(owners, models, is_observed=bool(along))
+
+    def _rewritten_notes(self) -> dict[str, list[Version]]:
+        """Returns the short texts that were written at each score, any of which may be a tiny model."""
+        notes = {}
+        for name, family in self._families.items():
+            files = [version for version in family if version.is_file and version.size]
+            gaps = {self._gap(file.began) for file in files}
+            if not kinds.is_description(name) and len(gaps) >= max({2} | gaps):
+                notes[name] = files
+        return notes
+
+    def _is_saved_along(self, files: list[Version]) -> bool:
+        """Returns whether files follow the training, unlike a download or a cache that the first epoch has filled."""
+        latest = self._spans[files[-1]][Side.EARLIER]
+        has_missed_improvements = self._improvements[-1:] > [0] and not kinds.is_named_as_model(files[0].name)
+        return latest > 0 or (latest == 0 and not has_missed_improvements)
 
     def _gap(self, time: float) -> int:
         """Returns how many scores had come by a time."""
@@ -268,9 +285,11 @@ class Pairer:
         return votes
 
     def _is_periodic(self, indexes: set[int]) -> bool:
-        """Returns whether these are every Nth score."""
-        period = min(indexes, default=-1) + 1
-        return period > 0 and indexes == set(range(period - 1, len(self._scores), period))
+        """Returns whether these are every Nth score, counted from 0 or from 1."""
+        period = min(indexes - {0}, default=0)
+        if 0 in indexes:
+            return period > 0 and indexes == set(range(0, len(self._scores), period))
+        return period > 0 and indexes == set(range(period, len(self._scores), period + 1))
 
 
 def _model_files(family: list[Version]) -> list[Version]:
