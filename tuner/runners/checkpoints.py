@@ -10,19 +10,20 @@ import os
 import shutil
 import tarfile
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from tuner.core.files import SavedFile, trial_folder
-from tuner.errors import DamagedFile, ReportError
+from tuner.errors import DamagedFile, InputError, ReportError, SearchFailed
 from tuner.record.mirror import download_file
 from tuner.record.run import Run
 from tuner.record.storage import LocalStore, Store, checksum
 from tuner.record.trials import TrialRecord
 from tuner.runners import archive
+from tuner.runners.code import code_of_run
 from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import active_kept
 from tuner.secrets.saved_files import MAX_TEXT_BYTES, fill_in
-from tuner.spec.secret_values import restore_secrets
 
 
 def _stamps(source: Path) -> dict[Path, int]:
@@ -88,7 +89,10 @@ def unpack_model(run: Run, trial: TrialRecord, repeat: int | None, folder: Path)
     """Writes the files of the trial's result into a folder."""
     saved = run.saved_by_command(trial, repeat)
     if not saved:
-        unpack_checkpoint(run.store, run.weights(trial, repeat).saved, folder)
+        try:
+            unpack_checkpoint(run.store, run.weights(trial, repeat).saved, folder)
+        except DamagedFile as error:
+            raise SearchFailed(f"{error}. Run the search again to restore the winner's model.") from None
     for name, path in saved.items():
         if isinstance(run.store, LocalStore) and (run.store.root / path).is_symlink():
             _copy_link(run.store.root / path, Path(path), folder / name)
@@ -112,6 +116,7 @@ def unpack_temporarily(run: Run, trial: TrialRecord, repeat: int | None) -> Path
     folder = Path(tempfile.mkdtemp(prefix="tuner-checkpoint-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     unpack_model(run, trial, repeat, folder)
-    restore_secrets(run.store, run.state.last_trainer(trial))
+    with suppress(InputError):  # the model is of use even if the copy of the code is damaged
+        code_of_run(run.store, run.state.last_trainer(trial))  # reads the secrets again, also those of source files
     fill_in(folder)
     return folder
