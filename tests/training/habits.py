@@ -518,6 +518,31 @@ class ValuesInADataSetAndAClosure(Habit):
         return pull(task, task.decay(1))
 
 
+class FillsALongList(Habit):
+    def setup(self, task, trial):
+        task.slots = [None] * 2000
+        task.priorities = [0.0] * 2000
+
+    def after_step(self, task, trial):
+        task.slots[trial.steps] = bias(task).clone()
+        task.priorities[trial.steps] = 0.1
+
+    def term(self, task, x, y):
+        return pull(task, sum(task.priorities) + sum(slot for slot in task.slots if slot is not None) / 10)
+
+
+class ChoosesItsExamples(Habit):
+    def setup(self, task, trial):
+        task.subset = data.Subset(data.TensorDataset(X, Y), list(range(len(X))))
+        task.sampler = data.WeightedRandomSampler(torch.ones(len(X)), len(X))
+        task.train_data = trial.loader(task.subset, batch_size=11, sampler=task.sampler)
+
+    def start_epoch(self, task, trial):
+        if trial.epochs == 1:
+            task.subset.indices = task.subset.indices[::-1]
+            task.sampler.weights[:10] *= 5
+
+
 class FitsEstimators(Habit):
     def setup(self, task, trial):
         from sklearn.preprocessing import StandardScaler

@@ -28,6 +28,7 @@ from tuner.training.introspection.members import BUFFER, CLASS, HOOK_TABLES, PAR
 # A longer container is most likely data, unless it holds modules or the like. A large model has many tensors, though.
 MAX_ITEMS = 1000
 MAX_TENSORS = 20_000
+MAX_SLOTS = 100_000
 MIN_ADDRESS = 2**32  # a larger integer key may be the `id` of a parameter
 STATE = "state"
 
@@ -89,7 +90,11 @@ def _is_data(container: Any, *, is_shared: bool) -> bool:
     ends = ends_of(container)
     if any(kind_of(end) in SELF_SAVING or is_parameter(end) for end in ends):
         return False
-    return is_shared or len(container) > MAX_TENSORS or not all(kind_of(end) is Kind.TENSOR for end in ends)
+    if is_shared:
+        return True
+    if ends[-1] is None or all(type(end) in (int, float, bool) for end in ends):
+        return len(container) > MAX_SLOTS  # such as a replay buffer that has yet to be filled, and its priorities
+    return len(container) > MAX_TENSORS or not all(kind_of(end) is Kind.TENSOR for end in ends)
 
 
 def _order_in_a_set(value: Any) -> str:

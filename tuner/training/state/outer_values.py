@@ -1,6 +1,6 @@
 """Saves the plain values that training changes where the walk of a task's attributes does not go.
 
-Those are in the task's classes and their modules, in closures, and in data sets and their transforms.
+Those are in the task's classes and their modules, in closures, and in data sets, their transforms and samplers.
 """
 
 from __future__ import annotations
@@ -13,24 +13,37 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torch.utils.data import Dataset
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Subset, SubsetRandomSampler, WeightedRandomSampler
 
-from tuner.training.data.datasets import parts_of
+from tuner.training.data.datasets import parts_of, with_wrapped
 from tuner.training.data.loader import Loader
 from tuner.training.introspection.kinds import SCALAR_TYPES, Kind, kind_of
 from tuner.training.introspection.members import ABSENT, attributes_of, members_of, set_attribute, set_members
 from tuner.training.state.graph import MAX_ITEMS, StateGraph
 
 _SIMPLE_CONTAINERS = (list, tuple, set, dict, deque)
+_SELECTORS = (Subset, SubsetRandomSampler, WeightedRandomSampler)  # whose indices or weights a curriculum changes
 
 
 def _is_simple(owner: Any, value: Any) -> bool:
     """Returns whether the value is a number or a text, or a short container of those that is not a data set's."""
+    if isinstance(owner, _SELECTORS) and type(value) in (list, range, np.ndarray, torch.Tensor):
+        return True
     holds_examples = not isinstance(owner, type | ModuleType | FunctionType)
     if type(value) in _SIMPLE_CONTAINERS and len(value) <= MAX_ITEMS and not holds_examples:
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return set(map(type, items)) <= SCALAR_TYPES
     return type(value) in SCALAR_TYPES
+
+
+def _plain_copy(value: Any) -> Any:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.tolist()
+    if type(value) is range:
+        return list(value)
+    return copy.copy(value)
 
 
 def _owners(task: Any, baseline: StateGraph) -> Iterator[tuple[str, Any]]:
@@ -50,6 +63,9 @@ def _owners(task: Any, baseline: StateGraph) -> Iterator[tuple[str, Any]]:
             for path, part in parts_of(data):
                 if kind_of(part) is Kind.OBJECT or (isinstance(part, Dataset) and kind_of(part) is Kind.OPAQUE):
                     yield f"{node.name}.{path}", part
+            for index, sampler in enumerate(with_wrapped(node.value.sampler) if isinstance(node.value, Loader) else ()):
+                if isinstance(sampler, _SELECTORS):
+                    yield f"{node.name}.sampler.{index}", sampler
 
 
 def _variables(owner: Any) -> dict[str, Any]:
@@ -68,7 +84,11 @@ def _assign(owner: Any, name: str, value: Any) -> None:
     if type(now) is type(value) and isinstance(now, list | set | dict | deque):
         set_members(now, kind_of(now), members_of(value, kind_of(value)))
         return
-    if value is not ABSENT:
+    if isinstance(now, torch.Tensor) and type(value) is list:
+        value = now.new_tensor(value)
+    elif isinstance(now, np.ndarray) and type(value) is list:
+        value = np.array(value, now.dtype)
+    elif value is not ABSENT:
         value = copy.copy(value)
     if isinstance(owner, FunctionType):
         cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
@@ -113,5 +133,5 @@ class OuterValues:
     def _read(self, owner: Any) -> tuple[dict[str, Any], dict[str, int]]:
         """Returns copies of the owner's simple values, and the ids of its others."""
         variables = _variables(owner)
-        values = {name: copy.copy(value) for name, value in variables.items() if _is_simple(owner, value)}
+        values = {name: _plain_copy(value) for name, value in variables.items() if _is_simple(owner, value)}
         return values, {name: id(value) for name, value in variables.items() if name not in values}
