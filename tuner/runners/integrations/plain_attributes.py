@@ -6,11 +6,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from tuner.training.introspection.members import ABSENT
 
 MAX_ITEMS = 100_000
+MAX_ELEMENTS = 10_000
+_TENSOR = "tuner.tensor"  # the key of a dict that stands for one
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -23,8 +26,29 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _SCALARS or (isinstance(value, float) and type(value).__module__ == "numpy")
 
 
+def _is_small_tensor(value: Any) -> bool:
+    """Returns whether the value is the like of a running average, which was not registered as a buffer."""
+    if type(value) is not torch.Tensor or value.layout is not torch.strided:
+        return False
+    is_special = value.requires_grad or value.is_complex() or value.is_quantized or value.is_meta
+    return not is_special and 0 < value.numel() <= MAX_ELEMENTS
+
+
 def _plain_values(owner: Any) -> dict[str, Any]:
-    return {name: copy.deepcopy(value) for name, value in vars(owner).items() if _is_plain(value)}
+    values = {}
+    for name, value in vars(owner).items():
+        if _is_small_tensor(value):
+            values[name] = {_TENSOR: [value.tolist(), str(value.dtype).removeprefix("torch."), value.device.type]}
+        elif _is_plain(value):
+            values[name] = copy.deepcopy(value)
+    return values
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is not dict or _TENSOR not in value:
+        return value
+    elements, dtype, device = value[_TENSOR]
+    return torch.tensor(elements, dtype=getattr(torch, dtype), device=device)
 
 
 class PlainAttributes:
@@ -48,7 +72,7 @@ class PlainAttributes:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, owner in self._owners.items():
-            vars(owner).update(state["changed"].get(name, {}))
+            vars(owner).update({key: _restored(value) for key, value in state["changed"].get(name, {}).items()})
         frozen = set(state["frozen"])
         for name, parameter in self._model.named_parameters():
             parameter.requires_grad_(name not in frozen)
