@@ -1,5 +1,6 @@
 """Functions whose scores depend on every random number that they draw. The file is also a script."""
 
+import itertools
 import json
 import random
 import tempfile
@@ -64,6 +65,56 @@ def has_its_own_generators(config):
 def fit(first, loader, sampler, dropout):
     for epoch in range(first, 4):
         report(int(next(iter(loader))) + sampler.generator.random() + NOISE.rand() + dropout(), {"epoch": epoch + 1})
+
+
+def logs_after_its_report(config):
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        report(random.random(), {"epoch": epoch + 1})
+        note("logs", epoch)
+
+
+def draws_after_some_reports(config):
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        report(random.random(), {"epoch": epoch + 1})
+        if epoch == 2:
+            random.random()
+
+
+def decays_after_its_report(config):
+    state = {"rate": 1} | load(tuner.get_checkpoint())
+    for epoch in range(state["epoch"], 4):
+        report(state["rate"], state | {"epoch": epoch + 1})
+        state["rate"] *= 0.5
+
+
+def steps_a_scheduler_after_its_report(config):
+    import torch
+
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)]), 10)
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        report(epoch, {"epoch": epoch + 1})
+        scheduler.optimizer.step()
+        scheduler.step()
+
+
+def reports_within_an_epoch(config):
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        for place, example in enumerate(random.sample(range(4), 4)):
+            if place == 1:
+                report(example, {"epoch": epoch})
+
+
+def keeps_an_iterator(config):
+    examples = itertools.cycle(range(3))
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        report(next(examples), {"epoch": epoch + 1})
+
+
+def shuffles_in_place(config):
+    order = list(range(9))
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        random.shuffle(order)
+        report(order[0], {"epoch": epoch + 1})
 
 
 if __name__ == "__main__":

@@ -43,6 +43,11 @@ def _generator_types() -> tuple[type, ...]:
     return tuple(types)
 
 
+def is_library(file: str) -> bool:
+    """Returns whether a file belongs to Python or to an installed package."""
+    return file.startswith(_LIBRARY_FOLDERS)
+
+
 def _members(value: Any) -> Mapping[Any, Any]:
     """Returns what a value holds, without running any of its code."""
     cls = type(value)
@@ -57,7 +62,7 @@ def _members(value: Any) -> Mapping[Any, Any]:
             return dict(enumerate(cell.cell_contents for cell in value.__closure__ or ()))
     if issubclass(cls, ModuleType):
         file = vars(value).get("__file__")
-        if not file or file.startswith(_LIBRARY_FOLDERS) or value.__name__.partition(".")[0] == "tuner":
+        if not file or is_library(file) or value.__name__.partition(".")[0] == "tuner":
             return {}
     if issubclass(cls, type) or str(cls.__module__).partition(".")[0] in _UNSEARCHED_PACKAGES:
         return {}
@@ -69,8 +74,12 @@ def _members(value: Any) -> Mapping[Any, Any]:
 
 def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the global generators, and those that these values lead to, nearest first."""
-    found = global_generators()
-    generator_types = _generator_types()
+    return global_generators() | find_instances(roots, _generator_types())
+
+
+def find_instances(roots: Mapping[str, Any], types: tuple[type, ...]) -> dict[str, Any]:
+    """Returns the objects of these types that the values lead to, by their paths."""
+    found = {}
     waiting = deque((root, root, value) for root, value in roots.items())
     # Each root is searched in full, since a variable that leads to a generator now may not exist at a resume.
     seen: set[tuple[str, int]] = set()
@@ -79,7 +88,7 @@ def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
         if (root, id(value)) in seen or issubclass(type(value), random.SystemRandom):
             continue
         seen.add((root, id(value)))
-        if issubclass(type(value), generator_types):
+        if issubclass(type(value), types):
             found[path] = value
             continue
         for key, member in _members(value).items():

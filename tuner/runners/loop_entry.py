@@ -30,28 +30,27 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-@lru_cache(maxsize=256)
-def _loops(code: CodeType) -> list[range]:
-    """Returns the offsets of each loop's instructions, outer loops first. A loop is what a backward jump spans."""
-    instructions = list(dis.get_instructions(code))
-    index_at = {instruction.offset: index for index, instruction in enumerate(instructions)}
-    ends: dict[int, int] = {}
-    # Handlers of exceptions jump backwards too, so only what runs without an exception is followed.
-    waiting = [0]
-    seen = set()
-    while waiting:
-        index = waiting.pop()
-        if index in seen or index == len(instructions):
+def reachable(code: CodeType, after: int = -1) -> list[dis.Instruction]:
+    """Returns the instructions that can follow an offset, in their order, without an exception or a jump back."""
+    found = []
+    targets = set()
+    falls_through = True
+    for instruction in dis.get_instructions(code):
+        if instruction.offset <= after or not (falls_through or instruction.offset in targets):
             continue
-        seen.add(index)
-        instruction = instructions[index]
-        if not instruction.opname.startswith(_NEVER_FALLS_THROUGH):
-            waiting.append(index + 1)
+        found.append(instruction)
+        falls_through = not instruction.opname.startswith(_NEVER_FALLS_THROUGH)
         if instruction.opcode in dis.hasjrel:
-            target = instruction.argval
-            waiting.append(index_at[target])
-            if target < instruction.offset:
-                ends[target] = max(instruction.offset, ends.get(target, 0))
+            targets.add(instruction.argval)
+    return found
+
+
+@lru_cache(maxsize=256)
+def loops_of(code: CodeType) -> list[range]:
+    """Returns the offsets of each loop's instructions, outer loops first. A loop is what a backward jump spans."""
+    # Handlers of exceptions jump backwards too, so only what runs without an exception counts.
+    jumps = [instruction for instruction in reachable(code) if instruction.opcode in dis.hasjrel]
+    ends = {jump.argval: jump.offset for jump in jumps if jump.argval < jump.offset}
     return [range(start, end + 1) for start, end in sorted(ends.items())]
 
 
@@ -68,7 +67,7 @@ def find_loop(frame: FrameType, before: dict[CodeType, int]) -> tuple[LoopName, 
     """
     for caller in reversed(list(callers(frame))):
         code = caller.f_code
-        for index, loop in enumerate(_loops(code)):
+        for index, loop in enumerate(loops_of(code)):
             if caller.f_lasti in loop and before.get(code, -1) not in loop:
                 return [*_function_name(code), index], caller
     return None
@@ -96,7 +95,7 @@ class LoopWatcher:
     def _is_the_function(self, code: CodeType) -> bool:
         if code.co_qualname != self._function[1]:
             return False
-        return _function_name(code) == self._function and self._index < len(_loops(code))
+        return _function_name(code) == self._function and self._index < len(loops_of(code))
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         return self._on_line if self._is_the_function(frame.f_code) else None
@@ -104,7 +103,7 @@ class LoopWatcher:
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event != "line" or not self._is_watching:
             return self._on_line
-        loop = _loops(frame.f_code)[self._index]
+        loop = loops_of(frame.f_code)[self._index]
         # A `for` line starts before the loop's first instruction, with what the loop iterates over.
         first_line = next(line for start, end, line in frame.f_code.co_lines() if start <= loop.start < end)
         if frame.f_lineno == first_line or frame.f_lasti in loop:
