@@ -38,6 +38,12 @@ def train(config):
         ("load().append(1); return len(load()) - 1", 3),
         ("return remember()", 3),
         ("import late; late.CALLS.append(1); return len(late.CALLS)", 1),
+        ("return int(np.seterr(divide='raise')['divide'] == 'warn')", 1),
+        pytest.param(
+            "import torch; size = torch.ones(1).itemsize; torch.set_default_dtype(torch.double); return size / 4",
+            1,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_each_trial_finds_the_modules_as_they_were_imported(project, body, imports):

@@ -37,12 +37,15 @@ class Regression(nn.Module):
         nn.init.zeros_(self.layer.weight)
         nn.init.zeros_(self.layer.bias)
         self.updates = 0
+        self.average = torch.zeros(())
 
     def forward(self, x, labels):
         if self.training:
             note("steps", 0)
             self.updates += 1
-        return {"loss": nn.functional.mse_loss(self.layer(self.dropout(x)), labels + self.updates / 1000)}
+            self.average = 0.9 * self.average + x.mean() / 100
+        target = labels + self.updates / 1000 + self.average
+        return {"loss": nn.functional.mse_loss(self.layer(self.dropout(x)), target)}
 
 
 def held_out(config):
@@ -126,5 +129,7 @@ def with_transformers(config):
         if config.get("overfits"):
             trainer.add_callback(EarlyStoppingCallback(2))
         trainer.train()
-        trainer.evaluate()
+        if not config.get("scores_itself"):
+            trainer.evaluate()
     note("models", model.layer.weight.tolist())
+    return model.layer.weight.sum().item() if config.get("scores_itself") else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -89,10 +90,26 @@ def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None
         ...     train_one_epoch(model)
         ...     tuner.report({"accuracy": evaluate(model)})
     """
-    resume_state = None
-    if checkpoint is not None and is_in_trial():
-        resume_state = resumer().state_at_report(sys._getframe(1))
-    _send_report(metrics, checkpoint, resume_state)
+    if not is_in_trial():
+        return
+    if checkpoint is not None:
+        _send_report(metrics, checkpoint, resumer().state_at_report(sys._getframe(1)))
+        return
+    with unscored_model(resumer()) as folder:
+        _send_report(metrics, folder, {"is_exact": False} if folder else None)
+
+
+@contextmanager
+def unscored_model(trial: Resumer) -> Iterator[Path | None]:
+    """Yields a folder with the model that a callback has trained and the code scores by itself, if there is one."""
+    save = trial.save_unscored_model
+    trial.save_unscored_model = None
+    if save is None or trial.lineage.has_trained_several:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="tuner-model-") as folder:
+        save(Path(folder))
+        yield Path(folder)
 
 
 def _send_report(
@@ -141,6 +158,7 @@ def report_from_callback(
     """
     lineage = resumer().lineage
     lineage.on_score()
+    resumer().save_unscored_model = None
     if lineage.has_several_models and os.getpid() not in _listeners:
         raise ReportError(
             f"{SEVERAL_MODELS} Remove the callback, and call tuner.report once with the mean of their scores."

@@ -26,6 +26,7 @@ class Lineage:
         is_new_model: Whether the present training is of another model than those that have given scores.
         has_scores: Whether any training has given a score.
         has_several_models: Whether more than one model has.
+        has_trained_several: Whether more than one model has been trained, with or without scores.
     """
 
     produced: list[int] = field(default_factory=list)
@@ -33,12 +34,14 @@ class Lineage:
     is_new_model: bool = False
     has_scores: bool = False
     has_several_models: bool = False
+    has_trained_several: bool = False
 
     def on_start(self, model: Any) -> None:
         """Notes the model that a training starts with."""
         self.first = _marks(model)
-        if self.has_scores and self.first and self.produced:
-            self.is_new_model |= set(self.produced).isdisjoint(self.first)
+        if self.first and self.produced and set(self.produced).isdisjoint(self.first):
+            self.has_trained_several = True
+            self.is_new_model |= self.has_scores
 
     def on_weights(self, model: Any) -> None:
         """Notes weights that a later training may start from."""

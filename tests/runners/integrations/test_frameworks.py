@@ -75,6 +75,12 @@ def test_a_checkpoint_from_which_a_resume_would_differ_is_no_place_to_resume(pro
     assert [event["at"]["steps"] for event in events if event["event"] == "checkpoint"] == steps
 
 
+def test_a_score_that_the_function_computes_itself_goes_with_the_trained_model(project):
+    run = one_training(project, "transformers", scores_itself=True).inline()
+    weights = load_file(tuner.load_best(run) / "model.safetensors")
+    assert run.best()["score"] == pytest.approx(weights["layer.weight"].sum())
+
+
 def test_a_trainer_that_evaluates_only_afterwards_gives_one_score_and_its_model(project):
     run = one_training(project, "transformers").inline()
     assert len(run.best()["scores"]) == 1

@@ -7,8 +7,10 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +36,40 @@ def isolated() -> Iterator[None]:
             os.environ.update(environment)
         if torch := sys.modules.get("torch"):
             torch.set_grad_enabled(True)
+
+
+def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object], Any]]:
+    """Returns the getter, the setter and the default of each of torch's global settings, if it is imported."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return {}
+    cudnn = torch.backends.cudnn
+    return {
+        "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+        "device": (torch.get_default_device, torch.set_default_device, torch.device("cpu")),
+        "precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+        "determinism": (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, False),
+        "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled, False),
+        "cudnn benchmark": (lambda: cudnn.benchmark, partial(setattr, cudnn, "benchmark"), False),
+        "cudnn determinism": (lambda: cudnn.deterministic, partial(setattr, cudnn, "deterministic"), False),
+    }
+
+
+@contextmanager
+def numeric_settings_kept() -> Iterator[None]:
+    """Undoes what a call sets in NumPy and torch. Enter it after the code's import, whose settings are to stay."""
+    before = {}
+    for name, (get, _, _) in _torch_settings().items():
+        with suppress(RuntimeError):  # torch refuses to state a precision that was set through both of its interfaces
+            before[name] = get()
+    try:
+        with np.errstate(**np.geterr()):
+            yield
+    finally:
+        for name, (get, put, default) in _torch_settings().items():
+            with suppress(RuntimeError):
+                if get() != before.get(name, default):
+                    put(before.get(name, default))
 
 
 def free_memory() -> None:

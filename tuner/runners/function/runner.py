@@ -14,7 +14,7 @@ from tuner.core.decisions import Outcome
 from tuner.core.states import TrialState
 from tuner.errors import ReportError, suggest
 from tuner.runners.base import WorkerContext
-from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer
+from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.fresh_code import FreshCode
 from tuner.runners.function import isolation
 from tuner.runners.metrics import as_metrics, as_number
@@ -84,6 +84,11 @@ class _Call:
         metrics = self._last_report(returned)
         if metrics is None:
             self._check_one_model("Return the mean of their scores from the function.")
+        elif not self._reported.has_scores:
+            with unscored_model(self._resumer) as folder:
+                if folder:  # the returned score is the one evaluation of the model that a callback has trained
+                    outcome = self._reported.report(metrics, str(folder), resume_state={"is_exact": False})
+                    return outcome or self._reported.finish()
         return self._reported.finish(metrics)
 
     def _check_one_model(self, fix: str) -> None:
@@ -134,7 +139,8 @@ class FunctionRunner:
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         with self._code.for_a_trial() as function, ReportedAttempt(self._context, attempt, reporter) as reported:
             isolation.seed_everything(attempt.seed)
-            return _Call(reported, self._context.settings.objective.metric).run(function, reveal(attempt.config))
+            with isolation.numeric_settings_kept():
+                return _Call(reported, self._context.settings.objective.metric).run(function, reveal(attempt.config))
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return isolation.isolated()

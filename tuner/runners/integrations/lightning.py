@@ -128,6 +128,8 @@ class TunerCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._position:
             resumer().lineage.on_weights(pl_module)
+            if self._saves and self._awaits_a_score and trainer.world_size == 1:
+                resumer().save_unscored_model = partial(self._save_model, trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._position:
@@ -189,11 +191,14 @@ class TunerCallback(Callback):
                 report_from_callback(metrics, checkpoint, state)
         return True
 
-    def _save(self, trainer: Trainer, folder: Path, *, in_epoch: bool) -> tuple[Path, dict[str, Any]]:
-        """Writes a checkpoint, and returns it with what a resume needs besides. Every rank takes part."""
+    def _save_model(self, trainer: Trainer, folder: Path) -> None:
         self._is_saving = True
         trainer.save_checkpoint(folder / CHECKPOINT, weights_only=False)
         self._is_saving = False
+
+    def _save(self, trainer: Trainer, folder: Path, *, in_epoch: bool) -> tuple[Path, dict[str, Any]]:
+        """Writes a checkpoint, and returns it with what a resume needs besides. Every rank takes part."""
+        self._save_model(trainer, folder)
         position = self._position
         if not position or not all(_from_all_ranks(trainer, position.is_exact(in_epoch=in_epoch))):
             return folder / CHECKPOINT, {"is_exact": False}

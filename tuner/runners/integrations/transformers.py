@@ -175,6 +175,8 @@ class TunerCallback(TrainerCallback):
         self._is_training = False
         self._training = None
         vars(args).update(self._own_arguments)
+        if self._saves and self._awaits_a_score and args.world_size == 1:
+            resumer().save_unscored_model = lambda folder: self._save_as_it_is(args, state, given, str(folder))
 
     def _resume_on_train(self, trainer: Trainer) -> None:
         """Makes `trainer.train` resume a paused trial. It loads its checkpoint before it calls any callback."""
@@ -270,13 +272,16 @@ class TunerCallback(TrainerCallback):
         if not self._saves or not folder:
             self._report(state)
             return
+        self._save_as_it_is(args, state, given, folder)
+        self._report(state, folder, _NOT_EXACT)
+
+    def _save_as_it_is(self, args: TrainingArguments, state: TrainerState, given: dict[str, Any], folder: str) -> None:
         if self._trainer:
             self._trainer.save_model(folder, _internal_call=True)  # which does not push it to the Hub
         elif state.is_world_process_zero:
             _save_model(given["model"], given.get("processing_class"), folder)
         if state.is_world_process_zero:
             _drop_hub_token(args, folder)
-        self._report(state, folder, _NOT_EXACT)
 
     def _report(
         self, state: TrainerState, checkpoint: str | None = None, resume_state: ResumeState | None = None
