@@ -73,6 +73,13 @@ def logs_after_its_report(config):
         note("logs", epoch)
 
 
+def calls_in_its_condition(config):
+    epochs = list(range(load(tuner.get_checkpoint())["epoch"]))
+    while len(epochs) < 4:
+        epochs.append(len(epochs))
+        report(random.random(), {"epoch": len(epochs)})
+
+
 def draws_after_some_reports(config):
     for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
         report(random.random(), {"epoch": epoch + 1})

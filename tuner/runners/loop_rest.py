@@ -41,11 +41,14 @@ def _rest_of(code: CodeType, offset: int, loop: range) -> Rest:
     first_names: dict[int, str] = {}
     is_conditional = False
     updates_a_variable = False
+    top_line = next((line for start, end, line in code.co_lines() if start <= loop.start < end), None) or 0
     for instruction in reachable(code, after=offset):
         if instruction.offset not in loop:
             break
         operation = instruction.opname
         line = (instruction.positions and instruction.positions.lineno) or 0
+        if 0 < line < top_line:  # the condition of a `while`, which a resume tests too
+            continue
         if operation.startswith("LOAD") and any(kind in operation for kind in _VARIABLE_OPERATIONS):
             first_names.setdefault(line, instruction.argval)
         is_call = operation.startswith("CALL") and line in first_names  # leaving a `with` block names nothing
@@ -64,7 +67,8 @@ def _carried(code: CodeType, loop: range) -> dict[str, bool]:
     carried: dict[str, bool] = {}
     assigned = set()
     body = [instruction for instruction in reachable(code) if instruction.offset in loop]
-    for earlier, instruction in itertools.pairwise(body):
+    body = [instruction for instruction in body if instruction.opname != "PUSH_NULL"]
+    for earlier, instruction in itertools.pairwise([body[-1], *body]):
         if not any(kind in instruction.opname for kind in _VARIABLE_OPERATIONS):
             continue
         # From Python 3.13, one instruction may name two variables.
@@ -91,9 +95,10 @@ def lost_variable(frame: FrameType, loop: range) -> str | None:
         return None
     variables = frame.f_globals | dict(frame.f_locals)
     for name, is_shuffled in _carried(frame.f_code, loop).items():
-        if _is_under_way(variables.get(name)):
+        value = variables.get(name)
+        if _is_under_way(value):
             return f"its loop keeps a place in the iterator `{name}`"
-        if is_shuffled and name in variables:
+        if is_shuffled and (isinstance(value, list) or hasattr(type(value), "__array__")):
             return f"its loop shuffles `{name}` from the order that the pass before has left"
     return None
 

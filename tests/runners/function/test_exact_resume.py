@@ -28,6 +28,7 @@ def test_a_resume_goes_on_with_the_random_numbers(project, code):
     ("function", "epochs"),
     [
         ("logs_after_its_report", [2, 3, 4]),
+        ("calls_in_its_condition", [1, 2, 3, 4]),
         ("draws_after_some_reports", []),
         ("decays_after_its_report", []),
         pytest.param("steps_a_scheduler_after_its_report", [], marks=pytest.mark.slow),
