@@ -122,7 +122,7 @@ class SpiedDriver(Driver):
         return self
 
     def execute(self, loop):
-        on_report = loop.on_report
+        on_report = loop.planner.on_report
 
         def on_spied_report(attempt, report):
             decision = on_report(attempt, report)
@@ -131,7 +131,7 @@ class SpiedDriver(Driver):
                 self.spy(as_on_disk(message, attempt.number))
             return decision
 
-        loop.on_report = on_spied_report
+        loop.planner.on_report = on_spied_report
         self.executor.execute(loop)
 
     def _write_report(self):

@@ -15,15 +15,18 @@ from tuner.search.planner import Planner
 from tuner.spec.search_file import load_search
 
 
-class ForgetfulLoop(DriverLoop):
-    """Now and then replaces its planner with one that knows only the ledger, and which attempts are running."""
+class ForgetfulPlanner:
+    """Now and then becomes a planner that knows only the ledger, and which attempts are running."""
 
     def __init__(self, spec, executor, chance):
         self.spec, self.executor, self.chance = spec, executor, chance
         self.rng = random.Random(0)
         self.ledger = [driver_event(spec)]
         self.restarts = 0
-        super().__init__(self.planner_from_ledger())
+        self.planner = self.planner_from_ledger()
+
+    def __getattr__(self, name):
+        return getattr(self.planner, name)
 
     def planner_from_ledger(self):
         state = RunState()
@@ -39,13 +42,14 @@ class ForgetfulLoop(DriverLoop):
     def next_attempt(self, slot):
         if self.rng.random() < self.chance:
             old, self.planner = self.planner, self.planner_from_ledger()
-            self.planner.retention.slots = old.retention.slots
-            self.planner.active = old.active
-            for number in old.active:
-                self.planner._waiting.pop(number, None)
-                self.planner._owed_final.pop(number, None)
+            trials = self.planner._trials
+            trials.workers = old._trials.workers
+            for number, running in old._trials.running.items():
+                source = self.planner._sources[old._sources.index(running.source)]
+                trials.running[number] = replace(running, source=source)
+                trials.dequeue(trials.state.trial(number))
             self.restarts += 1
-        return super().next_attempt(slot)
+        return self.planner.next_attempt(slot)
 
 
 def pace(config):
@@ -70,9 +74,9 @@ def test_restarts_at_random_points_change_no_decision(tmp_path, method, case):
 
     def run(chance):
         executor = SimulatedExecutor(spec, score, workers, seconds)
-        loop = ForgetfulLoop(spec, executor, chance)
-        executor.execute(loop)
-        return loop
+        planner = ForgetfulPlanner(spec, executor, chance)
+        executor.execute(DriverLoop(planner))
+        return planner
 
     undisturbed, restarted = run(0), run(0.3)
     assert restarted.restarts >= 3

@@ -20,7 +20,7 @@ from tuner.tracking.table import leaders_and_running, table_lines
 from tuner.tracking.values import TrialValues
 
 if TYPE_CHECKING:
-    from tuner.search.planner import Planner
+    from tuner.search.status import SearchStatus
 
 # The board is a process of its own, which a search that is over within seconds should not have to pay for.
 START_AFTER_SECONDS = 3
@@ -68,9 +68,8 @@ def named_results(state: RunState, leaders: Iterable[TrialRecord]) -> list[Trial
 class _TaskTable:
     """Keeps a running task for each running trial and one for the leaderboard, and a finished one for each result."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
-        self._state = planner.state
+    def __init__(self, state: RunState) -> None:
+        self._state = state
         board: Any = ray.remote(num_cpus=0, max_restarts=-1)(Leaderboard)
         self._board = board.options(max_concurrency=100_000).remote()
         self._tickets = count()
@@ -81,9 +80,8 @@ class _TaskTable:
         self._table_due_at = 0.0
         self._board.show.options(name=LEADERBOARD).remote(next(self._tickets))
 
-    def update(self) -> None:
+    def update(self, running: set[int]) -> None:
         values = TrialValues(self._state)
-        running = {attempt.number for attempt in self._planner.active.values()}
         for number in self._rows.keys() - running:
             self._end(self._rows.pop(number))
         for number in running:
@@ -130,11 +128,10 @@ class _TaskTable:
 
 
 class _Gauges:
-    def __init__(self, search: str, planner: Planner) -> None:
+    def __init__(self, search: str) -> None:
         def gauge(metric: str, description: str, *tags: str) -> Gauge:
             return Gauge(f"tuner_{metric}", description, ("search", *tags)).set_default_tags({"search": search})
 
-        self._planner = planner
         self._trials = gauge("trials", "Trials in each state", "state")
         self._best = gauge("best_score", "The best score so far")
         self._speed = gauge("examples_per_second", "Training examples a second, over all trials")
@@ -142,14 +139,14 @@ class _Gauges:
         self._examples: float | None = None
         self._measured_at = time.monotonic()
 
-    def update(self, slots: int) -> None:
-        state = self._planner.state
+    def update(self, status: SearchStatus, slots: int) -> None:
+        state = status.state
         for name in TrialState:
             self._trials.set(state.counts[name], {"state": str(name)})
         if (winner := state.winner()) and winner.score is not None:
             self._best.set(winner.score)
-        self._busy.set(len(self._planner.active) / max(1, slots))
-        examples = state.spent["examples"] + self._planner.unrecorded("examples")
+        self._busy.set(len(status.running) / max(1, slots))
+        examples = status.examples
         now = time.monotonic()
         if self._examples is not None:
             self._speed.set(max(0, examples - self._examples) / (now - self._measured_at))
@@ -162,20 +159,19 @@ class DashboardView:
 
     Args:
         name: The search's name, with which the gauges are tagged.
-        planner: Knows the trials, and which of them are running.
+        state: The run.
     """
 
-    def __init__(self, name: str, planner: Planner) -> None:
-        self._planner = planner
-        self._gauges = _Gauges(name, planner)
+    def __init__(self, name: str, state: RunState) -> None:
+        self._gauges = _Gauges(name)
         self._tasks: _TaskTable | None = None
-        self._is_wanted = planner.state.drivers[-1].settings["tracking"]["dashboard"]
-        self._seconds_before = planner.state.seconds
+        self._is_wanted = state.drivers[-1].settings["tracking"]["dashboard"]
+        self._seconds_before = state.seconds
 
-    def update(self, slots: int) -> None:
+    def update(self, status: SearchStatus, slots: int) -> None:
         """Is called about once a second, with the number of workers."""
-        self._gauges.update(slots)
-        seconds = self._planner.state.seconds_at(time.time()) - self._seconds_before
+        self._gauges.update(status, slots)
+        seconds = status.state.seconds_at(time.time()) - self._seconds_before
         if self._is_wanted and seconds > START_AFTER_SECONDS:
-            self._tasks = self._tasks or _TaskTable(self._planner)
-            self._tasks.update()
+            self._tasks = self._tasks or _TaskTable(status.state)
+            self._tasks.update(set(status.running))

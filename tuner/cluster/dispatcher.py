@@ -20,10 +20,11 @@ from tuner.cluster.retries import FreshRetries
 from tuner.cluster.shared_gpus import WholeGpuRetries, is_out_of_gpu_memory
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
-from tuner.engine.loop import DriverLoop, Report
+from tuner.engine.loop import DriverLoop
 from tuner.engine.mailbox import WorkerReport
 from tuner.engine.worker import HANG_GRACE_SECONDS
 from tuner.search.attempts import Attempt
+from tuner.search.messages import Report
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class Dispatcher:
         taken = {slot.index for slot in self.slots.values()}
         index = next(index for index in count() if index not in taken)
         self.slots[key] = Slot(index, has_whole_gpu=bool(self._gpu_retries.held))
-        self.planner.retention.slots = len(self.slots)
+        self.planner.on_pool_changed(len(self.slots))
         logger.debug("Opening slot %d; the cluster has room for %d", self.slots[key].index, self._slots_that_fit)
         return True
 
@@ -150,13 +151,16 @@ class Dispatcher:
         self._checked_at = now
         self._check_nodes()
         self._gpu_retries.note_cards_in_use({slot.card for slot in self.slots.values()})
-        self._view.update(sum(bool(slot.actor) for slot in self.slots.values()))
-        if self.planner.active:
+        self.planner.on_pool_changed(len(self.slots))
+        status = self.planner.status()
+        self._view.update(status, sum(bool(slot.actor) for slot in self.slots.values()))
+        if status.running:
             self._worked_at = now
         elif now - self._worked_at > WAITING_NOTE_SECONDS:
             self._warn_once(f"Waiting for a worker with {self.capacity.request} to be free and to start.")
-        if self.planner.limits.seconds_left <= 0:
-            self._end_overdue_attempts()
+        if status.seconds_left < -OVERTIME_SECONDS:
+            self._kill_workers_of(status.stopping)
+        if status.seconds_left <= 0:
             self._stop_waiting_for_workers()
 
     def _warn_once(self, text: str) -> None:
@@ -179,7 +183,7 @@ class Dispatcher:
         room = self._slots_that_fit
         if self.capacity.can_grow:  # asking for more than fits is what makes an autoscaler grow
             room += max(1, self._slots_that_fit // 2)
-        return min(room, self.planner.search.concurrency or room, self.planner.max_useful_slots())
+        return min(room, self.planner.max_useful_workers())
 
     def _register(self, slot: Slot, introduction: bytes, nodes: list[str]) -> None:
         slot.actor, slot.pid, slot.card = ray.cloudpickle.loads(introduction)
@@ -200,7 +204,7 @@ class Dispatcher:
         is_fresh = slot.attempts_started == 0
         if is_fresh and self._retries.held:
             return self._retries.held.popleft()
-        attempt = self._loop.next_attempt(slot.index)
+        attempt = self.planner.next_attempt(slot.index)
         if attempt is None:
             return None
         if self._gpu_retries.is_owed(attempt.number):
@@ -218,7 +222,7 @@ class Dispatcher:
             return
         self._retries.settle(attempt.number)
         if slot.attempts_started == 0:  # only a new worker takes an attempt that was held back
-            self.planner.on_wait(attempt.number)
+            self.planner.on_wait(attempt)
         slot.attempt = attempt
         slot.attempts_started += 1
         logger.debug("Slot %d takes trial %d, as attempt %s", slot.index, attempt.number, attempt.id)
@@ -244,14 +248,14 @@ class Dispatcher:
         elif outcome and outcome.may_be_workers_fault and slot.was_used:
             report.outcome = self._retries.excuse(attempt.number, outcome.reason)
             self._retry_on_fresh_worker(slot, attempt, report)
-        elif decision := self._loop.on_report(attempt, report):
+        elif decision := self.planner.on_report(attempt, report):
             slot.actor.tell.remote(decision)
 
     def _retry_on_fresh_worker(self, slot: Slot, attempt: Attempt, last_report: Report) -> None:
         """Ends the attempt, and keeps the next one for the worker that replaces this one."""
         slot.needs_restart = True
-        self._loop.on_report(attempt, last_report)
-        next_attempt = self._loop.next_attempt(slot.index)
+        self.planner.on_report(attempt, last_report)
+        next_attempt = self.planner.next_attempt(slot.index)
         if next_attempt is None:
             return
         if self._gpu_retries.is_owed(next_attempt.number):
@@ -263,9 +267,9 @@ class Dispatcher:
         """Ends the attempts that wait for a fresh worker, if the search has been told to stop meanwhile."""
         for held in (self._retries.held, self._gpu_retries.held):
             for attempt in list(held):
-                if decision := self._loop.on_report(attempt, Report()):
+                if decision := self.planner.on_report(attempt, Report()):
                     held.remove(attempt)
-                    self._loop.on_report(attempt, Report(outcome=decision.outcome()))
+                    self.planner.on_report(attempt, Report(outcome=decision.outcome()))
 
     def _check_nodes(self) -> None:
         self._slots_that_fit = self.capacity.slots(self.nodes.excluded)
@@ -291,7 +295,7 @@ class Dispatcher:
             return
         if slot.was_used and cause is Cause.LOST_WORKER:
             self._retries.count_loss(attempt.number)
-        self._loop.on_lost_worker(attempt, cause, error[-4000:])
+        self.planner.on_lost_worker(attempt, cause, error[-4000:])
 
     def _largest_worker(self, error: str) -> int | None:
         """Returns the process id of the largest worker in an error of Ray's memory monitor.
@@ -305,14 +309,13 @@ class Dispatcher:
 
     def _look_ahead(self) -> None:
         """Samples the next config early. The sampler sees one result less, but short attempts do not wait for it."""
-        planner = self.planner
-        if self._should_look_ahead and planner.limits.trials_left > 0 and not planner.proposer.has_runs_left:
-            planner.proposer.has_next()
+        if self._should_look_ahead:
+            self.planner.look_ahead()
         self._should_look_ahead = False
 
     def _stop_waiting_for_workers(self) -> None:
         """Ends a search that is past its timeout and has no worker for the final evaluation that it still owes."""
-        if self.planner.active or not self.planner.can_start():
+        if self.planner.status().running or not self.planner.can_start():
             return
         has_lost_every_node = not self._slots_that_fit and bool(self._pids)
         if has_lost_every_node or time.monotonic() - self._worked_at > OVERTIME_SECONDS:
@@ -320,13 +323,11 @@ class Dispatcher:
             self.planner.halt(ending.state, ending.reason)
             self._warn("No worker is left for the final evaluation. Run the same command again to get it.")
 
-    def _end_overdue_attempts(self) -> None:
+    def _kill_workers_of(self, overdue: set[int]) -> None:
         """Kills the workers that are still running long after the search's timeout."""
-        if self.planner.limits.seconds_left >= -OVERTIME_SECONDS:
-            return
         for slot in self.slots.values():
-            if slot.attempt and self._loop.was_told(slot.attempt):
+            if slot.attempt and slot.attempt.number in overdue:
                 outcome = Outcome(TrialState.PAUSED, "it did not stop at the search's timeout", Cause.LIMIT)
-                self._loop.on_report(slot.attempt, Report(outcome=outcome))
+                self.planner.on_report(slot.attempt, Report(outcome=outcome))
                 slot.attempt = None
                 ray.kill(slot.actor)

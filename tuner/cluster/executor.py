@@ -47,7 +47,7 @@ class RayExecutor:
         from tuner.cluster.watchdog import Watchdog
 
         with Watchdog(self._on_loss):
-            view = DashboardView(self._config.name, loop.planner)
+            view = DashboardView(self._config.name, loop.planner.status().state)
             run_under_tune(Dispatcher(loop, self._capacity, view, self._warn), self._config)
 
 

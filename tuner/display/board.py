@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tuner.record.wording import counted, counts_text, duration_text, one_line, score_text
 from tuner.tracking.table import leaders_and_running, table_lines
 
 if TYPE_CHECKING:
-    from tuner.search.planner import Planner
+    from tuner.search.status import SearchStatus
 
 TOP = 8
 BAR_WIDTH = 28
@@ -21,14 +22,15 @@ class Board:
     """Shows how far a search has come, and its best and its running trials.
 
     Args:
-        planner: The planner of a search that is about to start or to resume.
+        status: Gives the search as it is. It is about to start or to resume.
     """
 
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
-        self._state = planner.state
-        self._share_at_start = planner.limits.share_used() or 0.0
-        self._seconds_at_start = planner.state.seconds
+    def __init__(self, status: Callable[[], SearchStatus]) -> None:
+        at_start = status()
+        self._status = status
+        self._state = at_start.state
+        self._share_at_start = at_start.share_used or 0.0
+        self._seconds_at_start = at_start.state.seconds
 
     def lines(self, width: int | None) -> list[str]:
         """Returns the board as it is now, with as many of each trial's values as fit into `width`."""
@@ -47,7 +49,7 @@ class Board:
     def _timing(self) -> str:
         seconds = self._state.seconds_at(time.time())
         text = f"{duration_text(seconds)} so far"
-        share = self._planner.limits.share_used()
+        share = self._status().share_used
         if share is None:
             return text
         if share - self._share_at_start > MIN_SHARE_TO_ESTIMATE and self._state.winner():
@@ -59,14 +61,14 @@ class Board:
         if share >= NEARLY_DONE:
             return "finishing the leaders"
         pace = (seconds - self._seconds_at_start) / (share - self._share_at_start)
-        left = min(pace * (1 - share), self._planner.limits.seconds_left)
+        left = min(pace * (1 - share), self._status().seconds_left)
         return f"about {duration_text(max(0, left))} left"
 
     def _trained(self) -> dict[int, str]:
         """Returns how far running trials have come, which the record knows only as of their last evaluation."""
         trained = {}
-        for number, at in self._planner.live.items():
+        for number, at in self._status().running.items():
             trial = self._state.trial(number)
-            if not trial.is_open_ended:
+            if at and not trial.is_open_ended:
                 trained[number] = f"{(trial.repeat + at.fraction) / len(trial.repeats):.0%}"
         return trained

@@ -38,7 +38,9 @@ from tuner.secrets.redaction import redact
 from tuner.tracking.values import TrialValues
 
 if TYPE_CHECKING:
-    from tuner.search.planner import Planner
+    from collections.abc import Callable
+
+    from tuner.search.status import SearchStatus
 
 RETRIED = (Cause.LOST_WORKER, Cause.LOST_NODE, Cause.DAMAGED_FILE, Cause.TRANSIENT)
 REDRAW_SECONDS = 0.25
@@ -87,13 +89,14 @@ class ProgressDisplay:
             self.close()
             streams.write(f"error: {text}", sys.stderr)
 
-    def begin(self, planner: Planner, dashboard: str | None) -> None:
-        self._state = planner.state
-        self._board = Board(planner)
-        if planner.state.trials:
-            self.say(f"Resuming from {counts_text(planner.state)}.")
-        if planner.state.series:
-            self._show_series(planner.state.series)
+    def begin(self, status: Callable[[], SearchStatus], dashboard: str | None) -> None:
+        state = status().state
+        self._state = state
+        self._board = Board(status)
+        if state.trials:
+            self.say(f"Resuming from {counts_text(state)}.")
+        if state.series:
+            self._show_series(state.series)
         if dashboard:
             self.say(f"Dashboard: http://{dashboard}  (sign in with the token that `ray get-auth-token` prints)")
         if is_in_notebook():

@@ -41,6 +41,7 @@ from tuner.runners.in_memory import PICKLE, store_pickled
 from tuner.search.header import changes_the_record, check_comparable, driver_event
 from tuner.search.planner import Planner
 from tuner.search.recovery import forget_missing_files, reopen_after_a_fix, reopen_failed
+from tuner.search.status import SearchStatus
 from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
@@ -62,7 +63,7 @@ class Display(Protocol):
     def fail(self, text: str) -> None:
         """Shows the error that the process is about to end with."""
 
-    def begin(self, planner: Planner, dashboard: str | None) -> None:
+    def begin(self, status: Callable[[], SearchStatus], dashboard: str | None) -> None:
         """Is called once, when workers are about to start."""
 
     def show(self, event: Event) -> None:
@@ -165,7 +166,7 @@ class Driver:
         if self._retry_failed:
             reopen_failed(state, self._write)
         planner = Planner(self._spec, state, self._write, store=self._store)
-        self._steering = Steering(planner, self._store, self._write, self._display.say)
+        self._steering = Steering(self._spec, planner, self._store, self._write, self._display.say)
         self._steering.poll()
         return planner
 
@@ -236,7 +237,7 @@ class Driver:
             self.recorder.flush(now=True)
             if (driver := self.recorder.state.drivers[-1]).scratch:
                 freeze(code_of_run(self._store, driver), Path(driver.scratch))
-            self._display.begin(planner, dashboard)
+            self._display.begin(planner.status, dashboard)
             with children_shielded():
                 stack.enter_context(following(self.recorder.run, self._spec.settings.tracking, self._display.warn))
                 refresher = stack.enter_context(closing(ReportRefresher(self._store)))
@@ -260,7 +261,7 @@ class Driver:
             raise
 
     def _keep_house(self, planner: Planner) -> None:
-        if self._interruption.signal and not planner.halted:
+        if self._interruption.signal and not planner.is_halted:
             self._display.say("Stopping: running trials are saving. Press Ctrl-C again to leave at once.")
             planner.halt(SearchState.INTERRUPTED, "interrupted")
         has_answered = self._steering.poll()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tuner.core.decisions import Decision, Outcome
-from tuner.engine.loop import DirectLink, DriverLoop, Report
+from tuner.engine.loop import DirectLink, DriverLoop
 from tuner.engine.provenance import declared_variables
 from tuner.errors import DeviceError, SearchFailed
 from tuner.record.run import Run
@@ -19,6 +19,7 @@ from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.leftovers import Leftovers
 from tuner.search.attempts import Attempt
+from tuner.search.messages import Report
 from tuner.search.reporter import Reporter
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.search_file import SearchFile
@@ -57,7 +58,7 @@ class InlineExecutor:
         with contextlib.chdir(self._code.working_folder), redacted_streams():
             runner = self._create_runner()
             with contextlib.closing(Leftovers()) as leftovers:
-                while attempt := loop.next_attempt(slot=0):
+                while attempt := loop.planner.next_attempt(slot=0):
                     link = _PollingLink(loop, attempt)
                     with leftovers.ended_afterwards():
                         outcome = self._run(runner, attempt, link)

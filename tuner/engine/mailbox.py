@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.progress import Progress
-from tuner.engine.loop import Report
 from tuner.record.events import Evaluated, FinalEvaluated, Logged, ModelBuilt
 from tuner.record.recorder import DELETE_AT_ONCE
-from tuner.search.messages import CanResume, Claim, Message, SetUp, Trained
+from tuner.search.messages import CanResume, Claim, Message, Report, SetUp, Trained
 
 
 @dataclass

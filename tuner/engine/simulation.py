@@ -16,7 +16,7 @@ from tuner.core.files import SavedFile
 from tuner.core.progress import Progress
 from tuner.core.states import AttemptKind, TrialState
 from tuner.core.steps import rate_name
-from tuner.engine.loop import DirectLink, DriverLoop, Report
+from tuner.engine.loop import DirectLink, DriverLoop
 from tuner.errors import InputError, suggest
 from tuner.record.events import Event, FinalEvaluated
 from tuner.record.state import RunState
@@ -24,6 +24,7 @@ from tuner.record.summaries import follow_up_summary, model_summary, trial_summa
 from tuner.record.values import copied
 from tuner.search.attempts import Attempt
 from tuner.search.header import driver_event
+from tuner.search.messages import Report
 from tuner.search.planner import Planner
 from tuner.search.reporter import Reporter
 from tuner.secrets.placeholders import reveal
@@ -62,12 +63,12 @@ class SimulatedExecutor:
         self._seconds = seconds
 
     def execute(self, loop: DriverLoop) -> None:
-        loop.planner.retention.slots = self._workers
+        loop.planner.on_pool_changed(self._workers)
         free = list(range(self._workers))
         wakeups: list[_Wakeup] = []
         turns = itertools.count(1)
         while True:
-            while free and (attempt := loop.next_attempt(free[-1])):
+            while free and (attempt := loop.planner.next_attempt(free[-1])):
                 heapq.heappush(wakeups, _Wakeup(self.now, -next(turns), free.pop(), self._run(loop, attempt)))
             if not wakeups:
                 return

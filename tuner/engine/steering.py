@@ -19,6 +19,7 @@ from tuner.spec.command import Command
 from tuner.spec.configs import Candidate
 from tuner.spec.injection import Assignment
 from tuner.spec.references import MISSING, BadReference
+from tuner.spec.search_file import SearchFile
 from tuner.spec.unpassed import check_added_keys
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Steering:
     """Takes requests from the run's folder, acts on them, and answers each once in the ledger.
 
     Args:
+        spec: The search file.
         planner: The search.
         store: The run's folder.
         write: Records an event.
@@ -38,10 +40,16 @@ class Steering:
     """
 
     def __init__(
-        self, planner: Planner, store: Store, write: Callable[[Event], None], say: Callable[[str], None]
+        self,
+        spec: SearchFile,
+        planner: Planner,
+        store: Store,
+        write: Callable[[Event], None],
+        say: Callable[[str], None],
     ) -> None:
         self._planner = planner
-        self._state = planner.state
+        self._spec = spec
+        self._state = planner.status().state
         self._store = store.without_waiting()
         self._write = write
         self._say = say
@@ -50,7 +58,7 @@ class Steering:
     def poll(self) -> bool:
         """Answers the requests that are waiting, and returns whether there were any. It is cheap to call often."""
         started = time.monotonic()
-        if started < self._next_poll or self._planner.halted:
+        if started < self._next_poll or self._planner.is_halted:
             return False
         try:
             requests = pending(self._store, self._state.answers)
@@ -85,20 +93,17 @@ class Steering:
         if trial is None or trial.state.is_finished:
             raise InputError(f"trial {answer.trial} is neither running nor paused.")
         self._write(answer)
-        self._planner.reconsider(trial)
+        self._planner.on_stop_request(trial)
 
     def _add(self, answer: RequestAnswered, values: list[str]) -> None:
-        created = self._planner.proposer.add(self._candidate(values))
-        self._write(created)
-        self._write(replace(answer, trial=created.trial))
-        trial = self._state.trials[created.trial]
-        self._planner.reconsider(trial)
+        trial = self._planner.add(self._candidate(values))
+        self._write(replace(answer, trial=trial.number))
         self._say(f"Added {trial.label}: {params_text(trial.params)}")
 
     def _candidate(self, values: list[str]) -> Candidate:
-        configs = self._planner.spec.configs
+        configs = self._spec.configs
         name, assignments = parse_added(values, self._state)
-        if isinstance(command := self._planner.spec.task, Command):
+        if isinstance(command := self._spec.task, Command):
             check_added_keys(command, configs, assignments)
         candidate = configs.assign(assignments, name=name)
         if filled := self._values_of_the_leader(candidate):
@@ -110,7 +115,7 @@ class Steering:
 
     def _values_of_the_leader(self, candidate: Candidate) -> list[Assignment]:
         """Returns values for the tuned keys that the candidate lacks, because there is no base to give them."""
-        targets = self._planner.spec.configs.targets
+        targets = self._spec.configs.targets
         assignments = []
         for leader in self._state.ranked()[:1]:
             for key, value in leader.params.items():

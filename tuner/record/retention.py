@@ -73,8 +73,6 @@ class Retention:
         checkpoints: int,
         script_files: ScriptFiles | None,
     ) -> None:
-        self.slots = 1  # how many trials run at once
-        self.may_pause = True
         self._state = state
         self._write = write
         self._best = best
@@ -114,10 +112,8 @@ class Retention:
         in_use_as_weights = {repeat.weights.path for repeat in trial.repeats if repeat.weights}
         self._release(trial, [file for file in older if file.path not in in_use_as_weights])
 
-    def room_for_pauses(self) -> float:
+    def room_for_pauses(self, workers: int) -> float:
         """Returns how many paused trials fit beside the kept weights and the running trials."""
-        if not self.may_pause:
-            return 0
         checkpoint = self._largest_checkpoint or ADAM_CHECKPOINT_FACTOR * self._largest_weights
         trial_size = self._largest_weights + checkpoint * max(1, self._checkpoints)
         if not trial_size:
@@ -126,9 +122,9 @@ class Retention:
             trial_size += self._script_files.largest_trial
         # A running trial holds each file and, for a moment, its successor.
         kept = max(self._best, len(self._finished))
-        return (self._disk - self._usage.shared - kept * self._largest_weights) // trial_size - 2 * self.slots
+        return (self._disk - self._usage.shared - kept * self._largest_weights) // trial_size - 2 * workers
 
-    def settle(self, trial: TrialRecord) -> None:
+    def settle(self, trial: TrialRecord, workers: int) -> None:
         """Decides which files stay, now that this trial is over, final evaluation and all.
 
         Only such trials are ranked here: one that leads while it runs may yet diverge, and then the best of
@@ -152,9 +148,9 @@ class Retention:
         protected = self._protected()
         for number in sorted((self._retrainings.keys() | self._outranked) - protected):
             self._drop(self._state.trial(number))
-        while self._room() < 0 and (least_wanted := self._least_wanted(protected)):
+        while self._room(workers) < 0 and (least_wanted := self._least_wanted(protected)):
             self._drop(least_wanted)
-        self._thin_out_failed()
+        self._thin_out_failed(self._room(workers))
 
     def free_script_files(self, after: TrialRecord | None = None) -> None:
         """Gives up scripts' own files while the run is above its limit. `after` is a trial whose attempt has ended."""
@@ -183,9 +179,9 @@ class Retention:
     def _count(self, trial: TrialRecord) -> None:
         self._usage.update(trial, is_finished=trial.number in self._finished or trial.number in self._retrainings)
 
-    def _room(self) -> int:
+    def _room(self, workers: int) -> int:
         """Returns the bytes that are left beside the finished trials and the running ones."""
-        running = self.slots * 2 * (self._largest_weights + self._largest_checkpoint)
+        running = workers * 2 * (self._largest_weights + self._largest_checkpoint)
         return self._disk - running - self._usage.shared - self._usage.finished
 
     def _rank(self, trial: TrialRecord) -> None:
@@ -247,9 +243,8 @@ class Retention:
                 return self._finished[number]
         return None
 
-    def _thin_out_failed(self) -> None:
+    def _thin_out_failed(self, room: int) -> None:
         """Keeps the failed trials that were among the best, without letting them displace a finished one."""
-        room = self._room()
         ranked = sorted([*self._top, *self._failed.values()], key=self._standing_before_failure)
         for place, trial in enumerate(ranked):
             if trial.number not in self._failed:

@@ -9,9 +9,24 @@ from tuner.record.trials import TrialRecord
 from tuner.search.attempts import Attempt, RecordedScore
 from tuner.search.plateau import has_default_plateau
 from tuner.search.safety_net import SafetyNet
+from tuner.search.schedulers.base import Scheduler
 from tuner.search.schedulers.rungs import first_share_for
+from tuner.search.work.base import Work
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings import SCORING_KEYS, Loop
+
+
+def loop_of(spec: SearchFile, trial: TrialRecord) -> Loop:
+    """Returns the trial's loop settings. Those that no score depends on follow the file, unless they are tuned."""
+    written = spec.document.data.get("loop") or {}
+    loop = dict(written)
+    for key, recorded in trial.origin.loop.items():
+        is_tuned = f"loop.{key}" in trial.params or "${" in str(written.get(key))
+        if key in SCORING_KEYS or is_tuned:
+            loop[key] = recorded
+    if not spec.capabilities.leaves_model:
+        loop["final"] = "none"
+    return Loop.model_validate(loop)
 
 
 class AttemptBuilder:
@@ -21,9 +36,11 @@ class AttemptBuilder:
         spec: The search file, as it is now.
         state: The run.
         safety_net: Knows which checkpoints can be trusted.
+        scheduler: Says at which results a worker has to wait for a decision.
     """
 
-    def __init__(self, spec: SearchFile, state: RunState, safety_net: SafetyNet) -> None:
+    def __init__(self, spec: SearchFile, state: RunState, safety_net: SafetyNet, scheduler: Scheduler) -> None:
+        self._asks_at_every_result = not scheduler.acts_only_at_rungs
         self._spec = spec
         self._state = state
         self._safety_net = safety_net
@@ -34,20 +51,11 @@ class AttemptBuilder:
         """Notes that the trial's latest attempt had to wait for its worker, which its time limit does not count."""
         self._waited[trial.number, trial.attempts[-1].time] = seconds
 
-    def loop_of(self, trial: TrialRecord) -> Loop:
-        """Returns the trial's loop settings. Those that no score depends on follow the file, unless they are tuned."""
-        written = self._spec.document.data.get("loop") or {}
-        loop = dict(written)
-        for key, recorded in trial.origin.loop.items():
-            is_tuned = f"loop.{key}" in trial.params or "${" in str(written.get(key))
-            if key in SCORING_KEYS or is_tuned:
-                loop[key] = recorded
-        if not self._spec.capabilities.leaves_model:
-            loop["final"] = "none"
-        return Loop.model_validate(loop)
-
-    def build(self, trial: TrialRecord, kind: AttemptKind, index: int, delay: float) -> Attempt:
-        """Returns an attempt at the repeat of this index."""
+    def build(self, work: Work, delay: float, *, runs_to_its_end: bool) -> Attempt:
+        """Returns an attempt at this work."""
+        trial = work.trial
+        kind = work.kind
+        index = work.repeat
         self._count += 1
         repeat = trial.repeats[index]
         checkpoint = trial.latest_checkpoint(index)
@@ -60,7 +68,7 @@ class AttemptBuilder:
             number=trial.number,
             config=self._state.config(trial, driver),
             params=trial.params,
-            loop=self.loop_of(trial),
+            loop=loop_of(self._spec, trial),
             seed=repeat.seed,
             id=f"{self._state.drivers[-1].line}.{self._count}",
             kind=kind,
@@ -81,6 +89,8 @@ class AttemptBuilder:
             first_share=first_share_for(self._state, trial),
             expected_reports=self._state.length.reports,
             has_default_plateau=has_default_plateau(self._spec),
+            runs_to_its_end=runs_to_its_end,
+            asks_at_every_result=self._asks_at_every_result,
             delay=delay,
             follows_crash=trial.faults[Cause.LOST_WORKER] > 0,
             checks_restore=checkpoint is not None and self._safety_net.can_compare(checkpoint),

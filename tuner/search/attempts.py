@@ -55,6 +55,7 @@ class Attempt:
     expected_reports: int | None = None  # in a whole training, for the plateau rule of a file that sets one
     has_default_plateau: bool = False  # the file has no `plateau` key, so a flat score ends nothing by itself
     runs_to_its_end: bool = False  # no plateau stops it, since it trains again to reach its save
+    asks_at_every_result: bool = False  # since the scheduler may act at any, and not only at rungs
     delay: float = 0.0  # seconds to wait first, so that a transient fault can pass
     follows_crash: bool = False
     checks_restore: bool = False  # whether to compare the restored task with the checkpoint's fingerprint

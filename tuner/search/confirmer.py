@@ -7,79 +7,53 @@ and sharing them makes the comparison a paired one.
 from __future__ import annotations
 
 import heapq
-import math
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 
+from tuner.core.decisions import Decision
 from tuner.core.seeds import derived_seed
-from tuner.core.states import TrialState
+from tuner.core.states import Cause, TrialState
 from tuner.record.confirmation import Confirmation, Finalist
-from tuner.record.events import ConfirmationStarted, Event
-from tuner.record.state import RunState
-from tuner.record.trials import AttemptRecord, TrialRecord
+from tuner.record.events import ConfirmationStarted
+from tuner.record.trials import TrialRecord
 from tuner.search.faults import restarts_for_lost_weights
-from tuner.search.limits import Limits
+from tuner.search.trials import Trials
+from tuner.search.work.base import Offer, Turn, Work, WorkSource
 from tuner.spec.settings import Settings
 
-MAX_RESERVED_SHARE = 0.5  # of a budget or a timeout
 
-
-class Confirmer:
-    """Hands out the retrainings once the search is over, and keeps part of its limits back for them.
+class Confirmer(WorkSource):
+    """Hands out the retrainings once the search is over. The search's limits and rungs do not apply to them.
 
     A retraining is recorded like a trial, so it trains, checkpoints and resumes like one, whatever runs it.
 
     Args:
         settings: The search file's settings.
-        state: The run.
-        write: Records an event.
-        limits: The search's limits, whose `reserved` this class sets.
+        trials: The run's trials.
     """
 
-    def __init__(self, settings: Settings, state: RunState, write: Callable[[Event], None], limits: Limits) -> None:
+    turn = Turn.AFTER_THE_SEARCH
+
+    def __init__(self, settings: Settings, trials: Trials) -> None:
         self._search = settings.search
         self._confirm = settings.search.confirm
         self._folds = settings.repeats.folds or 1
-        self._state = state
-        self._write = write
-        self._limits = limits
-        self._leader: TrialRecord | None = None
-        self._has_baseline = False
-        self._reserve: dict[str, float] = {}
+        self._state = trials.state
+        self._write = trials.write
+        self._reserve = trials.limits.reserve
 
-    @property
-    def max_retrainings(self) -> int:
-        """The number of retrainings in a round, unless the baseline is among the best."""
-        if self._confirm is None:
-            return 0
-        return (self._confirm.top + self._has_baseline) * self._confirm.seeds
-
-    def observe(self, trial: TrialRecord, slots: int) -> None:
-        """Updates what the limits keep back, given a trial that has changed and the number of workers."""
-        if self._confirm is None:
-            return
-        self._has_baseline |= trial.may_be_baseline
-        if self._state.rounds:
-            # A new estimate could free a little of a limit, and so reopen a search that has been confirmed.
-            self._reserve = self._state.rounds[-1].reserved
-        elif trial.progress:
-            self._leader = min(self._leader or trial, trial, key=self._state.standing)
-            self._reserve = self._estimated_cost(self._leader, slots)
-        spent = self._spent_on_retrainings()
-        self._limits.reserved = {limit: self._reserve.get(limit, 0) - spent[limit] for limit in spent}
-
-    def has_work(self) -> bool:
-        """Returns whether a retraining could start or resume. Ask only while the search itself has nothing to do."""
+    def offer(self) -> Offer | None:
         due = self._due_round()
-        if due is None:
-            return False
-        return not self._is_under_way(due) or self._next_of(self._state.results_of(due)) is not None
+        if due is None or (self._is_under_way(due) and not self._next_of(self._state.results_of(due))):
+            return None
+        return lambda: self._next_retraining(due)
 
-    def take(self) -> TrialRecord | None:
-        """Returns the retraining to work on next. A new round may turn out to have all that it needs already."""
-        due = self._due_round()
-        assert due
+    def decide(self, trial: TrialRecord, *, is_asking: bool) -> Decision | None:
+        if self._state.is_stopping:
+            return Decision.pause("the search was stopped by `tuner stop`", Cause.LIMIT)
+        return None
+
+    def _next_retraining(self, due: ConfirmationStarted) -> Work | None:
+        """Begins the round if it is new. It may turn out to have all that it needs already."""
         confirmation = self._state.results_of(due)
         if not self._is_under_way(due):
             self._write(due)
@@ -89,7 +63,7 @@ class Confirmer:
         if found is None:
             return None
         finalist, index = found
-        return finalist.retrainings[index] or self._create(finalist.trial, due.seeds[index])
+        return Work.training(finalist.retrainings[index] or self._create(finalist.trial, due.seeds[index]))
 
     def _due_round(self) -> ConfirmationStarted | None:
         """Returns the round that the trials so far call for."""
@@ -105,7 +79,7 @@ class Confirmer:
             baseline = listed.number
             finalists = list(dict.fromkeys([*finalists, baseline]))
         seeds = [derived_seed(self._search.seed, "confirm", index) for index in range(self._confirm.seeds)]
-        return ConfirmationStarted(finalists=finalists, baseline=baseline, seeds=seeds, reserved=self._reserve)
+        return ConfirmationStarted(finalists=finalists, baseline=baseline, seeds=seeds, reserved=self._reserve.planned)
 
     def _is_under_way(self, due: ConfirmationStarted) -> bool:
         if not self._state.rounds:
@@ -138,28 +112,3 @@ class Confirmer:
         if trained:
             for restart in restarts_for_lost_weights(min(trained, key=self._state.standing)):
                 self._write(restart)
-
-    def _estimated_cost(self, leader: TrialRecord, slots: int) -> dict[str, float]:
-        """Returns what a round would take of each limit, if every finalist costs what the leader does."""
-        share_of_trial = self._folds / len(leader.repeats)  # a retraining has every fold, but one seed
-        cost = {}
-        if budget := self._search.budget:
-            each = share_of_trial * self._limits.whole_cost(leader, budget.unit)
-            cost["budget"] = min(self.max_retrainings * each, MAX_RESERVED_SHARE * budget.value)
-        if (timeout := self._search.timeout) and leader.progress:
-            each = share_of_trial * leader.seconds_held / leader.progress
-            cost["timeout"] = min(math.ceil(self.max_retrainings / slots) * each, MAX_RESERVED_SHARE * timeout.value)
-        return cost
-
-    def _spent_on_retrainings(self) -> dict[str, float]:
-        retrainings = self._state.retrainings.values()
-        by_driver: dict[int, list[AttemptRecord]] = defaultdict(list)
-        for retraining in retrainings:
-            for attempt in retraining.attempts:
-                by_driver[attempt.driver].append(attempt)
-        spent = {"timeout": 0.0}
-        for attempts in by_driver.values():
-            spent["timeout"] += max(each.until for each in attempts) - min(each.since for each in attempts)
-        if budget := self._search.budget:
-            spent["budget"] = sum(retraining.spent(budget.unit) for retraining in retrainings)
-        return spent

@@ -34,7 +34,7 @@ def state_change(state: RunState, trial: TrialRecord, repeat: int, outcome: Outc
     done = trial.repeat + 1
     if outcome.cause is Cause.STOPPED or all(later.ended for later in trial.repeats[done:]):
         return change
-    if prunes and not trial.is_retraining and not state.tradeoffs and trails_after_repeat(state, trial):
+    if prunes and not state.tradeoffs and trails_after_repeat(state, trial):
         return replace(change, state=TrialState.PRUNED, reason=f"behind after {done} of {len(trial.repeats)} repeats")
     return replace(change, state=TrialState.PAUSED, reason="waiting for its next repeat", cause=Cause.NEXT_REPEAT)
 

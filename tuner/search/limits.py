@@ -9,6 +9,7 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import counted
+from tuner.search.reserve import Reserve
 from tuner.spec.amounts import ROUNDING, Amount, parse_length
 from tuner.spec.settings import Search
 
@@ -25,18 +26,22 @@ class Limits:
         search: The `search` block.
         state: The run.
         clock: Gives the time, real or simulated.
+        reserve: What the budget and the timeout keep back for `search.confirm`.
     """
 
-    def __init__(self, search: Search, state: RunState, clock: Callable[[], float]) -> None:
+    def __init__(self, search: Search, state: RunState, clock: Callable[[], float], reserve: Reserve) -> None:
         self.search = search
         self.state = state
         self._clock = clock
         self.is_on_target = False
-        self.reserved: dict[str, float] = {}  # what the budget and the timeout keep back for `search.confirm`
+        self.reserve = reserve
         self._latest: TrialRecord | None = None  # what it cost stands in for trials that have not reported
 
-    def observe(self, trial: TrialRecord) -> None:
+    def observe(self, trial: TrialRecord, workers: int) -> None:
         """Takes note of a trial that is new or has changed."""
+        self.reserve.observe(trial, workers, self.whole_cost)
+        if trial.is_retraining:
+            return
         if trial.repeats[0].evaluations and (self._latest is None or trial.number > self._latest.number):
             self._latest = trial
         target = self.search.target
@@ -51,14 +56,14 @@ class Limits:
         timeout = self.search.timeout
         if not timeout:
             return math.inf
-        return timeout.value - self.reserved.get("timeout", 0) - self.state.seconds_at(self._clock())
+        return timeout.value - self.reserve.left.get("timeout", 0) - self.state.seconds_at(self._clock())
 
     @property
     def budget_left(self) -> float:
         budget = self.search.budget
         if not budget:
             return math.inf
-        return budget.value - self.reserved.get("budget", 0) - self.state.spent[budget.unit]
+        return budget.value - self.reserve.left.get("budget", 0) - self.state.spent[budget.unit]
 
     @property
     def trials_left(self) -> float:
@@ -121,14 +126,14 @@ class Limits:
             return 0
         return TIME_MARGIN * trial.seconds_held * (1 - trial.progress) / trial.progress
 
-    def is_endgame(self, leader: TrialRecord | None, slots: int) -> bool:
+    def is_endgame(self, leader: TrialRecord | None, workers: int) -> bool:
         """Returns whether what is left should go to finishing the leaders instead of starting others."""
         if leader is None:
             return False
         if budget := self.search.budget:
             whole = self.whole_cost(leader, budget.unit)
             interval = self._interval(leader, budget.unit)
-            least = whole + slots * interval
+            least = whole + workers * interval
             has_rungs = interval < whole  # a trial with a single evaluation is never left half done
             wanted = min(ENDGAME_TRAININGS * whole, ENDGAME_SHARE * budget.value)
             if has_rungs and self.budget_left <= max(least, wanted):
@@ -141,16 +146,16 @@ class Limits:
             return self.seconds_left <= timeout / 2
         return self.seconds_left <= whole_seconds
 
-    def affordable(self, ranked: Collection[TrialRecord], leader: TrialRecord | None, slots: int) -> set[int]:
+    def affordable(self, ranked: Collection[TrialRecord], leader: TrialRecord | None, workers: int) -> set[int]:
         """Returns the first of `ranked` that can all be trained to their end, and the leader in any case."""
         chosen: set[int] = set()
         left = self.budget_left
-        # If not even the leader can finish in time, the other slots may as well train its rivals.
+        # If not even the leader can finish in time, the other workers may as well train its rivals.
         is_hopeless = leader is not None and self.seconds_to_finish(leader) > self.seconds_left
         for trial in ranked:
             need = self.still_needs(trial, self.search.budget.unit) if self.search.budget else 0
             if is_hopeless:
-                has_time = len(chosen) < slots
+                has_time = len(chosen) < workers
             else:
                 has_time = not self.search.timeout or self.seconds_to_finish(trial) <= self.seconds_left
             if (has_time and need <= left + ROUNDING) or trial is leader:

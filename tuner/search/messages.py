@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tuner.core.decisions import Decision, Outcome
@@ -43,6 +43,16 @@ class Claim:
 
 
 Message = RepeatEvent | SetUp | Trained | CanResume | Flat | Claim  # an event is recorded as it is
+
+
+@dataclass
+class Report:
+    """What has happened in an attempt since its last report."""
+
+    messages: list[Message] = field(default_factory=list)
+    at: Progress | None = None
+    is_asking: bool = False  # the attempt waits for the answer
+    outcome: Outcome | None = None  # set once it has ended
 
 
 class Link(Protocol):

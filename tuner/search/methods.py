@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from tuner.record.retention import Retention
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.search.base_config import nearest_to_base
@@ -40,22 +39,20 @@ class Method:
         self.scheduler.observe(trial)
 
 
-def build_method(spec: SearchFile, state: RunState, limits: Limits, retention: Retention, *, is_live: bool) -> Method:
+def build_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: bool) -> Method:
     """Returns the method that the file names. `is_live` is false in a simulation."""
     if not spec.earlier or spec.settings.search.method in EXHAUSTIVE:
-        return _plain_method(spec, state, limits, retention, None, is_live=is_live)
+        return _plain_method(spec, state, limits, None, is_live=is_live)
     from tuner.search.samplers.transfer import TransferSampler
     from tuner.search.surrogate.encoding import Encoding
     from tuner.search.surrogate.past import Past
 
     past = Past(spec.earlier, Encoding(spec.configs.space))
-    method = _plain_method(spec, state, limits, retention, past, is_live=is_live)
+    method = _plain_method(spec, state, limits, past, is_live=is_live)
     return replace(method, sampler=TransferSampler(method.sampler, past))
 
 
-def _plain_method(
-    spec: SearchFile, state: RunState, limits: Limits, retention: Retention, past: Past | None, *, is_live: bool
-) -> Method:
+def _plain_method(spec: SearchFile, state: RunState, limits: Limits, past: Past | None, *, is_live: bool) -> Method:
     search = spec.settings.search
     history = History(spec.configs, state)
     reference = Reference(state)
@@ -77,7 +74,7 @@ def _plain_method(
         model = TradeoffModel(Surrogate(history), state)
         sampler = TradeoffSampler(model)
         if rungs:
-            scheduler = PromotionAsha(rungs, model.predict_trials, state, limits, retention)
+            scheduler = PromotionAsha(rungs, model.predict_trials, state, limits)
     elif search.method == "auto":
         from tuner.search.samplers.auto import AutoSampler
         from tuner.search.schedulers.head_starts import HeadStarts
@@ -87,7 +84,7 @@ def _plain_method(
         sampler = AutoSampler(surrogate, limits, nearest_to_base(spec.configs), past)
         if rungs:
             head_starts = HeadStarts(past, history, limits) if past else None
-            scheduler = PromotionAsha(rungs, surrogate.predict_trials, state, limits, retention, head_starts)
+            scheduler = PromotionAsha(rungs, surrogate.predict_trials, state, limits, head_starts)
     elif search.method in ("tpe", "gp"):
         from tuner.search.samplers.optuna_sampler import OptunaSampler
         from tuner.search.tradeoff_history import TradeoffHistory

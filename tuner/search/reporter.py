@@ -294,4 +294,5 @@ class Reporter:
             return False
         target = self._search.target
         is_on_target = target is not None and self.score is not None and self._objective.reaches(self.score, target)
-        return is_on_new_rung or is_on_target or is_flat or self._search.budget is not None
+        always_asks = self._attempt.asks_at_every_result or self._search.budget is not None
+        return always_asks or is_on_new_rung or is_on_target or is_flat

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tuner.core.decisions import Decision
 from tuner.core.states import Cause, TrialState
-from tuner.record.events import Event, FilesReleased, PassedOver, Restarted
+from tuner.record.events import FilesReleased, PassedOver, Restarted
 from tuner.record.shared_files import missing_part
-from tuner.record.state import RunState
 from tuner.record.storage import Store, checksum
 from tuner.record.trials import KeptFile, TrialRecord
-from tuner.search.limits import Limits
+from tuner.search.trials import Trials
+from tuner.search.work.base import Offer, Turn, Work, WorkSource
 from tuner.spec.amounts import ROUNDING
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
@@ -37,26 +37,26 @@ def _latest_restart(trial: TrialRecord) -> str | None:
     return next((restart.event.reason for restart in reversed(trial.restarts) if not restart.event.is_rescored), None)
 
 
-class WinnerModel:
+class WinnerModel(WorkSource):
     """Trains a leader without a whole model again, or lets the best trial that has one win in its place.
 
     The new training replaces the old one, score and all. So another trial may lead after it, and is looked at in turn.
 
     Args:
         spec: The search file.
-        state: The run.
-        write: Records an event.
-        limits: What is left of the budget and the timeout.
+        trials: The run's trials.
         store: The run's storage. A simulation has none.
     """
 
-    def __init__(
-        self, spec: SearchFile, state: RunState, write: Callable[[Event], None], limits: Limits, store: Store | None
-    ) -> None:
+    turn = Turn.LAST
+
+    def __init__(self, spec: SearchFile, trials: Trials, store: Store | None) -> None:
+        state = trials.state
         self._spec = spec
+        self._trials = trials
         self._state = state
-        self._write = write
-        self._limits = limits
+        self._write = trials.write
+        self._limits = trials.limits
         self._store = store
         self._verified: set[str] = set()
         # A driver trains each trial again only once, so a file that never arrives cannot keep the search going.
@@ -73,7 +73,17 @@ class WinnerModel:
         """Returns whether no plateau may stop the trial either, since that could come before its save once more."""
         return _latest_restart(trial) == UNSAVED
 
-    def next_to_resume(self) -> TrialRecord | None:
+    def advance(self) -> bool:
+        changed = self._secure()
+        for trial in changed:
+            self._trials.requeue(trial)
+        return bool(changed)
+
+    def offer(self) -> Offer | None:
+        trial = self._next_to_resume()
+        return partial(Work.training, trial) if trial else None
+
+    def _next_to_resume(self) -> TrialRecord | None:
         """Returns a trial that waits to train again. A confirmation's retrainings have their own queue."""
         for trial in self._retrained.values():
             is_waiting = trial.state is TrialState.PAUSED and self.is_retraining(trial) and not trial.is_retraining
@@ -81,8 +91,7 @@ class WinnerModel:
                 return trial
         return None
 
-    def decide(self, trial: TrialRecord) -> Decision | None:
-        """Returns the order that ends the attempt of a trial that is training again, or None if it continues."""
+    def decide(self, trial: TrialRecord, *, is_asking: bool) -> Decision | None:
         if limit := self._limit_reached():
             return Decision.pause(f"the search {limit}", Cause.LIMIT)
         may_be_endless = trial.is_open_ended and not self._state.counts[TrialState.COMPLETED]
@@ -90,18 +99,18 @@ class WinnerModel:
             return Decision(TrialState.PLATEAUED, "it went on far beyond its first training, without an end")
         return None
 
-    def regain_lost(self) -> TrialRecord | None:
-        """Restarts a leader that was left without its model before this driver began, and returns it.
+    def regain_lost(self) -> bool:
+        """Restarts a leader that was left without its model before this driver began, and returns whether it did.
 
         This does not wait for the end of the search, by when new trials would have used up the budget.
         """
         state = self._state
         if not self._has_just_started or any(map(self.is_retraining, self._retrained.values())):
-            return None
+            return False
         self._has_just_started = False
         winner = state.winner()
         if winner is None:
-            return None
+            return False
         passed_over = state.ranked(trial for trial in state.trials.values() if trial.passed_over)
         to_beat = state.standing(state.leader() or winner)
         lacking = [trial for trial in passed_over if state.standing(replace(trial, passed_over=None)) < to_beat]
@@ -110,10 +119,11 @@ class WinnerModel:
         for training in map(self._training_of, lacking):
             if training.state.is_finished and not self._obstacle(training):
                 self._has_just_started = True  # the next leader may lack its model too
-                return self._restart(training)
-        return None
+                self._trials.requeue(self._restart(training))
+                return True
+        return False
 
-    def secure(self) -> list[TrialRecord]:
+    def _secure(self) -> list[TrialRecord]:
         """Checks the winner's files once nothing else is left to do, and returns the trials that this has changed."""
         state = self._state
         changed: list[TrialRecord] = []
@@ -221,3 +231,19 @@ class WinnerModel:
                 self._write(Restarted(trial=training.number, repeat=index, reason=reason, seed=repeat.seed))
         self._retrained[training.number] = training
         return training
+
+
+class LostModels(WorkSource):
+    """Lets the leaders that train again go ahead of new trials, which would use up the budget."""
+
+    def __init__(self, winner_model: WinnerModel) -> None:
+        self._winner_model = winner_model
+
+    def advance(self) -> bool:
+        return self._winner_model.regain_lost()
+
+    def offer(self) -> Offer | None:
+        return self._winner_model.offer()
+
+    def decide(self, trial: TrialRecord, *, is_asking: bool) -> Decision | None:
+        return self._winner_model.decide(trial, is_asking=is_asking)

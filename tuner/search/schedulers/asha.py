@@ -9,7 +9,7 @@ from tuner.core.decisions import Decision
 from tuner.core.states import Cause, TrialState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import counted
-from tuner.search.schedulers.base import FifoScheduler
+from tuner.search.schedulers.base import Scheduler, SchedulingContext
 from tuner.search.schedulers.rungs import Place, Rungs
 
 
@@ -27,8 +27,10 @@ def stop_at_rung(place: Place, state: TrialState) -> Decision:
     return Decision(state, describe_place(place), Cause.RUNG)
 
 
-class StoppingAsha(FifoScheduler):
+class StoppingAsha(Scheduler):
     """Prunes a trial that is outside the best 1/factor of those that have reached its rung."""
+
+    acts_only_at_rungs = True
 
     def __init__(self, rungs: Rungs) -> None:
         self._rungs = rungs
@@ -36,7 +38,7 @@ class StoppingAsha(FifoScheduler):
     def observe(self, trial: TrialRecord) -> None:
         self._rungs.update(trial)
 
-    def on_result(self, trial: TrialRecord) -> Decision | None:
+    def on_result(self, trial: TrialRecord, context: SchedulingContext) -> Decision | None:
         if self._rungs.should_prune(trial):
             return stop_at_rung(self._rungs.place(trial), TrialState.PRUNED)
         return None

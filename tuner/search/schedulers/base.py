@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from tuner.core.decisions import Decision
 from tuner.record.trials import TrialRecord
+
+
+@dataclass(frozen=True)
+class SchedulingContext:
+    """What a scheduler may count on at this moment."""
+
+    workers: int  # how many trials can run at once
+    can_pause: bool  # whether a pause would keep the training so far
+    room_for_pauses: float  # how many paused trials fit within `keep.disk`
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,17 @@ class StartTrial:
 Action = Resume | StartTrial
 
 
-class Scheduler(Protocol):
-    """Decides which trials train. Only `observe` and `on_setup` change it, so the rest may be asked at any time."""
+class Scheduler:
+    """Decides which trials train. This one trains each to its end, first in, first out, and others extend it.
+
+    Only `observe` and `on_setup` may change a scheduler, since the rest can be asked at any time. A resumed search
+    shows it every trial again, so it needs to save nothing.
+
+    Attributes:
+        acts_only_at_rungs: Whether workers may go on without an answer between rungs, which saves them a wait.
+    """
+
+    acts_only_at_rungs = False
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""
@@ -44,50 +61,39 @@ class Scheduler(Protocol):
     def on_setup(self, seconds: float) -> None:
         """Takes note of how long a worker took to set a trial up."""
 
-    def on_result(self, trial: TrialRecord) -> Decision | None:
-        """Returns the order to pause or prune a trial that has just been evaluated, or None if it continues."""
+    def on_result(self, trial: TrialRecord, context: SchedulingContext) -> Decision | None:
+        """Returns the order to pause or prune a trial that has just been evaluated, or None if it continues.
 
-    def next_action(self, backlog: Backlog) -> Action | None:
-        """Returns what a free worker should do, or None if it should wait."""
-
-    def is_finishing(self) -> bool:
-        """Returns whether a budget or a timeout is so near that no new trial should start."""
-
-    def surplus(self, at_rungs: Collection[TrialRecord]) -> list[TrialRecord]:
-        """Returns the paused trials whose checkpoints there is no room for."""
-
-    def reason_to_prune(self, trial: TrialRecord) -> str | None:
-        """Returns why a trial that has stopped at a rung trains no further, by its place there as it is now."""
-
-
-class FifoScheduler:
-    """Trains every trial to its end, first in, first out."""
-
-    def observe(self, trial: TrialRecord) -> None:
-        pass
-
-    def on_setup(self, seconds: float) -> None:
-        pass
-
-    def on_result(self, trial: TrialRecord) -> Decision | None:
+        A trial that is paused with `Cause.RUNG` waits in `Backlog.at_rungs`. One that cannot be paused is pruned.
+        """
         return None
 
-    def next_action(self, backlog: Backlog) -> Action | None:
+    def next_action(self, backlog: Backlog, context: SchedulingContext) -> Action | None:
+        """Returns what a free worker should do, or None if it should wait."""
         if backlog.waiting:
             return Resume(backlog.waiting[0])
         if backlog.can_start_trial and backlog.has_listed_runs:
             return StartTrial()
-        if backlog.at_rungs:  # the run's method used to be auto
+        if backlog.at_rungs:
             return Resume(min(backlog.at_rungs, key=lambda trial: trial.number))
         if backlog.can_start_trial:
             return StartTrial()
         return None
 
-    def is_finishing(self) -> bool:
+    def is_finishing(self, context: SchedulingContext) -> bool:
+        """Returns whether a budget or a timeout is so near that no new trial should start."""
         return False
 
-    def surplus(self, at_rungs: Collection[TrialRecord]) -> list[TrialRecord]:
+    def surplus(self, at_rungs: Collection[TrialRecord], context: SchedulingContext) -> list[TrialRecord]:
+        """Returns the paused trials whose checkpoints there is no room for."""
         return []
 
     def reason_to_prune(self, trial: TrialRecord) -> str | None:
+        """Returns why a trial that has stopped at a rung trains no further, by its place there as it is now."""
         return trial.reason
+
+
+class FifoScheduler(Scheduler):
+    """Stops no trial, so no worker need wait for it."""
+
+    acts_only_at_rungs = True

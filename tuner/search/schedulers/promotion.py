@@ -10,12 +10,11 @@ from typing import Any
 
 from tuner.core.decisions import Decision
 from tuner.core.states import Cause, TrialState
-from tuner.record.retention import Retention
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.search.limits import Limits
 from tuner.search.schedulers.asha import describe_place, stop_at_rung
-from tuner.search.schedulers.base import Action, Backlog, Resume, StartTrial
+from tuner.search.schedulers.base import Action, Backlog, Resume, Scheduler, SchedulingContext, StartTrial
 from tuner.search.schedulers.rungs import Rungs
 from tuner.search.surrogate.prediction import Prediction
 
@@ -25,7 +24,7 @@ RELIABLE_CORRELATION = 0.4  # of early ranks with later ones
 MAX_SHORTFALL = 1.6  # posterior standard deviations
 
 
-class PromotionAsha:
+class PromotionAsha(Scheduler):
     """A trial's place at its rung decides whether it trains on, and its predicted score decides who goes first.
 
     Near the end of a budget or a timeout, the best trials that can still finish get all that is left.
@@ -35,9 +34,10 @@ class PromotionAsha:
         predict: Returns the prediction for each trial that the surrogate knows, by number.
         state: The run's record.
         limits: What is left of the search's limits.
-        retention: Knows the number of workers, and how many checkpoints the disk has room for.
         has_head_start: Returns whether a trial passes its rung without being judged. By default, none does.
     """
+
+    acts_only_at_rungs = True
 
     def __init__(
         self,
@@ -45,14 +45,12 @@ class PromotionAsha:
         predict: Callable[[], Mapping[int, Prediction]],
         state: RunState,
         limits: Limits,
-        retention: Retention,
         has_head_start: Callable[[TrialRecord], bool] | None = None,
     ) -> None:
         self._rungs = rungs
         self._predict = predict
         self._state = state
         self._limits = limits
-        self._retention = retention
         self._has_head_start = has_head_start
         self._unfinished: dict[int, TrialRecord] = {}
         self._standings: dict[int, tuple[Any, ...]] = {}  # of the unfinished trials and the best finished one
@@ -72,27 +70,27 @@ class PromotionAsha:
     def on_setup(self, seconds: float) -> None:
         self._setup_seconds.append(seconds)
 
-    def on_result(self, trial: TrialRecord) -> Decision | None:
+    def on_result(self, trial: TrialRecord, context: SchedulingContext) -> Decision | None:
         is_behind = self._rungs.is_on_a_rung(trial) and not self._is_promotable(trial)
-        if self.is_finishing():
-            if trial.number in self._finalists():
+        if self.is_finishing(context):
+            if trial.number in self._finalists(context.workers):
                 return None
-            if self._rungs.reference.protects(trial) and not self._retention.may_pause:
+            if self._rungs.reference.protects(trial) and not context.can_pause:
                 return None
             if is_behind:
                 return stop_at_rung(self._rungs.place(trial), TrialState.PAUSED)
             return Decision.pause("the leaders get what is left", Cause.LIMIT)
         if not is_behind:
             return None
-        if self._is_worth_pausing(trial):
+        if self._is_worth_pausing(trial, context):
             return stop_at_rung(self._rungs.place(trial), TrialState.PAUSED)
         if trial is self._leader() or not self._rungs.should_prune(trial):
             return None
         return stop_at_rung(self._rungs.place(trial), TrialState.PRUNED)
 
-    def next_action(self, backlog: Backlog) -> Action | None:
-        if self.is_finishing():
-            return self._resume_a_finalist(backlog)
+    def next_action(self, backlog: Backlog, context: SchedulingContext) -> Action | None:
+        if self.is_finishing(context):
+            return self._resume_a_finalist(backlog, context.workers)
         if backlog.waiting:
             return Resume(backlog.waiting[0])
         if backlog.can_start_trial and backlog.has_listed_runs:
@@ -108,29 +106,29 @@ class PromotionAsha:
             return StartTrial()
         return None
 
-    def is_finishing(self) -> bool:
-        return self._limits.is_endgame(self._leader(), self._retention.slots)
+    def is_finishing(self, context: SchedulingContext) -> bool:
+        return self._limits.is_endgame(self._leader(), context.workers)
 
-    def surplus(self, at_rungs: Collection[TrialRecord]) -> list[TrialRecord]:
-        room = int(max(0, self._room_for_pauses()))
+    def surplus(self, at_rungs: Collection[TrialRecord], context: SchedulingContext) -> list[TrialRecord]:
+        room = int(max(0, self._room_for_pauses(context)))
         if len(at_rungs) <= room:
             return []
-        if len(at_rungs) <= self._retention.room_for_pauses():  # the disk can hold those that have not lost yet
+        if len(at_rungs) <= context.room_for_pauses:  # the disk can hold those that have not lost yet
             if not self._rungs.reference.shapes:
                 return []
             at_rungs = [trial for trial in at_rungs if self._rungs.judges(trial, is_final=False)]
         else:
-            room = int(max(0, self._retention.room_for_pauses()))
+            room = int(max(0, context.room_for_pauses))
         leader = self._leader()
         return [trial for trial in self._leader_first(at_rungs)[room:] if trial is not leader]
 
     def reason_to_prune(self, trial: TrialRecord) -> str | None:
         return describe_place(self._rungs.place(trial))
 
-    def _resume_a_finalist(self, backlog: Backlog) -> Resume | None:
+    def _resume_a_finalist(self, backlog: Backlog, workers: int) -> Resume | None:
         if not backlog.waiting and not backlog.at_rungs:
             return None
-        finalists = self._finalists()
+        finalists = self._finalists(workers)
         for trial in [*backlog.waiting, *self._leader_first(backlog.at_rungs)]:
             if trial.number in finalists:
                 return Resume(trial)
@@ -185,32 +183,32 @@ class PromotionAsha:
         leader = self._leader()
         return sorted(self._best_first(trials), key=lambda trial: trial is not leader)
 
-    def _finalists(self) -> set[int]:
+    def _finalists(self, workers: int) -> set[int]:
         """Returns the numbers of the trials that get what is left of a budget or a timeout."""
-        favourite = self._favourite()
+        favourite = self._favourite(workers)
         protects = self._rungs.reference.protects
         ranked = self._best_first(self._unfinished.values())
         ranked.sort(key=lambda trial: (trial is not favourite, not protects(trial)))
-        return self._limits.affordable(ranked, favourite, self._retention.slots)
+        return self._limits.affordable(ranked, favourite, workers)
 
-    def _favourite(self) -> TrialRecord | None:
+    def _favourite(self, workers: int) -> TrialRecord | None:
         """Returns the trial that must reach its end: the leader, unless the budget leaves no room for a change of lead.
 
         Trials that train side by side take the lead in turn, and would share what only one of them can finish on.
         """
         leader = self._leader()
-        if leader is None or leader.state.is_finished or self._limits.can_finish(leader, self._retention.slots):
+        if leader is None or leader.state.is_finished or self._limits.can_finish(leader, workers):
             return leader
         running = [trial for trial in self._unfinished.values() if trial.state is TrialState.RUNNING or trial is leader]
         able = [trial for trial in running if trial.scores and self._limits.can_finish(trial)]
         return self._best_first(able)[0] if able else leader
 
-    def _room_for_pauses(self) -> float:
-        wanted = max(MIN_PAUSED_TRIALS, 4 * self._retention.slots)
-        return min(wanted, self._retention.room_for_pauses())
+    def _room_for_pauses(self, context: SchedulingContext) -> float:
+        wanted = max(MIN_PAUSED_TRIALS, 4 * context.workers)
+        return min(wanted, context.room_for_pauses)
 
-    def _is_worth_pausing(self, trial: TrialRecord) -> bool:
+    def _is_worth_pausing(self, trial: TrialRecord, context: SchedulingContext) -> bool:
         """A pause saves at most the training up to the next rung, and costs another setup."""
         setup_seconds = statistics.median_low(self._setup_seconds or [0.0])
         saved_seconds = trial.spent("seconds") * (self._rungs.factor - 1)
-        return self._room_for_pauses() >= 1 and setup_seconds <= max(NEGLIGIBLE_SETUP_SECONDS, saved_seconds)
+        return self._room_for_pauses(context) >= 1 and setup_seconds <= max(NEGLIGIBLE_SETUP_SECONDS, saved_seconds)
