@@ -22,14 +22,14 @@ import torch
 import tuner
 from tuner.core.decisions import Decision
 from tuner.core.progress import Progress
+from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Message
 from tuner.record.events import CheckpointSaved
 from tuner.record.storage import LocalStore
 from tuner.runners.code import TaskCode
+from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
-from tuner.search.attempts import Attempt
-from tuner.search.messages import Message
-from tuner.search.reporter import Reporter
 from tuner.spec.search_file import load_search
 from tuner.spec.settings import Loop, Settings
 from tuner.training.checkpoint import staging

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tuner.planning.attempts import Attempt
 from tuner.runners.code import TaskCode
 from tuner.runners.task.debugging import Aids, train_here
-from tuner.search.attempts import Attempt
 from tuner.spec.search_file import load_search
 from tuner.spec.settings import Loop
 

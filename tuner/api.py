@@ -48,7 +48,7 @@ def is_job_address(address: str | None) -> bool:
 
 def _failure(run: Run) -> SearchFailed:
     from tuner.core.states import Cause
-    from tuner.search.faults import by_cause
+    from tuner.planning.faults import by_cause
 
     assert run.state.ending
     lines = [f"The search failed: {run.state.ending.reason}."]

@@ -38,7 +38,7 @@ SEEDS = {
     "auto": (60, 30, 25, 4, 4, 8, 12),
 }
 ABLATION_SEEDS = (40, 15, 12, 4, 2, 4, 0)
-# Each ablation replaces some names under tuner.search.
+# Each ablation replaces some names under tuner.methods.
 ABLATIONS: dict[str, dict[str, object]] = {
     "without screened draws": {"samplers.auto.SCREENING_FADES": (-2, -1)},
     "without staying near the base": {"samplers.auto.breadth": lambda trials: 1.0},
@@ -61,7 +61,8 @@ ABLATED_ON = {
 
 def search_code_digest() -> str:
     """`auto`'s results are cached under this, so that a change to its code is never hidden."""
-    files = sorted((Path(tuner.__file__).parent / "search").rglob("*.py"))
+    root = Path(tuner.__file__).parent
+    files = sorted([*root.glob("methods/**/*.py"), *root.glob("planning/**/*.py"), root / "runners/reporter.py"])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
@@ -88,7 +89,7 @@ def run_suite(suite: Suite, options: argparse.Namespace) -> dict[str, Regrets]:
             continue
         with ExitStack() as stack:
             for target, value in patches.items():
-                stack.enter_context(mock.patch(f"tuner.search.{target}", value))
+                stack.enter_context(mock.patch(f"tuner.methods.{target}", value))
             seeds = options.seeds or ABLATION_SEEDS[column]
             losses[f"auto {name}"] = run_method(run_auto, suite, seeds, cache / f"{name} {digest}")
     return scaled_regrets(losses) if suite.name == "trained" else as_regrets(losses)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tuner.engine.simulation import SimulatedExecutor, play
-from tuner.search.history import History
+from tuner.methods.history import History
 from tuner.spec.search_file import load_search
 
 

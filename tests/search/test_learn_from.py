@@ -6,7 +6,7 @@ import pytest
 
 from tests.search.simulated import QUICK, search_file, simulate
 from tuner.errors import InputError
-from tuner.search.surrogate.encoding import Encoding
+from tuner.methods.surrogate.encoding import Encoding
 from tuner.spec.search_file import load_search
 
 CLEAN = "x,y,score\n0.5,1024,0.75\n0.25,8,0.5\n"

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tuner.core.progress import Progress
-from tuner.search.plateau import PlateauDetector
+from tuner.methods.plateau import PlateauDetector
 from tuner.spec.settings import Plateau
 
 CLASSIC = {"beta": 0.75, "ewma_delta": 0.0005, "step_delta": 0.002, "after": "70000 examples", "patience": 1}

@@ -9,9 +9,9 @@ import pytest
 from tests.search.test_pinned import SAMPLED_CASES, SEARCH
 from tuner.engine.loop import DriverLoop
 from tuner.engine.simulation import SimulatedExecutor
+from tuner.planning.planner import Planner
+from tuner.planning.resume_compatibility import driver_event
 from tuner.record.state import RunState
-from tuner.search.header import driver_event
-from tuner.search.planner import Planner
 from tuner.spec.search_file import load_search
 
 

@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor, kernels
 
-from tuner.search.surrogate import crashes
-from tuner.search.surrogate.acquisition import expected_improvement
-from tuner.search.surrogate.gaussian_process import (
+from tuner.methods.surrogate import crashes
+from tuner.methods.surrogate.acquisition import expected_improvement
+from tuner.methods.surrogate.gaussian_process import (
     JITTER,
     Inputs,
     Kernel,
@@ -16,7 +16,7 @@ from tuner.search.surrogate.gaussian_process import (
     log_prior,
     negative_log_likelihood,
 )
-from tuner.search.surrogate.model import warp
+from tuner.methods.surrogate.model import warp
 
 GROUPS = np.array([0, 1, 1, 2])  # the second dimension is a choice with two options
 UNUSED = 1e9  # a length scale so long that scikit-learn ignores the column

@@ -3,7 +3,7 @@ import pytest
 from tests.search.simulated import QUICK
 from tests.support import outcomes
 from tuner.errors import InputError
-from tuner.search.history import History
+from tuner.methods.history import History
 from tuner.spec.search_file import load_search
 
 

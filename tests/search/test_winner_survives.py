@@ -7,8 +7,8 @@ import pytest
 import tuner
 from tests.support import NOISY, outcomes, runs_of
 from tuner.core.states import Cause
+from tuner.planning.faults import after_lost_worker
 from tuner.record.run import Run
-from tuner.search.faults import after_lost_worker
 
 FLAKY = NOISY | {"task": "flaky.py:Flaky"}
 ONE_TRIAL = {"search": {"trials": 1}, "loop": {"checkpoint_every": "4 steps"}}
@@ -16,7 +16,7 @@ ONE_TRIAL = {"search": {"trials": 1}, "loop": {"checkpoint_every": "4 steps"}}
 
 @pytest.fixture(autouse=True)
 def without_delays(monkeypatch):
-    monkeypatch.setattr("tuner.search.faults.RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("tuner.planning.faults.RETRY_DELAYS", (0, 0, 0))
 
 
 def plant(project, kind, count=1):

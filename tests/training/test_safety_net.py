@@ -20,7 +20,7 @@ def results(run):
 @pytest.fixture
 def without_winner_check(monkeypatch):
     """Saves the seconds that a fresh process takes."""
-    monkeypatch.setattr("tuner.search.safety_net.SafetyNet.owes_winner_check", lambda *_: False)
+    monkeypatch.setattr("tuner.planning.safety_net.SafetyNet.owes_winner_check", lambda *_: False)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tuner.core.seeds import derived_seed
 from tuner.display.streams import say
 from tuner.engine.retraining import Changed, RetrainedRun, default_folder, with_overrides
 from tuner.errors import InputError, SearchFailed, TaskError
+from tuner.planning.attempts import Attempt
 from tuner.record.events import Evaluated, EvaluatedBefore, Event, FinalEvaluated, Logged, Measured, ModelBuilt
 from tuner.record.run import Run
 from tuner.record.storage import LocalStore
@@ -30,7 +31,6 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.code import TaskCode
 from tuner.runners.failures import users_traceback
 from tuner.runners.recorded import code_and_settings, recorded_attempt
-from tuner.search.attempts import Attempt
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.command import Command
 from tuner.spec.settings import Loop, Settings, validated

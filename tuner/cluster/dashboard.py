@@ -20,7 +20,7 @@ from tuner.tracking.table import leaders_and_running, table_lines
 from tuner.tracking.values import TrialValues
 
 if TYPE_CHECKING:
-    from tuner.search.status import SearchStatus
+    from tuner.planning.status import SearchStatus
 
 # The board is a process of its own, which a search that is over within seconds should not have to pay for.
 START_AFTER_SECONDS = 3

@@ -23,8 +23,8 @@ from tuner.core.states import Cause, TrialState
 from tuner.engine.loop import DriverLoop
 from tuner.engine.mailbox import WorkerReport
 from tuner.engine.worker import HANG_GRACE_SECONDS
-from tuner.search.attempts import Attempt
-from tuner.search.messages import Report
+from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Report
 
 logger = logging.getLogger(__name__)
 

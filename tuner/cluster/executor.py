@@ -74,7 +74,7 @@ class RayBackend:
             meanwhile()
             import_ray(self._address)
             if self._spec.settings.search.method == "auto":
-                import_module("tuner.search.samplers.auto")
+                import_module("tuner.methods.samplers.auto")
 
     @contextmanager
     def connect(self) -> Iterator[str | None]:

@@ -14,7 +14,7 @@ from tuner.engine.interruption import WorkerSignals
 from tuner.engine.mailbox import WorkerReport
 from tuner.engine.worker import Worker
 from tuner.engine.worker_config import WorkerConfig
-from tuner.search.attempts import Attempt
+from tuner.planning.attempts import Attempt
 
 SIGNALLED = Decision.pause("interrupted", Cause.INTERRUPTED)
 

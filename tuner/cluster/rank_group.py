@@ -16,7 +16,7 @@ from tuner.cluster.process import WorkerProcess
 from tuner.core.decisions import Decision
 from tuner.engine.mailbox import WorkerReport
 from tuner.engine.worker_config import WorkerConfig
-from tuner.search.attempts import Attempt
+from tuner.planning.attempts import Attempt
 
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # it can be long, since Ray reports a dead rank at once
 

@@ -6,7 +6,7 @@ from collections import Counter, deque
 
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
-from tuner.search.attempts import Attempt
+from tuner.planning.attempts import Attempt
 
 LOSSES_BEFORE_FRESH = 2  # one lost worker is usually a lost node, and a restart costs seconds
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
-from tuner.search.attempts import Attempt
+from tuner.planning.attempts import Attempt
 
 MAX_WAIT_SECONDS = 60  # for a worker on a card that has been cleared; after that, the other cards are cleared too
 _GPU_WORDS = re.compile(r"cuda|cublas|cudnn|\bhip\b|\bgpu\b", re.IGNORECASE)

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import ray
 from ray import tune
 
+from tuner.methods.plateau import PlateauDetector
 from tuner.runners.task.portable import PortableTask
 from tuner.runners.task.standalone import StandaloneTrial
-from tuner.search.plateau import PlateauDetector
 from tuner.training.devices import choose_device
 
 PLATEAU = "plateau.json"

@@ -10,7 +10,7 @@ from tuner.record.wording import counted, counts_text, duration_text, one_line, 
 from tuner.tracking.table import leaders_and_running, table_lines
 
 if TYPE_CHECKING:
-    from tuner.search.status import SearchStatus
+    from tuner.planning.status import SearchStatus
 
 TOP = 8
 BAR_WIDTH = 28

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 from tuner.core.states import SearchState
+from tuner.planning.faults import by_cause
 from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.values import as_json
@@ -23,7 +24,6 @@ from tuner.record.wording import (
     score_text,
     trials_text,
 )
-from tuner.search.faults import by_cause
 from tuner.tracking import table
 from tuner.tracking.outcome import model_commands, outcome_sentences
 from tuner.tracking.values import TrialValues

@@ -16,6 +16,7 @@ from tuner.core.states import Cause, CheckOutcome, TrialState
 from tuner.display import streams
 from tuner.display.board import Board
 from tuner.display.notebook import NotebookBoard, is_in_notebook
+from tuner.planning.faults import signature
 from tuner.record.checks import warning_for
 from tuner.record.events import (
     Checked,
@@ -33,14 +34,13 @@ from tuner.record.events import (
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.wording import counts_text, one_line, params_text, printable, rungs_text, score_text, trained_text
-from tuner.search.faults import signature
 from tuner.secrets.redaction import redact
 from tuner.tracking.values import TrialValues
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from tuner.search.status import SearchStatus
+    from tuner.planning.status import SearchStatus
 
 RETRIED = (Cause.LOST_WORKER, Cause.LOST_NODE, Cause.DAMAGED_FILE, Cause.TRANSIENT)
 REDRAW_SECONDS = 0.25

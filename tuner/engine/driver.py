@@ -28,6 +28,10 @@ from tuner.engine.provenance import (
 )
 from tuner.engine.steering import Steering
 from tuner.errors import InputError, Interrupted, SearchFailed, StorageError
+from tuner.planning.planner import Planner
+from tuner.planning.recovery import forget_missing_files, reopen_after_a_fix, reopen_failed
+from tuner.planning.resume_compatibility import changes_the_record, check_comparable, driver_event
+from tuner.planning.status import SearchStatus
 from tuner.record.code_archive import store_snapshot
 from tuner.record.events import Event, SearchEnded
 from tuner.record.recorder import Recorder
@@ -38,10 +42,6 @@ from tuner.record.storage import is_disk_full, open_store
 from tuner.runners.code import code_of_run
 from tuner.runners.command.frozen_folder import freeze, new_scratch
 from tuner.runners.in_memory import PICKLE, store_pickled
-from tuner.search.header import changes_the_record, check_comparable, driver_event
-from tuner.search.planner import Planner
-from tuner.search.recovery import forget_missing_files, reopen_after_a_fix, reopen_failed
-from tuner.search.status import SearchStatus
 from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile

@@ -12,15 +12,15 @@ from tuner.core.decisions import Decision, Outcome
 from tuner.engine.loop import DirectLink, DriverLoop
 from tuner.engine.provenance import declared_variables
 from tuner.errors import DeviceError, SearchFailed
+from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Report
 from tuner.record.run import Run
 from tuner.runners.base import TrialRunner, WorkerContext
 from tuner.runners.code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.leftovers import Leftovers
-from tuner.search.attempts import Attempt
-from tuner.search.messages import Report
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.search_file import SearchFile
 

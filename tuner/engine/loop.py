@@ -8,9 +8,9 @@ from typing import Protocol
 
 from tuner.core.decisions import Decision
 from tuner.core.progress import Progress
-from tuner.search.attempts import Attempt
-from tuner.search.messages import Message, Report
-from tuner.search.planner import Planner
+from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Message, Report
+from tuner.planning.planner import Planner
 
 
 class Executor(Protocol):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.progress import Progress
+from tuner.planning.messages import CanResume, Claim, Message, Report, SetUp, Trained
 from tuner.record.events import Evaluated, FinalEvaluated, Logged, ModelBuilt
 from tuner.record.recorder import DELETE_AT_ONCE
-from tuner.search.messages import CanResume, Claim, Message, Report, SetUp, Trained
 
 
 @dataclass

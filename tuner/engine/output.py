@@ -15,9 +15,9 @@ from typing import Any, BinaryIO, TextIO
 
 from tuner.core.files import trial_folder
 from tuner.errors import StorageError
+from tuner.planning.attempts import Attempt
 from tuner.record.storage import LocalStore, Store
 from tuner.record.wording import printable
-from tuner.search.attempts import Attempt
 from tuner.secrets.relay import Relay
 
 UPLOAD_SECONDS = 30

@@ -10,6 +10,7 @@ from typing import Any
 from tuner.core.decisions import Outcome
 from tuner.core.states import AttemptKind, SearchState
 from tuner.errors import Fault, InputError
+from tuner.planning.attempts import Attempt
 from tuner.record.events import (
     AttemptStarted,
     CheckpointSaved,
@@ -23,7 +24,6 @@ from tuner.record.run import Run, is_run
 from tuner.record.storage import LocalStore
 from tuner.record.trials import TrialRecord
 from tuner.record.values import copied, dotted, replaced
-from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import active
 from tuner.spec.assignments import check_loop, parse_assignments, parse_values
 from tuner.spec.configs import Configs

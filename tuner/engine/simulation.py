@@ -18,15 +18,15 @@ from tuner.core.states import AttemptKind, TrialState
 from tuner.core.steps import rate_name
 from tuner.engine.loop import DirectLink, DriverLoop
 from tuner.errors import InputError, suggest
+from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Report
+from tuner.planning.planner import Planner
+from tuner.planning.resume_compatibility import driver_event
 from tuner.record.events import Event, FinalEvaluated
 from tuner.record.state import RunState
 from tuner.record.summaries import follow_up_summary, model_summary, trial_summary
 from tuner.record.values import copied
-from tuner.search.attempts import Attempt
-from tuner.search.header import driver_event
-from tuner.search.messages import Report
-from tuner.search.planner import Planner
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import reveal
 from tuner.spec.search_file import SearchFile, load_search
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tuner.errors import InputError, StorageError
+from tuner.planning.planner import Planner
 from tuner.record.events import Event, RequestAnswered
 from tuner.record.requests import ADD, Request, pending
 from tuner.record.storage import Store
 from tuner.record.wording import params_text
-from tuner.search.planner import Planner
 from tuner.spec.assignments import check_loop, parse_added
 from tuner.spec.command import Command
 from tuner.spec.configs import Candidate

@@ -21,6 +21,7 @@ from tuner.engine.mailbox import Mailbox, WorkerReport
 from tuner.engine.output import TrialOutput
 from tuner.engine.worker_config import WorkerConfig
 from tuner.errors import TunerError
+from tuner.planning.attempts import Attempt
 from tuner.record.run import MARKER
 from tuner.record.storage import Store, open_store
 from tuner.runners.base import WorkerContext
@@ -28,8 +29,7 @@ from tuner.runners.code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.leftovers import Leftovers
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import activate
 from tuner.secrets.redaction import redacted_streams
 

@@ -8,10 +8,10 @@ from typing import Protocol
 
 from tuner.core.capabilities import Capabilities
 from tuner.core.decisions import Outcome
+from tuner.planning.attempts import Attempt
 from tuner.record.storage import Store
 from tuner.runners.code import TaskCode
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 from tuner.spec.settings import Settings
 
 

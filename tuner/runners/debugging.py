@@ -8,13 +8,13 @@ from collections.abc import Callable
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.files import SavedFile
 from tuner.core.progress import Progress
+from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Message
 from tuner.record.events import CheckpointSaved, Event
 from tuner.record.storage import Store
 from tuner.runners.base import WorkerContext
 from tuner.runners.factory import create_runner
-from tuner.search.attempts import Attempt
-from tuner.search.messages import Message
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 
 
 class _Watcher:

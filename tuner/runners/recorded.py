@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
 from tuner.runners.code import TaskCode, code_of_run
-from tuner.search.attempts import Attempt
 from tuner.spec.settings import Loop, Settings
 
 

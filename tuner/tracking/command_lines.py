@@ -54,7 +54,9 @@ def shell_line(arguments: Sequence[str]) -> str:
 
 def planned_driver(spec: SearchFile) -> DriverStarted:
     """Returns what a run of this search file would record of its command and its space."""
-    from tuner.search.header import driver_event  # here, since showing a run needs none of what it imports
+    from tuner.planning.resume_compatibility import (
+        driver_event,  # here, since showing a run needs none of what it imports
+    )
 
     assert isinstance(spec.task, Command)
     return replace(driver_event(spec), arguments=spec.task.passing.as_json())

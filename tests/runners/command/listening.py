@@ -1,8 +1,8 @@
 """Shows output to the reader of a command's scores, without running anything."""
 
+from tuner.planning.attempts import Attempt
 from tuner.runners.command.execution import Output
 from tuner.runners.command.listener import Listener
-from tuner.search.attempts import Attempt
 from tuner.spec.settings import Loop, Objective
 
 

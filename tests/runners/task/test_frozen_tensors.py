@@ -16,11 +16,11 @@ from tuner.api import export_best
 from tuner.core.files import SharedFile
 from tuner.engine.mailbox import Mailbox
 from tuner.errors import DamagedFile, TaskError
+from tuner.planning.messages import Claim
 from tuner.record.events import FilesReleased
 from tuner.record.recorder import Recorder
 from tuner.record.run import Run
 from tuner.record.storage import LocalStore
-from tuner.search.messages import Claim
 from tuner.training.checkpoint.tensor_files import load_state
 
 pytestmark = pytest.mark.slow

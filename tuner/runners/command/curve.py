@@ -7,13 +7,13 @@ from functools import partial
 from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause
+from tuner.planning.attempts import Attempt
 from tuner.record.events import SeriesChosen
 from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import FILE_SOURCES
 from tuner.runners.command.startup.tuner_connection import WANDB_SUMMARY
 from tuner.runners.reported import ReportedAttempt
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 
 
 class Curve:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.core.files import command_folder, trial_folder, written_folder
+from tuner.planning.attempts import Attempt
 from tuner.record.mirror import FolderMirror
 from tuner.record.snapshot import MAX_FILE_BYTES
 from tuner.record.storage import LocalStore, Store
-from tuner.search.attempts import Attempt
 from tuner.spec.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, tuned_values
 from tuner.spec.writer import as_yaml
 

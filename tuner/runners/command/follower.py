@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
+from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command import endings
 from tuner.runners.command.execution import Execution, Launch, Output
@@ -24,8 +25,7 @@ from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.scorer import Scorer
 from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, REPORT, TERMINATED, WAITING
 from tuner.runners.reported import ReportedAttempt
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 from tuner.secrets.redaction import LineRedactor
 from tuner.spec.settings import Settings
 

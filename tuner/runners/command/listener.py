@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tuner.core.tradeoffs import Tradeoffs
+from tuner.planning.attempts import Attempt
 from tuner.record.values import flattened
 from tuner.runners.command.execution import OTHER_RANKS, Output
 from tuner.runners.command.inbox import Message
@@ -17,7 +18,6 @@ from tuner.runners.command.scores.logged import logged_reading
 from tuner.runners.command.scores.printed import PrintedStream
 from tuner.runners.command.scores.readings import Kind, Others, Phase, Reading
 from tuner.runners.command.transcript import Transcript
-from tuner.search.attempts import Attempt
 from tuner.spec.settings import Objective
 
 

@@ -16,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
+from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command.execution import Launch
 from tuner.runners.command.files import TrialFolders, trial_folders
@@ -26,8 +27,7 @@ from tuner.runners.command.parsed_values import ParsedValues
 from tuner.runners.command.secret_inputs import with_secrets
 from tuner.runners.command.wandb_agent import wandb_agent
 from tuner.runners.command.working_folder import WorkingFolder
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import reveal
 from tuner.secrets.saved_files import filled_meanwhile
 from tuner.spec.macros import ARGUMENT_FORMS, WANDB_FILE, Macros, macros_in, trial_variables

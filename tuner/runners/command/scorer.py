@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
+from tuner.planning.attempts import Attempt
 from tuner.runners.command import endings
 from tuner.runners.command.curve import Curve
 from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.chooser import Chooser
 from tuner.runners.command.startup.tuner_connection import REPORT
 from tuner.runners.reported import ReportedAttempt
+from tuner.runners.reporter import Reporter
 from tuner.runners.resume_state import ResumeState
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
 from tuner.spec.settings import Settings
 
 # Before an unlabelled series ends a first trial, the command runs on for this many times as long, to show any better.

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from tuner.planning.attempts import Attempt
 from tuner.runners.command.files import TrialFolders
-from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import names_in, reveal
 
 

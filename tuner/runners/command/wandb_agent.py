@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command import startup
 from tuner.runners.command.startup.tuner_connection import (
@@ -20,7 +21,6 @@ from tuner.runners.command.startup.tuner_connection import (
     WANDB_PLACEHOLDER,
     WANDB_RUN_VARIABLE,
 )
-from tuner.search.attempts import Attempt
 from tuner.spec.macros import WANDB_FILE, tuned_values
 from tuner.spec.writer import as_yaml
 

@@ -13,16 +13,16 @@ from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
 from tuner.core.states import TrialState
 from tuner.errors import ReportError, suggest
+from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.fresh_code import FreshCode
 from tuner.runners.function import isolation
 from tuner.runners.metrics import as_metrics, as_number
 from tuner.runners.reported import ReportedAttempt
+from tuner.runners.reporter import Reporter
 from tuner.runners.resume_state import ResumeState
 from tuner.runners.resuming import Resumer
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
 from tuner.secrets.placeholders import reveal
 
 Function = Callable[[dict[str, Any]], Any]

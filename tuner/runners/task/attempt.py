@@ -12,15 +12,15 @@ from tuner.core.files import MediaFile, SavedFile
 from tuner.core.progress import Progress
 from tuner.core.states import AttemptKind, Cause, Phase, TrialState
 from tuner.errors import DamagedFile
+from tuner.planning.attempts import Attempt
 from tuner.record.events import CheckpointSaved, EvaluatedBefore, FinalEvaluated, Logged, ModelBuilt, SnapshotSaved
 from tuner.runners.failures import outcome_of
+from tuner.runners.reporter import Reporter, as_recorded
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.clock import SharedClock
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.saving import StateSaver
 from tuner.runners.task.verification.checks import AttemptChecks
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter, as_recorded
 from tuner.training.devices import describe
 from tuner.training.evaluation.media import as_number, save_media
 from tuner.training.interfaces import LogEntry, Metrics, TrainerCallback

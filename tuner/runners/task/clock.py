@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from tuner.core.decisions import Decision
-from tuner.search.reporter import Reporter
+from tuner.runners.reporter import Reporter
 from tuner.training.counters import Requests
 from tuner.training.ranks import Ranks
 

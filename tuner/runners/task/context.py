@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from tuner.core.files import SharedFile
+from tuner.planning.attempts import Attempt
 from tuner.record.storage import Store
-from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import reveal
 from tuner.spec.settings import Settings
 from tuner.training.interfaces import TrainerCallback, TrainerConfig, TrialFiles

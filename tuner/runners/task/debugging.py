@@ -11,15 +11,15 @@ import torch
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.progress import Progress
+from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Message
 from tuner.record.events import CheckpointSaved, Evaluated, Event
 from tuner.record.storage import LocalStore
 from tuner.runners.code import TaskCode
+from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import isolated
-from tuner.search.attempts import Attempt
-from tuner.search.messages import Message
-from tuner.search.reporter import Reporter
 from tuner.spec.settings import Settings
 from tuner.training.devices import choose_device
 

@@ -13,6 +13,7 @@ import torch
 
 from tuner.core.files import SavedFile
 from tuner.errors import SearchFailed
+from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
 from tuner.record.storage import Store
 from tuner.record.trials import KeptFile, TrialRecord
@@ -20,7 +21,6 @@ from tuner.runners.code import code_of_run
 from tuner.runners.recorded import recorded_attempt
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
-from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import active_kept
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.settings import Settings

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.capabilities import BUILT_IN_LOOP
+from tuner.methods.plateau import has_default_plateau
 from tuner.record.snapshot import PACKAGES, PROJECT, take_snapshot
 from tuner.runners.code import TaskCode
-from tuner.search.plateau import has_default_plateau
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings import Objective, Plateau
 from tuner.spec.task_source import TaskSource

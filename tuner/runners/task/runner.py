@@ -9,13 +9,13 @@ import torch
 
 from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.core.decisions import Outcome
+from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.fresh_code import FreshCode
+from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import free_memory, isolated
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
 from tuner.training.cache import drop_values_from
 from tuner.training.devices import choose_device
 from tuner.training.ranks import Ranks

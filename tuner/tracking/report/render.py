@@ -15,11 +15,11 @@ import jinja2
 
 from tuner.core.files import MediaFile
 from tuner.core.states import SearchState, TrialState
+from tuner.planning.faults import by_cause
 from tuner.record import wording
 from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.search.faults import by_cause
 from tuner.spec.writer import as_yaml
 from tuner.tracking import table
 from tuner.tracking.analysis.advice import advice

@@ -9,15 +9,15 @@ from typing import Any
 from tuner.core.decisions import COMPLETED, Outcome
 from tuner.core.files import SavedFile
 from tuner.core.states import CheckKind
+from tuner.planning.attempts import Attempt
 from tuner.record.events import Checked
+from tuner.runners.reporter import Reporter
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.verification.findings import Finding, SavedAttributes, loss_of
 from tuner.runners.task.verification.fingerprint import Fingerprint, take_fingerprint
 from tuner.runners.task.verification.resume import check_resume, files_put_back, probe
 from tuner.runners.task.verification.winner import check_winner
-from tuner.search.attempts import Attempt
-from tuner.search.reporter import Reporter
 from tuner.training.task import Task
 from tuner.training.trainer import Trainer
 

@@ -19,6 +19,7 @@ from typing import cast
 import torch
 
 from tuner.core.states import CheckOutcome
+from tuner.planning.attempts import Attempt
 from tuner.record.storage import open_store
 from tuner.runners.code import code_of_run
 from tuner.runners.task.isolation import isolated
@@ -32,7 +33,6 @@ from tuner.runners.task.verification.findings import (
     scores_differ,
 )
 from tuner.runners.task.verification.fingerprint import take_fingerprint
-from tuner.search.attempts import Attempt
 from tuner.secrets.placeholders import Secrets, activate, active
 from tuner.secrets.redaction import redacted_streams
 from tuner.training.trainer import Trainer

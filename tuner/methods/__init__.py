@@ -1,0 +1,1 @@
+"""What to try and what to stop: samplers, schedulers, and the limits that they plan within."""

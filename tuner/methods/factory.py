@@ -1,0 +1,97 @@
+"""Puts together the sampler and the scheduler that a search file asks for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from tuner.methods.base_config import nearest_to_base
+from tuner.methods.history import History
+from tuner.methods.limits import Limits
+from tuner.methods.reference import Reference
+from tuner.methods.samplers.base import GridSampler, RandomSampler, Sampler
+from tuner.methods.schedulers.asha import StoppingAsha
+from tuner.methods.schedulers.base import FifoScheduler, Scheduler
+from tuner.methods.schedulers.promotion import PromotionAsha
+from tuner.methods.schedulers.rungs import Rungs
+from tuner.record.state import RunState
+from tuner.record.trials import TrialRecord
+from tuner.spec.search_file import EXHAUSTIVE, SearchFile
+
+if TYPE_CHECKING:
+    from tuner.methods.surrogate.past import Past
+
+
+@dataclass(frozen=True)
+class Method:
+    """A search method: a sampler, the history that it learns from, and a scheduler."""
+
+    sampler: Sampler
+    history: History
+    scheduler: Scheduler
+    reference: Reference
+    rungs: Rungs | None  # which the scheduler keeps up to date
+
+    def observe(self, trial: TrialRecord) -> None:
+        """Takes note of a trial that is new or has changed."""
+        self.reference.observe(trial)
+        self.history.observe(trial)
+        self.scheduler.observe(trial)
+
+
+def build_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: bool) -> Method:
+    """Returns the method that the file names. `is_live` is false in a simulation."""
+    if not spec.earlier or spec.settings.search.method in EXHAUSTIVE:
+        return _plain_method(spec, state, limits, None, is_live=is_live)
+    from tuner.methods.samplers.transfer import TransferSampler
+    from tuner.methods.surrogate.encoding import Encoding
+    from tuner.methods.surrogate.past import Past
+
+    past = Past(spec.earlier, Encoding(spec.configs.space))
+    method = _plain_method(spec, state, limits, past, is_live=is_live)
+    return replace(method, sampler=TransferSampler(method.sampler, past))
+
+
+def _plain_method(spec: SearchFile, state: RunState, limits: Limits, past: Past | None, *, is_live: bool) -> Method:
+    search = spec.settings.search
+    history = History(spec.configs, state)
+    reference = Reference(state)
+    rungs: Rungs | None = None
+    if search.halving and state.tradeoffs:
+        from tuner.methods.schedulers.tradeoff_rungs import TradeoffRungs
+
+        rungs = TradeoffRungs(state, search, reference)
+    elif search.halving:
+        rungs = Rungs(state, search, reference)
+    scheduler: Scheduler = StoppingAsha(rungs) if rungs else FifoScheduler()
+    sampler: Sampler
+    # NumPy, SciPy and Optuna take a second to import, so only the methods that use them do.
+    if search.method == "auto" and state.tradeoffs:
+        from tuner.methods.samplers.tradeoffs import TradeoffSampler
+        from tuner.methods.surrogate.model import Surrogate
+        from tuner.methods.surrogate.tradeoffs import TradeoffModel
+
+        model = TradeoffModel(Surrogate(history), state)
+        sampler = TradeoffSampler(model)
+        if rungs:
+            scheduler = PromotionAsha(rungs, model.predict_trials, state, limits)
+    elif search.method == "auto":
+        from tuner.methods.samplers.auto import AutoSampler
+        from tuner.methods.schedulers.head_starts import HeadStarts
+        from tuner.methods.surrogate.model import Surrogate
+
+        surrogate = Surrogate(history)
+        sampler = AutoSampler(surrogate, limits, nearest_to_base(spec.configs), past)
+        if rungs:
+            head_starts = HeadStarts(past, history, limits) if past else None
+            scheduler = PromotionAsha(rungs, surrogate.predict_trials, state, limits, head_starts)
+    elif search.method in ("tpe", "gp"):
+        from tuner.methods.samplers.optuna_sampler import OptunaSampler
+        from tuner.methods.tradeoff_history import TradeoffHistory
+
+        if state.tradeoffs:
+            history = TradeoffHistory(spec.configs, state)
+        sampler = OptunaSampler(search.method, history.space, works_ahead=is_live)
+    else:
+        sampler = GridSampler(spec.configs) if search.method == "grid" else RandomSampler()
+    return Method(sampler, history, scheduler, reference, rungs)
