@@ -25,13 +25,13 @@ from tuner.core.progress import Progress
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Message
 from tuner.record.events import CheckpointSaved
-from tuner.record.storage import LocalStore
 from tuner.runners.code import TaskCode
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.spec.search_file import load_search
 from tuner.spec.settings import Loop, Settings
+from tuner.storage.store import LocalStore
 from tuner.training.checkpoint import staging
 
 EXAMPLE = Path(__file__).parents[1] / "search_spaces" / "lora"

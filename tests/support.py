@@ -17,8 +17,8 @@ from tuner.core.decisions import Outcome
 from tuner.display.progress import ProgressDisplay
 from tuner.engine.driver import Driver
 from tuner.engine.inline import InlineBackend
-from tuner.record.codec import encode_event
 from tuner.record.events import Event
+from tuner.record.ledger.codec import encode_event
 from tuner.record.run import Run
 from tuner.spec.search_file import load_search
 from tuner.spec.writer import as_yaml

@@ -14,8 +14,9 @@ import pytest
 import tuner
 from tests.support import NOISY, free_port, outcomes, ray_cluster, runs_of, wait_for
 from tuner.errors import InputError
-from tuner.record import lock, storage
 from tuner.record.run import Run
+from tuner.storage import lock
+from tuner.storage import store as storage
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ import pytest
 import tuner
 from tests.support import NOISY
 from tuner.errors import InputError
-from tuner.record.code_archive import store_snapshot, unpack_snapshot
-from tuner.record.snapshot import take_snapshot
-from tuner.record.storage import LocalStore
+from tuner.record.code.archive import store_snapshot, unpack_snapshot
+from tuner.record.code.snapshot import take_snapshot
+from tuner.storage.store import LocalStore
 
 
 def contents(folder):

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from tuner.errors import StorageError
-from tuner.record import storage
+from tuner.storage import store as storage
 
 pytestmark = pytest.mark.slow
 

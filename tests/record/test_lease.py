@@ -11,16 +11,16 @@ import pytest
 import tuner
 from tests.support import NOISY, outcomes, wait_for
 from tuner.errors import StorageError
-from tuner.record import lock
 from tuner.record.events import Logged
-from tuner.record.ledger import LedgerReader, LedgerWriter
+from tuner.record.ledger.segments import LedgerReader, LedgerWriter
 from tuner.record.recorder import Recorder
 from tuner.record.run import Run
-from tuner.record.storage import LocalStore, joined, open_store
+from tuner.storage import lock
+from tuner.storage.store import LocalStore, joined, open_store
 
 WITH_A_SHORT_LEASE = """
 from tuner.cli.run import main
-from tuner.record import lock
+from tuner.storage import lock
 lock.LEASE_SECONDS = 8
 lock.RENEW_EVERY = 0.5
 main()

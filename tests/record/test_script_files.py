@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support import runs_of
-from tuner.record.script_files import ScriptFiles
+from tuner.record.retention.script_files import ScriptFiles
 
 pytestmark = pytest.mark.slow
 

@@ -13,12 +13,12 @@ from pyarrow import fs
 
 from tests.support import SCRIPTED, runs_of
 from tuner.errors import InputError, TunerError
+from tuner.record.code.snapshot import take_snapshot
 from tuner.record.run import Run
-from tuner.record.snapshot import take_snapshot
-from tuner.record.storage import open_store
-from tuner.record.uris import joined, with_encoded_credentials, without_secrets
 from tuner.spec.search_file import load_search
 from tuner.spec.writer import as_yaml
+from tuner.storage.store import open_store
+from tuner.storage.uris import joined, with_encoded_credentials, without_secrets
 
 SECRETS = ["hunter/two+2", "hunter@two", "12/hunter", "hun?ter#two", "hunter two'", "hunter%two:", "hunter%2Ftwo"]
 
@@ -67,7 +67,7 @@ def test_a_secret_reaches_the_store_as_it_was_written(s3, secret):
 @pytest.mark.parametrize("secret", [*SECRETS, "two@hunter/two"])
 @pytest.mark.parametrize("mistake", [("s3://", "s4://"), ("?", "?typo=1&"), ("/runs", "-missing/runs")], ids=str)
 def test_errors_do_not_show_a_secret(s3, secret, mistake, monkeypatch):
-    monkeypatch.setattr("tuner.record.storage.RETRY_PAUSES", ())
+    monkeypatch.setattr("tuner.storage.store.RETRY_PAUSES", ())
     uri = s3.replace(*mistake).replace("://", f"://KEYID:{secret}@")
     with pytest.raises(TunerError) as raised:
         open_store(uri).write("file", b"")

@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from tuner.errors import InputError, StorageError
-from tuner.record import lock
 from tuner.record.recorder import Recorder
 from tuner.record.run import Run
-from tuner.record.storage import LocalStore
+from tuner.storage import lock
+from tuner.storage.store import LocalStore
 
 
 def mount(monkeypatch, folder, fstype, options):

@@ -1,7 +1,7 @@
 import pytest
 
 from tuner.errors import InputError
-from tuner.record import snapshot
+from tuner.record.code import snapshot
 
 
 def make(root, *names, size=1):

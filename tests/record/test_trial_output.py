@@ -6,13 +6,13 @@ import textwrap
 
 import pytest
 
-from tuner.record.storage import open_store
+from tuner.storage.store import open_store
 
 WORKER = """
 import gc, io, os, sys
 from types import SimpleNamespace
 from tuner.engine import output
-from tuner.record.storage import open_store
+from tuner.storage.store import open_store
 
 store = open_store(sys.argv[1])
 trial_output = output.TrialOutput(store, 0)

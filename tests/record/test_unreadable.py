@@ -5,7 +5,7 @@ import pytest
 import tuner
 from tests.support import runs_of
 from tuner.errors import SearchFailed
-from tuner.record.ledger import encode_line
+from tuner.record.ledger.segments import encode_line
 from tuner.record.run import Run
 from tuner.tracking.journal import Journal
 from tuner.tracking.report.render import render_report

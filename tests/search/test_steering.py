@@ -13,8 +13,8 @@ from tuner.cli.main import app
 from tuner.errors import InputError
 from tuner.record.requests import STOP, Request, submit
 from tuner.record.run import Run, is_run
-from tuner.record.storage import open_store
-from tuner.record.uris import joined
+from tuner.storage.store import open_store
+from tuner.storage.uris import joined
 
 ENDLESS = {"rounds": 10**6, "sleep": 0.05}
 

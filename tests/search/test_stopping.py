@@ -13,7 +13,7 @@ from tuner.core.steps import step_name
 from tuner.display.leaderboard import outcome_lines
 from tuner.record.requests import STOP, Request, submit
 from tuner.record.run import Run
-from tuner.record.storage import open_store
+from tuner.storage.store import open_store
 
 
 def searched(project, report, xs, reports=30, returns=None, **changes):

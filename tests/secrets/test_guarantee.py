@@ -15,10 +15,10 @@ import pytest
 import tuner
 from tests.support import runs_of
 from tuner.errors import InputError
-from tuner.record.ledger import encode_line
+from tuner.record.ledger.segments import encode_line
 from tuner.record.run import Run
-from tuner.record.uris import joined
 from tuner.secrets import placeholders, redaction
+from tuner.storage.uris import joined
 
 MARK = "MARKED"
 VARIABLES = {"PASSED": "MARKED-passed-1", "DATA_URL": "postgres://me:MARKED/uri@host/db", "OWN_TOKEN": "MARKED-own-1"}

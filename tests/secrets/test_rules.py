@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tuner.record.snapshot import take_snapshot
+from tuner.record.code.snapshot import take_snapshot
 from tuner.secrets import redaction
 from tuner.secrets.placeholders import Secrets
 from tuner.secrets.redaction import LineRedactor, know, redact

@@ -2,8 +2,8 @@ import pytest
 
 from tuner.engine.simulation import SimulatedExecutor, play
 from tuner.record.run import create_run
-from tuner.record.storage import LocalStore
 from tuner.spec.search_file import load_search
+from tuner.storage.store import LocalStore
 from tuner.tracking.results import open_run
 
 UNIT = {"uniform": [0, 1]}

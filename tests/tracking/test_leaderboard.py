@@ -7,7 +7,7 @@ from tests.support import NOISY, runs_of
 from tests.tracking.conftest import unit_space
 from tests.tracking.test_importance import luck
 from tuner.display.leaderboard import status_lines, winner_lines
-from tuner.record.wording import score_text, value_text
+from tuner.record.text import score_text, value_text
 
 
 def status(run):

@@ -6,7 +6,7 @@ from tests.support import NOISY, runs_of, wait_for
 from tests.tracking.conftest import unit_space
 from tests.tracking.test_importance import luck
 from tuner.record.run import Run, create_run
-from tuner.record.storage import LocalStore
+from tuner.storage.store import LocalStore
 from tuner.tracking.report.render import render_report
 
 HOSTILE = "</script><img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>{{7*7}}"

@@ -6,14 +6,14 @@ import torch
 from tuner.core.decisions import Decision
 from tuner.core.states import Cause
 from tuner.planning.attempts import Attempt, RecordedScore
-from tuner.record.codec import encode_event
 from tuner.record.events import CheckpointSaved, Evaluated, Event
-from tuner.record.storage import LocalStore
+from tuner.record.ledger.codec import encode_event
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import isolated
 from tuner.spec.settings import Loop, Settings
+from tuner.storage.store import LocalStore
 
 
 class Training:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tuner.core.seeds import derived_seed
 from tuner.display.overview import headline, target_lines
+from tuner.record.text import counted, one_line, params_text
 from tuner.record.values import as_json
-from tuner.record.wording import counted, one_line, params_text
 from tuner.spec.command import Command
 from tuner.spec.configs import Candidate
 from tuner.spec.distributions import Range

@@ -26,7 +26,7 @@ Overrides = Annotated[
 def _say_how_to_resume() -> None:
     from tuner.cluster.environment import STARTED_BY_TUNER
     from tuner.engine.provenance import JOB_ORIGIN
-    from tuner.record.uris import without_secrets
+    from tuner.storage.uris import without_secrets
 
     text = "Interrupted. To go on, run the same command again"
     if JOB_ORIGIN not in os.environ and STARTED_BY_TUNER not in os.environ:

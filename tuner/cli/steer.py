@@ -8,7 +8,7 @@ from tuner.errors import InputError
 from tuner.record.events import RequestAnswered
 from tuner.record.requests import ADD, STOP, Request, submit, withdraw
 from tuner.record.run import Run
-from tuner.record.wording import one_line, params_text
+from tuner.record.text import one_line, params_text
 from tuner.secrets.placeholders import Secrets, names_in
 from tuner.secrets.redaction import know_environment
 from tuner.spec.assignments import parse_added, parse_values

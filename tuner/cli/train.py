@@ -22,11 +22,9 @@ from tuner.errors import InputError, SearchFailed, TaskError
 from tuner.planning.attempts import Attempt
 from tuner.record.events import Evaluated, EvaluatedBefore, Event, FinalEvaluated, Logged, Measured, ModelBuilt
 from tuner.record.run import Run
-from tuner.record.storage import LocalStore
+from tuner.record.text import duration_text, params_text, score_text
 from tuner.record.trials import TrialRecord
-from tuner.record.uris import is_uri
 from tuner.record.values import copied, dotted
-from tuner.record.wording import duration_text, params_text, score_text
 from tuner.runners.base import WorkerContext
 from tuner.runners.code import TaskCode
 from tuner.runners.failures import users_traceback
@@ -34,6 +32,8 @@ from tuner.runners.recorded import code_and_settings, recorded_attempt
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.command import Command
 from tuner.spec.settings import Loop, Settings, validated
+from tuner.storage.store import LocalStore
+from tuner.storage.uris import is_uri
 from tuner.tracking.command_lines import planned_driver
 
 _LABELS = {Logged: "train", EvaluatedBefore: "before", Evaluated: "evaluation", FinalEvaluated: "final"}

@@ -14,8 +14,8 @@ from ray.util.metrics import Gauge
 from tuner.cluster.leaderboard import Leaderboard
 from tuner.core.states import TrialState
 from tuner.record.state import RunState
+from tuner.record.text import counts_text, duration_text, one_line, params_text, score_text
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import counts_text, duration_text, one_line, params_text, score_text
 from tuner.tracking.table import leaders_and_running, table_lines
 from tuner.tracking.values import TrialValues
 

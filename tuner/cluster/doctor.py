@@ -12,7 +12,7 @@ from tuner.cluster.connection import connected, import_ray
 from tuner.cluster.findings import Finding, Level, diagnose
 from tuner.cluster.node_facts import NodeFacts, gather_facts, installed_versions
 from tuner.errors import StorageError
-from tuner.record.storage import LocalStore, Store, open_store
+from tuner.storage.store import LocalStore, Store, open_store
 
 NODE_SECONDS = 300
 # The check reserves no GPU, so that it also runs on a busy node. Ray would then hide them all from it.

@@ -23,11 +23,9 @@ from tuner.cluster.network import check_reachable
 from tuner.engine.interruption import Interruption
 from tuner.engine.provenance import JOB_ORIGIN, check_pip_has_no_secret, declared_variables, origin_of, snapshot_of
 from tuner.errors import InputError, SearchFailed
-from tuner.record.snapshot import PACKAGES, PROJECT, Snapshot
-from tuner.record.storage import closed_modes
-from tuner.record.uris import is_uri, without_secrets
+from tuner.record.code.snapshot import PACKAGES, PROJECT, Snapshot
+from tuner.record.text import printable
 from tuner.record.values import encode
-from tuner.record.wording import printable
 from tuner.secrets.placeholders import JOB_SECRETS
 from tuner.secrets.redaction import redact
 from tuner.secrets.rules import is_setting
@@ -35,6 +33,8 @@ from tuner.spec.command import FROM_SWEEP, Command
 from tuner.spec.search_file import SearchFile
 from tuner.spec.secret_values import PARTS_FOR_TRIALS
 from tuner.spec.writer import as_yaml
+from tuner.storage.store import closed_modes
+from tuner.storage.uris import is_uri, without_secrets
 
 logger = logging.getLogger(__name__)
 

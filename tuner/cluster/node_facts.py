@@ -107,7 +107,7 @@ def _add_driver(facts: NodeFacts) -> None:
 def _storage_error(storage: str, probe: str) -> str | None:
     """Reads the file that the doctor has left in the storage, and writes one of its own."""
     try:
-        from tuner.record.storage import open_store
+        from tuner.storage.store import open_store
 
         store = open_store(storage)
         if store.size(probe) is None:

@@ -24,7 +24,7 @@ from tuner.cluster.slot import TrialTrainable
 from tuner.core.states import SearchState
 from tuner.engine.worker_config import WorkerConfig
 from tuner.errors import StorageError
-from tuner.record.storage import is_disk_full
+from tuner.storage.store import is_disk_full
 
 logger = logging.getLogger(__name__)
 

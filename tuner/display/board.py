@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tuner.record.wording import counted, counts_text, duration_text, one_line, score_text
+from tuner.record.text import counted, counts_text, duration_text, one_line, score_text
 from tuner.tracking.table import leaders_and_running, table_lines
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 
 from tuner.record.run import Run
-from tuner.record.wording import one_line, params_text, score_text
+from tuner.record.text import one_line, params_text, score_text
 
 
 def front_lines(run: Run) -> list[str]:

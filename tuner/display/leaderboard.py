@@ -13,8 +13,7 @@ from tuner.core.states import SearchState
 from tuner.planning.faults import by_cause
 from tuner.record.run import Run
 from tuner.record.state import RunState
-from tuner.record.values import as_json
-from tuner.record.wording import (
+from tuner.record.text import (
     counted,
     counts_text,
     duration_text,
@@ -24,6 +23,7 @@ from tuner.record.wording import (
     score_text,
     trials_text,
 )
+from tuner.record.values import as_json
 from tuner.tracking import table
 from tuner.tracking.outcome import model_commands, outcome_sentences
 from tuner.tracking.values import TrialValues

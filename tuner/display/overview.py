@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tuner.record.wording import one_line
+from tuner.record.text import one_line
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings import LIMITS
 

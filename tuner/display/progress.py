@@ -32,8 +32,8 @@ from tuner.record.events import (
     TrialEvent,
 )
 from tuner.record.state import RunState
+from tuner.record.text import counts_text, one_line, params_text, printable, rungs_text, score_text, trained_text
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import counts_text, one_line, params_text, printable, rungs_text, score_text, trained_text
 from tuner.secrets.redaction import redact
 from tuner.tracking.values import TrialValues
 

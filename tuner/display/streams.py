@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from tuner.record.wording import printable
+from tuner.record.text import printable
 from tuner.secrets.redaction import redact
 
 

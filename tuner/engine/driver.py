@@ -32,19 +32,19 @@ from tuner.planning.planner import Planner
 from tuner.planning.recovery import forget_missing_files, reopen_after_a_fix, reopen_failed
 from tuner.planning.resume_compatibility import changes_the_record, check_comparable, driver_event
 from tuner.planning.status import SearchStatus
-from tuner.record.code_archive import store_snapshot
+from tuner.record.code.archive import store_snapshot
+from tuner.record.code.snapshot import Snapshot
 from tuner.record.events import Event, SearchEnded
+from tuner.record.ledger.redacted_events import old_secrets_of
 from tuner.record.recorder import Recorder
-from tuner.record.redacted_events import old_secrets_of
 from tuner.record.run import Run, is_run
-from tuner.record.snapshot import Snapshot
-from tuner.record.storage import is_disk_full, open_store
 from tuner.runners.code import code_of_run
 from tuner.runners.command.frozen_folder import freeze, new_scratch
 from tuner.runners.in_memory import PICKLE, store_pickled
 from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
+from tuner.storage.store import is_disk_full, open_store
 from tuner.tracking.following import following
 from tuner.tracking.report.refreshing import ReportRefresher
 

@@ -16,9 +16,9 @@ from typing import Any, BinaryIO, TextIO
 from tuner.core.files import trial_folder
 from tuner.errors import StorageError
 from tuner.planning.attempts import Attempt
-from tuner.record.storage import LocalStore, Store
-from tuner.record.wording import printable
+from tuner.record.text import printable
 from tuner.secrets.relay import Relay
+from tuner.storage.store import LocalStore, Store
 
 UPLOAD_SECONDS = 30
 MAX_UPLOAD_BYTES = 1 << 25

@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError, TaskError
+from tuner.record.code.snapshot import Snapshot, git_state, take_snapshot
 from tuner.record.events import DriverStarted
-from tuner.record.snapshot import Snapshot, git_state, take_snapshot
-from tuner.record.uris import is_uri
 from tuner.record.values import decode
 from tuner.runners import in_memory
 from tuner.runners.code import check_task
@@ -29,6 +28,7 @@ from tuner.secrets.redaction import redact
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.spec.task_source import name_of
+from tuner.storage.uris import is_uri
 
 logger = logging.getLogger(__name__)
 

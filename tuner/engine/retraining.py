@@ -21,7 +21,6 @@ from tuner.record.events import (
 )
 from tuner.record.recorder import Recorder
 from tuner.record.run import Run, is_run
-from tuner.record.storage import LocalStore
 from tuner.record.trials import TrialRecord
 from tuner.record.values import copied, dotted, replaced
 from tuner.secrets.placeholders import active
@@ -32,6 +31,7 @@ from tuner.spec.overrides import COMMAND_LINE
 from tuner.spec.references import BadReference
 from tuner.spec.settings import Settings, validated
 from tuner.spec.space import Space
+from tuner.storage.store import LocalStore
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from tuner.errors import InputError, StorageError
 from tuner.planning.planner import Planner
 from tuner.record.events import Event, RequestAnswered
 from tuner.record.requests import ADD, Request, pending
-from tuner.record.storage import Store
-from tuner.record.wording import params_text
+from tuner.record.text import params_text
 from tuner.spec.assignments import check_loop, parse_added
 from tuner.spec.command import Command
 from tuner.spec.configs import Candidate
@@ -21,6 +20,7 @@ from tuner.spec.injection import Assignment
 from tuner.spec.references import MISSING, BadReference
 from tuner.spec.search_file import SearchFile
 from tuner.spec.unpassed import check_added_keys
+from tuner.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

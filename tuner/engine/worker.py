@@ -23,7 +23,6 @@ from tuner.engine.worker_config import WorkerConfig
 from tuner.errors import TunerError
 from tuner.planning.attempts import Attempt
 from tuner.record.run import MARKER
-from tuner.record.storage import Store, open_store
 from tuner.runners.base import WorkerContext
 from tuner.runners.code import code_of_run
 from tuner.runners.factory import create_runner
@@ -32,6 +31,7 @@ from tuner.runners.leftovers import Leftovers
 from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import activate
 from tuner.secrets.redaction import redacted_streams
+from tuner.storage.store import Store, open_store
 
 HANG_GRACE_SECONDS = 3
 

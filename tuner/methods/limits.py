@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable
 from tuner.core.states import TrialState
 from tuner.methods.reserve import Reserve
 from tuner.record.state import RunState
+from tuner.record.text import counted
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import counted
 from tuner.spec.amounts import ROUNDING, Amount, parse_length
 from tuner.spec.settings import Search
 

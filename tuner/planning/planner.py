@@ -34,10 +34,10 @@ from tuner.record.events import (
     SeriesChosen,
 )
 from tuner.record.state import RunState
-from tuner.record.storage import Store
 from tuner.record.trials import TrialRecord
 from tuner.spec.configs import Candidate
 from tuner.spec.search_file import SearchFile
+from tuner.storage.store import Store
 
 
 class Planner:

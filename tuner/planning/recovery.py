@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from tuner.core.states import Cause, TrialState
 from tuner.record.events import Event, FilesReleased, Restarted
-from tuner.record.shared_files import missing_part
+from tuner.record.retention.shared_files import missing_part
 from tuner.record.state import RunState
-from tuner.record.storage import Store
 from tuner.record.trials import KeptFile, TrialRecord
+from tuner.storage.store import Store
 
 
 def forget_missing_files(

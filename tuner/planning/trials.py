@@ -18,13 +18,13 @@ from tuner.planning.attempts import Attempt
 from tuner.planning.endings import lacks_final
 from tuner.planning.work import WorkSource
 from tuner.record.events import Event, SearchEnded, StateChanged
-from tuner.record.retention import Retention
-from tuner.record.script_files import ScriptFiles
+from tuner.record.retention.policy import Retention
+from tuner.record.retention.script_files import ScriptFiles
 from tuner.record.state import RunState
-from tuner.record.storage import Store
 from tuner.record.trials import TrialRecord
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
+from tuner.storage.store import Store
 
 STOPPED = "stopped by `tuner stop`"
 

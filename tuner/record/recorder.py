@@ -20,13 +20,13 @@ from tuner.record.events import (
     SnapshotSaved,
     TrialEvent,
 )
-from tuner.record.ledger import CURVES, LedgerReader, LedgerWriter
-from tuner.record.lock import acquire_lock
-from tuner.record.redacted_events import redacted
+from tuner.record.ledger.redacted_events import redacted
+from tuner.record.ledger.segments import CURVES, LedgerReader, LedgerWriter
+from tuner.record.retention.shared_files import missing_part, shared_by, unneeded_shared_files
 from tuner.record.run import FORMAT, Run, create_run, is_run, write_marker
-from tuner.record.shared_files import missing_part, shared_by, unneeded_shared_files
-from tuner.record.storage import Store
 from tuner.record.trials import TrialRecord
+from tuner.storage.lock import acquire_lock
+from tuner.storage.store import Store
 
 _TASK_STATE = r"(checkpoint-[^/]+/state|(weights|snapshot)-[^/]+)\.pt"
 _REPORTED_STATE = r"checkpoint-[\d.]+-report\d+(\.tar(\.resume)?|/[^/]+)"

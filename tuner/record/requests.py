@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Container
 from dataclasses import asdict, dataclass, field
 
-from tuner.record.storage import Store
+from tuner.storage.store import Store
 
 FOLDER = "requests"
 STOP = "stop"

@@ -11,14 +11,14 @@ from tuner.core.files import command_folder, saved_name, written_folder
 from tuner.core.states import SearchState, TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.checks import check_warnings
-from tuner.record.ledger import LedgerReader
-from tuner.record.lock import LOCK, lock_for
+from tuner.record.ledger.segments import LedgerReader
 from tuner.record.state import RunState
-from tuner.record.storage import LocalStore, Store, open_store
 from tuner.record.summaries import check_summary, follow_up_summary, model_summary, objective_summary, trial_summary
+from tuner.record.text import counted
 from tuner.record.trials import KeptFile, TrialRecord
 from tuner.record.values import as_json
-from tuner.record.wording import counted
+from tuner.storage.lock import LOCK, lock_for
+from tuner.storage.store import LocalStore, Store, open_store
 
 FORMAT = 3
 MARKER = "run.json"

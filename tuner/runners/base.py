@@ -9,10 +9,10 @@ from typing import Protocol
 from tuner.core.capabilities import Capabilities
 from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
-from tuner.record.storage import Store
 from tuner.runners.code import TaskCode
 from tuner.runners.reporter import Reporter
 from tuner.spec.settings import Settings
+from tuner.storage.store import Store
 
 
 @dataclass(frozen=True)

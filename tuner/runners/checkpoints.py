@@ -16,14 +16,14 @@ from pathlib import Path
 from tuner.core.files import SavedFile, trial_folder
 from tuner.errors import DamagedFile, InputError, ReportError, SearchFailed
 from tuner.planning.attempts import Attempt
-from tuner.record.mirror import download_file
 from tuner.record.run import Run
-from tuner.record.storage import LocalStore, Store, checksum
 from tuner.record.trials import TrialRecord
 from tuner.runners import archive
 from tuner.runners.code import code_of_run
 from tuner.secrets.placeholders import active_kept
 from tuner.secrets.saved_files import MAX_TEXT_BYTES, fill_in
+from tuner.storage.mirror import download_file
+from tuner.storage.store import LocalStore, Store, checksum
 
 
 def _stamps(source: Path) -> dict[Path, int]:

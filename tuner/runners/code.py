@@ -19,13 +19,13 @@ from typing import Any
 
 from tuner.core.sources import IN_MEMORY
 from tuner.errors import TaskError, suggest
-from tuner.record.code_archive import unpack_snapshot
+from tuner.record.code.archive import unpack_snapshot
+from tuner.record.code.origin import search_folder
+from tuner.record.code.snapshot import PACKAGES, PROJECT
 from tuner.record.events import DriverStarted
-from tuner.record.origin import search_folder
-from tuner.record.snapshot import PACKAGES, PROJECT
-from tuner.record.storage import Store
 from tuner.runners.in_memory import provided_task, unpickled
 from tuner.spec.secret_values import restore_secrets
+from tuner.storage.store import Store
 
 _extracted: dict[str, Path] = {}
 

@@ -11,10 +11,10 @@ from tuner.core.progress import Progress
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Message
 from tuner.record.events import CheckpointSaved, Event
-from tuner.record.storage import Store
 from tuner.runners.base import WorkerContext
 from tuner.runners.factory import create_runner
 from tuner.runners.reporter import Reporter
+from tuner.storage.store import Store
 
 
 class _Watcher:

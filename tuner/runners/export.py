@@ -9,13 +9,13 @@ from typing import Any
 from tuner.errors import InputError
 from tuner.record.results import Result
 from tuner.record.run import Run
-from tuner.record.storage import is_disk_full
+from tuner.record.text import one_line, score_text
 from tuner.record.values import as_json
-from tuner.record.wording import one_line, score_text
 from tuner.runners.checkpoints import unpack_model
 from tuner.runners.export_folder import ExportFolder
 from tuner.spec.passing import config_as_passed
 from tuner.spec.writer import as_yaml
+from tuner.storage.store import is_disk_full
 
 
 def export_best(run: Run, folder: Path, trial: int | None = None) -> list[Path]:

@@ -11,8 +11,8 @@ from pathlib import Path
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
 from tuner.errors import DamagedFile, ReportError, StorageError, TaskError
-from tuner.record.storage import is_disk_full
 from tuner.secrets.redaction import redact
+from tuner.storage.store import is_disk_full
 
 MAX_TRACEBACK_LENGTH = 8000
 MAX_MESSAGE_LENGTH = 1000

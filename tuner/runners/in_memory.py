@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError
-from tuner.record.storage import Store
 from tuner.secrets.placeholders import active
 from tuner.secrets.sealing import new_key, sealed
+from tuner.storage.store import Store
 
 PICKLE = "code/task.pickle"
 

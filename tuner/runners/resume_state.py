@@ -14,7 +14,7 @@ from tuner.errors import DamagedFile
 from tuner.secrets.placeholders import active, map_texts
 
 if TYPE_CHECKING:  # a script that reports imports this module, and should start quickly
-    from tuner.record.storage import Store
+    from tuner.storage.store import Store
 
 SUFFIX = ".resume"  # the recorder knows it too, and deletes such a file with its checkpoint
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import Fault, InputError, TunerError
-from tuner.record.uris import is_uri
 from tuner.record.values import KeyPath
 from tuner.spec.document import Document
 from tuner.spec.formats.python_format import read_python
 from tuner.spec.inheritance import inheritance_warnings
 from tuner.spec.reader import missing_file_fix, read_file, resolve_path
+from tuner.storage.uris import is_uri
 
 _PYTHON_FILE = re.compile(r"(?P<file>.*\.py)(?::(?P<name>\w+))?", re.IGNORECASE)
 

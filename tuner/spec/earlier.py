@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuner.errors import Fault, InputError, TunerError
-from tuner.record.uris import is_uri
 from tuner.spec.configs import Candidate, Configs
 from tuner.spec.document import Document
 from tuner.spec.reader import missing_file_fix, resolve_path
 from tuner.spec.references import MISSING
 from tuner.spec.results_table import read_results
 from tuner.spec.settings import Objective, Settings
+from tuner.storage.uris import is_uri
 
 if TYPE_CHECKING:
     from tuner.record.state import RunState

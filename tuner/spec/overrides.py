@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuner.errors import Fault, InputError, Place, suggest
-from tuner.record.uris import is_uri, without_secrets
 from tuner.record.values import KeyPath, children, copied, replaced
 from tuner.secrets.placeholders import Secrets
 from tuner.spec.document import Document
 from tuner.spec.formats.yaml_format import read_yaml
 from tuner.spec.references import MISSING, step_into
 from tuner.spec.space import ALLOCATE
+from tuner.storage.uris import is_uri, without_secrets
 
 COMMAND_LINE = Place("command line")
 _TEXT_KEYS = ("name", "storage")  # their values are not YAML, so that `name=007` keeps its zeros

@@ -15,8 +15,7 @@ from typing import Any
 from tuner.core.capabilities import BUILT_IN_LOOP, OWN_LOOP, Capabilities
 from tuner.core.sources import DICT
 from tuner.errors import Fault, InputError, suggest
-from tuner.record.uris import is_uri, joined, without_secrets
-from tuner.record.wording import printable
+from tuner.record.text import printable
 from tuner.secrets.placeholders import Secrets, activate
 from tuner.secrets.redaction import redact
 from tuner.spec.command import Command, check_macros, parse_command
@@ -38,6 +37,7 @@ from tuner.spec.settings import LIMITS, Settings, validated
 from tuner.spec.space import Space, parse_space
 from tuner.spec.task_source import TaskSource, parse_task
 from tuner.spec.unpassed import with_passing
+from tuner.storage.uris import is_uri, joined, without_secrets
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,9 @@ from typing import Any
 
 from tuner.core.sources import DICT
 from tuner.errors import InputError
+from tuner.record.code.origin import search_folder
 from tuner.record.events import DriverStarted
-from tuner.record.origin import search_folder
-from tuner.record.redacted_events import old_secrets_of
-from tuner.record.storage import Store
+from tuner.record.ledger.redacted_events import old_secrets_of
 from tuner.record.values import walk
 from tuner.secrets import rules
 from tuner.secrets.placeholders import Secrets, activate, given_for, job_secrets, names_in
@@ -23,6 +22,7 @@ from tuner.spec.command import parse_words
 from tuner.spec.document import Document
 from tuner.spec.merging import merged_document
 from tuner.spec.settings import Environment, validated
+from tuner.storage.store import Store
 
 PARTS_FOR_TRIALS = ("base", "space", "runs", "command")  # the others are for tuner itself, which needs their values
 

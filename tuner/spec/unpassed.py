@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from tuner.errors import InputError, TunerError
-from tuner.record.snapshot import is_code, take_snapshot
+from tuner.record.code.snapshot import is_code, take_snapshot
 from tuner.record.values import KeyPath, dotted, walk
 from tuner.spec.command import FROM_SWEEP, KEY, Command
 from tuner.spec.configs import Candidate, Configs

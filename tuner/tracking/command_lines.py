@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING
 
 from tuner.core.files import command_folder, trial_folder
 from tuner.core.seeds import derived_seed
+from tuner.record.code.origin import search_folder
 from tuner.record.events import DriverStarted
-from tuner.record.mirror import FolderMirror
-from tuner.record.origin import search_folder
-from tuner.record.storage import LocalStore
-from tuner.record.uris import joined, without_secrets
-from tuner.record.wording import one_line, printable
+from tuner.record.text import one_line, printable
 from tuner.secrets.placeholders import names_in
 from tuner.spec.command import Command
 from tuner.spec.macros import ENVVAR, INPUTS_FOLDER, SPELLING_FILE, WANDB_FILE, Macros, macros_in, trial_variables
 from tuner.spec.passing import Passing, passed_params
+from tuner.storage.mirror import FolderMirror
+from tuner.storage.store import LocalStore
+from tuner.storage.uris import joined, without_secrets
 
 if TYPE_CHECKING:
     from tuner.record.run import Run

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
-from tuner.record.lock import follow_lease
 from tuner.record.run import Run
-from tuner.record.storage import LocalStore
-from tuner.record.wording import one_line
+from tuner.record.text import one_line
 from tuner.spec.settings import Comet, Tracking
+from tuner.storage.lock import follow_lease
+from tuner.storage.store import LocalStore
 from tuner.tracking.journal import Journal
 
 logger = logging.getLogger("tuner.tracking.follower")  # `__name__` is `__main__` here

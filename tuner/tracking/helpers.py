@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from tuner.record.storage import Store
+from tuner.storage.store import Store
 
 
 def start_helper(module: str, store: Store) -> subprocess.Popen[str]:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 from tuner.core.files import MediaFile
 from tuner.core.progress import START, Progress
 from tuner.record import events
-from tuner.record.ledger import CURVES, LedgerReader
+from tuner.record.ledger.segments import CURVES, LedgerReader
 from tuner.record.state import RunState
-from tuner.record.storage import Store
 from tuner.record.trials import KeptFile
+from tuner.storage.store import Store
 
 T = TypeVar("T")
 

@@ -11,8 +11,7 @@ from tuner.core.sources import IN_MEMORY
 from tuner.record.confirmation import CONFIDENCE, Confirmation, Estimate
 from tuner.record.run import Run
 from tuner.record.state import RunState
-from tuner.record.trials import TrialRecord
-from tuner.record.wording import (
+from tuner.record.text import (
     counted,
     listed,
     number_text,
@@ -22,6 +21,7 @@ from tuner.record.wording import (
     trained_text,
     trials_text,
 )
+from tuner.record.trials import TrialRecord
 
 SAME_SCORE = 1e-6  # a smaller relative difference is the rounding of 32-bit floats
 

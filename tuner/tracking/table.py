@@ -9,8 +9,8 @@ from typing import Any
 from tuner.core.conditions import Condition
 from tuner.core.states import TrialState
 from tuner.record.state import RunState
+from tuner.record.text import listed, one_line, params_text, score_text, trained_text
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import listed, one_line, params_text, score_text, trained_text
 from tuner.tracking.values import TrialValues
 
 GAP = "  "

@@ -18,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from tuner.record.events import TrialCreated
-from tuner.record.storage import LocalStore
+from tuner.storage.store import LocalStore
 from tuner.tracking.journal import Cursor, Entry, Journal
 
 FOLDER = "tensorboard"

@@ -7,8 +7,8 @@ from typing import Any
 
 from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
+from tuner.record.text import without_empty_groups
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import without_empty_groups
 from tuner.spec.injection import LOOP, InjectionTarget, TargetIndex
 from tuner.spec.passing import Passing, overlaps, passed_params
 from tuner.spec.references import MISSING

@@ -7,9 +7,9 @@ import pytest
 import tuner
 from tests.support import runs_of
 from tuner.api import export_best
-from tuner.record.mirror import FolderMirror
-from tuner.record.storage import LocalStore
 from tuner.runners.command.models import watcher
+from tuner.storage.mirror import FolderMirror
+from tuner.storage.store import LocalStore
 
 LOSSES = "0.5,0.2,0.6,0.4,0.7,0.9"
 SEARCH = {

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests.runners.task.searches import BACKBONE, LARGE, assert_winner_loads, scores_of
 from tests.support import Project
-from tuner.record.storage import checksum
 from tuner.runners.task import saving
 from tuner.runners.task.attempt import TaskAttempt
+from tuner.storage.store import checksum
 from tuner.training.checkpoint import staging
 
 

@@ -20,7 +20,7 @@ from tuner.planning.messages import Claim
 from tuner.record.events import FilesReleased
 from tuner.record.recorder import Recorder
 from tuner.record.run import Run
-from tuner.record.storage import LocalStore
+from tuner.storage.store import LocalStore
 from tuner.training.checkpoint.tensor_files import load_state
 
 pytestmark = pytest.mark.slow

@@ -9,8 +9,8 @@ from tuner.core.decisions import Decision
 from tuner.core.states import Cause, TrialState
 from tuner.methods.schedulers.base import Scheduler, SchedulingContext
 from tuner.methods.schedulers.rungs import Place, Rungs
+from tuner.record.text import counted
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import counted
 
 
 def describe_place(place: Place) -> str:

@@ -12,12 +12,12 @@ from tuner.core.states import Cause, TrialState
 from tuner.planning.trials import Trials
 from tuner.planning.work import Offer, Turn, Work, WorkSource
 from tuner.record.events import FilesReleased, PassedOver, Restarted
-from tuner.record.shared_files import missing_part
-from tuner.record.storage import Store, checksum
+from tuner.record.retention.shared_files import missing_part
 from tuner.record.trials import KeptFile, TrialRecord
 from tuner.spec.amounts import ROUNDING
 from tuner.spec.command import Command
 from tuner.spec.search_file import SearchFile
+from tuner.storage.store import Store, checksum
 
 LOST = "it leads, and its model is gone or damaged"
 UNSAVED = "it leads, and ended before it had saved a model"

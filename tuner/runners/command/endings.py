@@ -11,7 +11,7 @@ from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.errors import suggest
-from tuner.record.wording import counted
+from tuner.record.text import counted
 from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import selected
 from tuner.runners.command.scores.readings import Kind, Phase

@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from tuner.record.code.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
 from tuner.record.run import MARKER
-from tuner.record.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
-from tuner.record.storage import LocalStore
 from tuner.runners.code import TaskCode
 from tuner.spec.scripts import entry_file, python_sources
+from tuner.storage.store import LocalStore
 
 IMAGE = "image"
 PROJECT_LINK = "project"  # to the folder that the image stands for; it is made last, so its time is that of the freeze

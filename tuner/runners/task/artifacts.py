@@ -15,10 +15,10 @@ import torch
 from tuner.core.files import SavedFile, SharedFile, trial_folder
 from tuner.errors import DamagedFile
 from tuner.planning.attempts import Attempt
-from tuner.record.mirror import FolderMirror
+from tuner.record.retention.shared_files import missing_part
 from tuner.record.run import Run
-from tuner.record.shared_files import missing_part
-from tuner.record.storage import LocalStore, Store, checksum
+from tuner.storage.mirror import FolderMirror
+from tuner.storage.store import LocalStore, Store, checksum
 from tuner.training.checkpoint.tensor_files import load_shared, load_state, save_state
 
 

@@ -10,9 +10,9 @@ import torch
 
 from tuner.core.files import SharedFile
 from tuner.planning.attempts import Attempt
-from tuner.record.storage import Store
 from tuner.secrets.placeholders import reveal
 from tuner.spec.settings import Settings
+from tuner.storage.store import Store
 from tuner.training.interfaces import TrainerCallback, TrainerConfig, TrialFiles
 from tuner.training.ranks import Ranks
 from tuner.training.task import Task

@@ -14,13 +14,13 @@ from tuner.core.progress import Progress
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Message
 from tuner.record.events import CheckpointSaved, Evaluated, Event
-from tuner.record.storage import LocalStore
 from tuner.runners.code import TaskCode
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import isolated
 from tuner.spec.settings import Settings
+from tuner.storage.store import LocalStore
 from tuner.training.devices import choose_device
 
 PROFILED_UPDATES = 20

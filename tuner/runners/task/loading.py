@@ -15,7 +15,6 @@ from tuner.core.files import SavedFile
 from tuner.errors import SearchFailed
 from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
-from tuner.record.storage import Store
 from tuner.record.trials import KeptFile, TrialRecord
 from tuner.runners.code import code_of_run
 from tuner.runners.recorded import recorded_attempt
@@ -24,6 +23,7 @@ from tuner.runners.task.context import TaskContext
 from tuner.secrets.placeholders import active_kept
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.settings import Settings
+from tuner.storage.store import Store
 from tuner.training.devices import choose_device
 from tuner.training.randomness import seeded
 from tuner.training.task import Task

@@ -9,10 +9,10 @@ import torch
 
 from tuner.core.files import SHARED_FOLDER, SavedFile, SharedFile, trial_folder
 from tuner.planning.attempts import Attempt
-from tuner.record.storage import checksum
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.artifacts import read_shared
 from tuner.runners.task.context import TaskContext
+from tuner.storage.store import checksum
 from tuner.training.checkpoint.frozen import FrozenTensors
 from tuner.training.checkpoint.staging import StagingBuffer
 from tuner.training.checkpoint.tensor_files import CHECKPOINT, pack_state, write_packed

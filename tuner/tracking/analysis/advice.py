@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from tuner.core.states import Cause, TrialState
 from tuner.record.state import RunState
+from tuner.record.text import listed, one_line, score_text, value_text
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import listed, one_line, score_text, value_text
 from tuner.spec.scalars import is_number
 from tuner.tracking.analysis.parameters import Parameter
 from tuner.tracking.analysis.summary import Analysis

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from tuner.record.wording import counted
+from tuner.record.text import counted
 from tuner.tracking.analysis.final_scores import FinalScore
 from tuner.tracking.analysis.parameters import Parameter
 

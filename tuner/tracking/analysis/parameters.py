@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.record.state import RunState
+from tuner.record.text import one_line, value_text
 from tuner.record.trials import TrialRecord
 from tuner.record.values import fingerprint
-from tuner.record.wording import one_line, value_text
 from tuner.spec.references import MISSING
 from tuner.spec.scalars import is_number
 from tuner.tracking.values import TrialValues

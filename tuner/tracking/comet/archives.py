@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from tuner.record.events import SearchEnded, StateChanged
+from tuner.record.text import score_text
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import score_text
 from tuner.spec.settings import Comet
 from tuner.tracking.comet import parts
 from tuner.tracking.comet.experiment import ExperimentWriter

@@ -12,7 +12,7 @@ from typing import Any
 from tuner.core.files import MediaFile, SavedFile
 from tuner.core.states import SearchState
 from tuner.record.events import ModelBuilt, SearchEnded, StateChanged, TrialCreated
-from tuner.record.shared_files import missing_part
+from tuner.record.retention.shared_files import missing_part
 from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json, flattened
 from tuner.spec.settings import Comet

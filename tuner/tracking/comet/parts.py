@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuner.record.storage import Store
+from tuner.storage.store import Store
 from tuner.tracking.journal import Cursor
 
 FOLDER = "comet"

@@ -9,7 +9,7 @@ from contextlib import closing
 from tuner.core.states import TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.run import Run
-from tuner.record.wording import counted
+from tuner.record.text import counted
 from tuner.spec.settings import Comet
 from tuner.tracking.comet.archives import CometArchives
 from tuner.tracking.comet.parts import FOLDER, count_unsent

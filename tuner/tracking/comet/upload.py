@@ -24,9 +24,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import requests
 
-from tuner.record.lock import follow_lease
-from tuner.record.storage import Store, open_store
-from tuner.record.wording import one_line
+from tuner.record.text import one_line
+from tuner.storage.lock import follow_lease
+from tuner.storage.store import Store, open_store
 from tuner.tracking.comet import parts
 from tuner.tracking.comet.parts import Message, Part
 from tuner.tracking.comet.sdk import api_key, import_comet

@@ -21,9 +21,9 @@ def _wait_for_the_driver(is_gone: threading.Event) -> None:
 
 
 def _keep_fresh(location: str, driver_is_gone: threading.Event) -> None:
-    from tuner.record.lock import follow_lease
     from tuner.record.run import Run
-    from tuner.record.storage import LocalStore
+    from tuner.storage.lock import follow_lease
+    from tuner.storage.store import LocalStore
     from tuner.tracking.report.render import write_report
 
     run = Run(location)

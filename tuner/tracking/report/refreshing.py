@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from tuner.errors import StorageError
-from tuner.record.storage import LocalStore, Store
+from tuner.storage.store import LocalStore, Store
 from tuner.tracking.helpers import start_helper, stop_helper
 from tuner.tracking.report import REPORT
 

@@ -16,7 +16,7 @@ import jinja2
 from tuner.core.files import MediaFile
 from tuner.core.states import SearchState, TrialState
 from tuner.planning.faults import by_cause
-from tuner.record import wording
+from tuner.record import text as wording
 from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord

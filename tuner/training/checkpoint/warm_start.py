@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from tuner.errors import TaskError, suggest
-from tuner.record.uris import is_uri
+from tuner.storage.uris import is_uri
 from tuner.training.checkpoint.tensor_files import load_state
 from tuner.training.state.exports import flat_tensors
 from tuner.training.state.registry import StateRegistry

@@ -20,7 +20,6 @@ import torch
 
 from tuner.core.states import CheckOutcome
 from tuner.planning.attempts import Attempt
-from tuner.record.storage import open_store
 from tuner.runners.code import code_of_run
 from tuner.runners.task.isolation import isolated
 from tuner.runners.task.loading import load_trainer
@@ -35,6 +34,7 @@ from tuner.runners.task.verification.findings import (
 from tuner.runners.task.verification.fingerprint import take_fingerprint
 from tuner.secrets.placeholders import Secrets, activate, active
 from tuner.secrets.redaction import redacted_streams
+from tuner.storage.store import open_store
 from tuner.training.trainer import Trainer
 
 HASH_SEED = "PYTHONHASHSEED"

@@ -11,8 +11,8 @@ from typing import Any
 from tuner.core.objective import Objective
 from tuner.core.states import TrialState
 from tuner.record.state import RunState
+from tuner.record.text import number_text, one_line, score_text, trained_text
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import number_text, one_line, score_text, trained_text
 from tuner.tracking.outcome import SAME_SCORE
 
 Chart = dict[str, Any]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from tuner.core.states import TrialState
 from tuner.record.events import Evaluated
 from tuner.record.state import RunState
+from tuner.record.text import score_text
 from tuner.record.trials import TrialRecord
-from tuner.record.wording import score_text
 from tuner.tracking.report.charts import common
 from tuner.tracking.report.charts.common import Chart, Line, Trace
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from tuner.core.files import SharedFile
 from tuner.core.states import TrialState
 from tuner.record.events import Event, FilesReleased
-from tuner.record.script_files import ScriptFiles
-from tuner.record.shared_files import shared_by
+from tuner.record.retention.script_files import ScriptFiles
+from tuner.record.retention.shared_files import shared_by
 from tuner.record.state import RunState
 from tuner.record.trials import KeptFile, TrialRecord
 

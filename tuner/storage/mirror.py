@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from tuner.core.files import LINKS_FILE
-from tuner.record.storage import Store
+from tuner.storage.store import Store
 
 
 def _stamp(file: Path) -> tuple[int, int]:

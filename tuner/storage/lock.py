@@ -18,7 +18,7 @@ from typing import IO, Any
 import psutil
 
 from tuner.errors import InputError, StorageError
-from tuner.record.storage import LocalStore, Store
+from tuner.storage.store import LocalStore, Store
 
 logger = logging.getLogger(__name__)
 

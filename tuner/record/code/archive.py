@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.record.snapshot import PROJECT, Snapshot
-from tuner.record.storage import Store
+from tuner.record.code.snapshot import PROJECT, Snapshot
 from tuner.secrets.placeholders import active, as_name, names_in
+from tuner.storage.store import Store
 
 INDEX = "unchanged.json"
 

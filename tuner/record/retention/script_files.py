@@ -14,8 +14,8 @@ from typing import NamedTuple
 from tuner.core.files import trial_folder
 from tuner.record.events import FilesDeleted
 from tuner.record.state import RunState
-from tuner.record.storage import LocalStore, Store
 from tuner.record.trials import TrialRecord
+from tuner.storage.store import LocalStore, Store
 
 _SCRIPT_FILE = re.compile(
     r"trials/(?P<trial>\d+)/(files|work)(-repeat\d+)?(?P<set_aside>-before-[^/]+)?/(?P<name>[\s\S]+)"

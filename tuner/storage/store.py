@@ -20,7 +20,7 @@ from typing import TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from tuner.errors import InputError, StorageError
-from tuner.record.uris import is_uri, joined, reason_without_secrets, with_encoded_credentials, without_secrets
+from tuner.storage.uris import is_uri, joined, reason_without_secrets, with_encoded_credentials, without_secrets
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from tuner.record.events import DriverStarted
-from tuner.record.storage import LocalStore, Store
+from tuner.storage.store import LocalStore, Store
 
 
 def search_folder(store: Store, driver: DriverStarted) -> Path | None:

@@ -14,10 +14,10 @@ from itertools import chain, pairwise
 from typing import BinaryIO
 
 from tuner.errors import StorageError
-from tuner.record.codec import Json, decode_event, encode_event
 from tuner.record.events import DriverStarted, Event
-from tuner.record.redacted_events import OldSecrets
-from tuner.record.storage import LocalStore, Store
+from tuner.record.ledger.codec import Json, decode_event, encode_event
+from tuner.record.ledger.redacted_events import OldSecrets
+from tuner.storage.store import LocalStore, Store
 
 EVENTS = "ledger"  # all that a search decides from
 CURVES = "curves"  # training metrics, apart because only the views need them

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from tuner.core.files import SHARED_FOLDER, SavedFile, SharedFile
 from tuner.record.state import RunState
-from tuner.record.storage import Store
 from tuner.record.trials import KeptFile
+from tuner.storage.store import Store
 
 
 def shared_by(files: Iterable[KeptFile]) -> frozenset[SharedFile]:

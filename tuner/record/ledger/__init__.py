@@ -1,0 +1,1 @@
+"""Events on disk: their words, their segments and their checksums."""

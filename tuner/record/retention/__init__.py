@@ -1,0 +1,1 @@
+"""Which saved files a run keeps."""
