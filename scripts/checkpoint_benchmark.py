@@ -30,7 +30,7 @@ from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.spec.search_file import load_search
-from tuner.spec.settings import Loop, Settings
+from tuner.spec.settings.blocks import Loop, Settings
 from tuner.storage.store import LocalStore
 from tuner.training.checkpoint import staging
 

@@ -17,7 +17,7 @@ from tuner.planning.attempts import Attempt
 from tuner.runners.code import TaskCode
 from tuner.runners.task.debugging import Aids, train_here
 from tuner.spec.search_file import load_search
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 
 EPOCHS, ROUNDS, BATCH, EXAMPLES = 30, 9, 32, 1348
 UPDATES = EPOCHS * -(-EXAMPLES // BATCH)

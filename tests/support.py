@@ -20,8 +20,8 @@ from tuner.engine.inline import InlineBackend
 from tuner.record.events import Event
 from tuner.record.ledger.codec import encode_event
 from tuner.record.run import Run
+from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
-from tuner.spec.writer import as_yaml
 
 ROOT = Path(__file__).parents[1]
 TASKS = Path(__file__).parent / "tasks"

@@ -25,7 +25,7 @@ from scripts.gpu_check.task import BATCHES, Perceptron, examples, network
 from tuner.errors import DeviceError
 from tuner.runners.task.isolation import isolated
 from tuner.runners.task.standalone import LocalFiles
-from tuner.spec.settings import Loop, Objective
+from tuner.spec.settings.blocks import Loop, Objective
 from tuner.training.devices import choose_device, describe
 from tuner.training.interfaces import TrainerConfig
 from tuner.training.trainer import Trainer

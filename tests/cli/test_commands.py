@@ -137,7 +137,7 @@ def test_every_command_tells_its_version_and_can_be_verbose(project):
     [
         (["--help"], {"tuner.record.events", "yaml"}),
         (["check", "search.yaml"], {"numpy", "tuner.record.events"}),
-        (["status", "RUN"], {"numpy", "tuner.spec.settings", "yaml"}),
+        (["status", "RUN"], {"numpy", "tuner.spec.settings.blocks", "yaml"}),
     ],
 )
 def test_a_quick_command_imports_only_what_it_needs(project, monkeypatch, arguments, unneeded):

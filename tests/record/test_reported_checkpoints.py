@@ -10,7 +10,7 @@ from tests.runners.function.test_functions import one_trial
 from tuner.errors import ReportError
 from tuner.planning.attempts import Attempt
 from tuner.runners import checkpoints
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 from tuner.storage.store import LocalStore
 
 ATTEMPT = Attempt(0, {}, Loop(length=None), seed=0)

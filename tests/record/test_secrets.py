@@ -15,8 +15,8 @@ from tests.support import SCRIPTED, runs_of
 from tuner.errors import InputError, TunerError
 from tuner.record.code.snapshot import take_snapshot
 from tuner.record.run import Run
+from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
-from tuner.spec.writer import as_yaml
 from tuner.storage.store import open_store
 from tuner.storage.uris import joined, with_encoded_credentials, without_secrets
 

@@ -2,7 +2,7 @@ import pytest
 
 import tuner
 from tests.support import merged
-from tuner.spec.writer import as_yaml
+from tuner.spec.files.writer import as_yaml
 
 SEARCH = {
     "task": "absent.py:Absent",

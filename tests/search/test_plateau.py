@@ -4,7 +4,7 @@ import pytest
 
 from tuner.core.progress import Progress
 from tuner.methods.plateau import PlateauDetector
-from tuner.spec.settings import Plateau
+from tuner.spec.settings.blocks import Plateau
 
 CLASSIC = {"beta": 0.75, "ewma_delta": 0.0005, "step_delta": 0.002, "after": "70000 examples", "patience": 1}
 

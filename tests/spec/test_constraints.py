@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tuner.cli.check import samples
-from tuner.spec.constraints import Constraint
+from tuner.spec.space.constraints import Constraint
 
 
 def results(text, **values):

@@ -4,9 +4,9 @@ import tuner
 from tests.support import SCRIPTED
 from tuner.cli.check import samples
 from tuner.errors import InputError
-from tuner.spec.configs import Configs
-from tuner.spec.grid import MAX_PREVIEW_BUILT, grid_points
 from tuner.spec.search_file import load_search
+from tuner.spec.space.configs import Configs
+from tuner.spec.space.grid import MAX_PREVIEW_BUILT, grid_points
 
 MIXED = {
     "base": {"a": 1, "inner": {"b": 1}, "sizes": [1, 1], "kind": "x", "c": 2, "copy": "${a}", "both": "${a}-${c}"}

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tuner.errors import InputError, TaskError
-from tuner.spec.command import parse_words
-from tuner.spec.macros import ARGUMENT_FORMS, Macros
-from tuner.spec.script_parser import PYTHON, ScriptParser
+from tuner.spec.commands.command import parse_words
+from tuner.spec.commands.macros import ARGUMENT_FORMS, Macros
+from tuner.spec.commands.script_parser import PYTHON, ScriptParser
 from tuner.spec.search_file import load_search
 
 VALUES = {"lr": 1e-5, "a.b": 3, "on": True, "off": False, "none": None, "v": [1, 2], "adam": {"eps": 0.1}, "s": "x y"}

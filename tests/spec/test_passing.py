@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 from tests.support import ROOT
 from tuner.cli.check import check_json
 from tuner.errors import InputError
-from tuner.spec.override_syntax import dotlist_text, hydra_text
+from tuner.spec.commands.override_syntax import dotlist_text, hydra_text
+from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
-from tuner.spec.writer import as_yaml
 
 PLAIN = ["cuda:0", "../data", "s3://a/b"]
 AWKWARD = ["a,b", "a b", "it's", '"', "a=b", "7", "1e-3", "null", "None", "True", "no", "", "\\", "\\'", "[1,2]", "é"]

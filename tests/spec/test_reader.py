@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tuner.errors import InputError
 from tuner.record.values import changes_between, decode, encode, with_changes
-from tuner.spec.amounts import Amount, parse_amount, parse_bytes
-from tuner.spec.formats.yaml_format import read_yaml
-from tuner.spec.reader import read_file
-from tuner.spec.writer import as_yaml
+from tuner.spec.files.formats.yaml_format import read_yaml
+from tuner.spec.files.reader import read_file
+from tuner.spec.files.writer import as_yaml
+from tuner.spec.settings.amounts import Amount, parse_amount, parse_bytes
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 SCALARS |= st.sampled_from(["1e-4", "no", "010", "~", "<<", "12:30", "$map"])

@@ -4,7 +4,7 @@ import pytest
 from tests.support import ROOT
 from tuner.cli.check import samples
 from tuner.errors import InputError
-from tuner.spec.reader import read_file
+from tuner.spec.files.reader import read_file
 from tuner.spec.schema import search_file_schema
 from tuner.spec.search_file import load_search
 

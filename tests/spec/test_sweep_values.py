@@ -5,9 +5,9 @@ import pytest
 import yaml
 
 from tuner.cli.check import check_json
-from tuner.spec.distributions import parse_distribution
+from tuner.spec.importers.sweeps.parameters import translate_parameter
 from tuner.spec.search_file import load_search
-from tuner.spec.sweeps.parameters import translate_parameter
+from tuner.spec.space.distributions import parse_distribution
 
 SWEEP = "program: printing.py\nmethod: grid\nmetric: {name: loss}\n"
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import ROOT
 from tuner.cli.check import check_lines, samples
+from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import MAX_WARNINGS, load_search
-from tuner.spec.writer import as_yaml
 
 BASE = "base: {lr: 0.1, betas: [0.9, 0.99], kind: adam}\n"
 MISREAD_VALUES = [

@@ -12,7 +12,7 @@ from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import isolated
-from tuner.spec.settings import Loop, Settings
+from tuner.spec.settings.blocks import Loop, Settings
 from tuner.storage.store import LocalStore
 
 

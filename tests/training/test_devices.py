@@ -12,7 +12,7 @@ import tuner
 from tests.support import ROOT, runs_of
 from tests.training.tasks import Regression
 from tuner.runners.task.isolation import isolated
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 from tuner.training import precision
 from tuner.training.data.batches import without_overlap
 

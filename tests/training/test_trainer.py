@@ -5,7 +5,7 @@ import torch
 
 from tests.training.tasks import Regression
 from tuner.runners.task.standalone import LocalFiles
-from tuner.spec.settings import Loop, Objective
+from tuner.spec.settings.blocks import Loop, Objective
 from tuner.training.interfaces import TrainerCallback, TrainerConfig
 from tuner.training.optim.retuning import retuned
 from tuner.training.trainer import Trainer

@@ -10,11 +10,11 @@ from tuner.core.seeds import derived_seed
 from tuner.display.overview import headline, target_lines
 from tuner.record.text import counted, one_line, params_text
 from tuner.record.values import as_json
-from tuner.spec.command import Command
-from tuner.spec.configs import Candidate
-from tuner.spec.distributions import Range
-from tuner.spec.grid import preview_points
+from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
+from tuner.spec.space.configs import Candidate
+from tuner.spec.space.distributions import Range
+from tuner.spec.space.grid import preview_points
 from tuner.tracking.command_lines import sample_command, shell_line
 
 MAX_VALUES_SHOWN = 12

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tuner.api import load
 from tuner.errors import InputError
+from tuner.spec.files.writer import as_yaml
+from tuner.spec.importers.sweeps.translation import is_sweep
 from tuner.spec.merging import read_document
-from tuner.spec.sweeps.translation import is_sweep
-from tuner.spec.writer import as_yaml
 
 
 def converted(sweep: Path, overrides: Iterable[str] | None) -> str:

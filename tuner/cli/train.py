@@ -30,8 +30,8 @@ from tuner.runners.code import TaskCode
 from tuner.runners.failures import users_traceback
 from tuner.runners.recorded import code_and_settings, recorded_attempt
 from tuner.secrets.redaction import redacted_streams
-from tuner.spec.command import Command
-from tuner.spec.settings import Loop, Settings, validated
+from tuner.spec.commands.command import Command
+from tuner.spec.settings.blocks import Loop, Settings, validated
 from tuner.storage.store import LocalStore
 from tuner.storage.uris import is_uri
 from tuner.tracking.command_lines import planned_driver

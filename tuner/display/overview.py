@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tuner.record.text import one_line
 from tuner.spec.search_file import SearchFile
-from tuner.spec.settings import LIMITS
+from tuner.spec.settings.blocks import LIMITS
 
 MAX_TARGETS = 12
 

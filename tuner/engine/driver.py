@@ -42,7 +42,7 @@ from tuner.runners.code import code_of_run
 from tuner.runners.command.frozen_folder import freeze, new_scratch
 from tuner.runners.in_memory import PICKLE, store_pickled
 from tuner.secrets.placeholders import activate, job_secrets
-from tuner.spec.command import Command
+from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.storage.store import is_disk_full, open_store
 from tuner.tracking.following import following

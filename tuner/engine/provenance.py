@@ -25,7 +25,7 @@ from tuner.runners.code import check_task
 from tuner.runners.import_check import MARK
 from tuner.secrets.placeholders import job_secrets
 from tuner.secrets.redaction import redact
-from tuner.spec.command import Command
+from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.spec.task_source import name_of
 from tuner.storage.uris import is_uri

@@ -25,12 +25,12 @@ from tuner.record.trials import TrialRecord
 from tuner.record.values import copied, dotted, replaced
 from tuner.secrets.placeholders import active
 from tuner.spec.assignments import check_loop, parse_assignments, parse_values
-from tuner.spec.configs import Configs
-from tuner.spec.injection import BASE, LOOP, Assignment, TargetIndex, inject
+from tuner.spec.files.references import BadReference
 from tuner.spec.overrides import COMMAND_LINE
-from tuner.spec.references import BadReference
-from tuner.spec.settings import Settings, validated
-from tuner.spec.space import Space
+from tuner.spec.settings.blocks import Settings, validated
+from tuner.spec.space.configs import Configs
+from tuner.spec.space.dimensions import Space
+from tuner.spec.space.injection import BASE, LOOP, Assignment, TargetIndex, inject
 from tuner.storage.store import LocalStore
 
 

@@ -14,12 +14,12 @@ from tuner.record.events import Event, RequestAnswered
 from tuner.record.requests import ADD, Request, pending
 from tuner.record.text import params_text
 from tuner.spec.assignments import check_loop, parse_added
-from tuner.spec.command import Command
-from tuner.spec.configs import Candidate
-from tuner.spec.injection import Assignment
-from tuner.spec.references import MISSING, BadReference
+from tuner.spec.commands.command import Command
+from tuner.spec.commands.unpassed import check_added_keys
+from tuner.spec.files.references import MISSING, BadReference
 from tuner.spec.search_file import SearchFile
-from tuner.spec.unpassed import check_added_keys
+from tuner.spec.space.configs import Candidate
+from tuner.spec.space.injection import Assignment
 from tuner.storage.store import Store
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tuner.record.events import DriverStarted
 from tuner.secrets.placeholders import Secrets
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 
 HASH_SEED = "PYTHONHASHSEED"
 

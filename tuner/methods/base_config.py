@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tuner.spec.configs import Candidate, Configs
-from tuner.spec.distributions import Choice, Distribution
-from tuner.spec.injection import Assignment
-from tuner.spec.scalars import is_number
-from tuner.spec.space import Dimension, Point
+from tuner.spec.files.scalars import is_number
+from tuner.spec.space.configs import Candidate, Configs
+from tuner.spec.space.dimensions import Dimension, Point
+from tuner.spec.space.distributions import Choice, Distribution
+from tuner.spec.space.injection import Assignment
 
 MIN_PRIOR_TAIL = 1e-4
 

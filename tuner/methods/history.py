@@ -11,8 +11,8 @@ from typing import Any
 from tuner.methods.projection import place
 from tuner.record.state import RunState
 from tuner.record.trials import Repeat, TrialRecord
-from tuner.spec.configs import Candidate, Configs
-from tuner.spec.space import Point
+from tuner.spec.space.configs import Candidate, Configs
+from tuner.spec.space.dimensions import Point
 
 # Trials are compared, and their curves read, between these two shares of the length.
 MIN_RUNG_PROGRESS = 1 / 81  # unless `halving.first` says otherwise

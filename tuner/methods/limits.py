@@ -10,8 +10,8 @@ from tuner.methods.reserve import Reserve
 from tuner.record.state import RunState
 from tuner.record.text import counted
 from tuner.record.trials import TrialRecord
-from tuner.spec.amounts import ROUNDING, Amount, parse_length
-from tuner.spec.settings import Search
+from tuner.spec.settings.amounts import ROUNDING, Amount, parse_length
+from tuner.spec.settings.blocks import Search
 
 # The end of a budget goes to the leaders: enough for this many whole trainings, but no more than this share of it.
 ENDGAME_TRAININGS = 2.0

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from tuner.core.progress import Progress
-from tuner.spec.settings import Plateau
+from tuner.spec.settings.blocks import Plateau
 
 if TYPE_CHECKING:
     from tuner.spec.search_file import SearchFile

@@ -6,11 +6,11 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from tuner.spec.distributions import Choice, Distribution
-from tuner.spec.injection import InjectionTarget
-from tuner.spec.references import MISSING
-from tuner.spec.scalars import is_number
-from tuner.spec.space import Dimension, Point, Space
+from tuner.spec.files.references import MISSING
+from tuner.spec.files.scalars import is_number
+from tuner.spec.space.dimensions import Dimension, Point, Space
+from tuner.spec.space.distributions import Choice, Distribution
+from tuner.spec.space.injection import InjectionTarget
 
 MAX_OVERHANG = 0.5  # of a range's width
 

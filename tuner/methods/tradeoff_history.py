@@ -10,7 +10,7 @@ import numpy as np
 from tuner.core.front import Front
 from tuner.methods.history import History, Observation
 from tuner.record.state import RunState
-from tuner.spec.configs import Configs
+from tuner.spec.space.configs import Configs
 
 LATEST_TRIALS = 150
 OLDER_TRIALS = 50

@@ -13,7 +13,7 @@ from tuner.planning.work import Work
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.spec.search_file import SearchFile
-from tuner.spec.settings import SCORING_KEYS, Loop
+from tuner.spec.settings.blocks import SCORING_KEYS, Loop
 
 
 def loop_of(spec: SearchFile, trial: TrialRecord) -> Loop:

@@ -11,7 +11,7 @@ from tuner.core.series import Series
 from tuner.core.states import AttemptKind
 from tuner.record.events import DriverStarted, SeriesChosen
 from tuner.record.lengths import Length
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 
 
 class RecordedScore(NamedTuple):

@@ -6,7 +6,7 @@ from tuner.core.states import Cause, TrialState
 from tuner.planning import endings, faults
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.spec.settings import Search
+from tuner.spec.settings.blocks import Search
 
 
 class FailFast:

@@ -35,8 +35,8 @@ from tuner.record.events import (
 )
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.spec.configs import Candidate
 from tuner.spec.search_file import SearchFile
+from tuner.spec.space.configs import Candidate
 from tuner.storage.store import Store
 
 

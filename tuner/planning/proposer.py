@@ -14,9 +14,9 @@ from tuner.record.events import TrialCreated
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.values import changes_between, copied, with_changes
-from tuner.spec.configs import Candidate, identity
 from tuner.spec.search_file import EXHAUSTIVE, SearchFile
-from tuner.spec.space import Point
+from tuner.spec.space.configs import Candidate, identity
+from tuner.spec.space.dimensions import Point
 
 
 def _untried_runs(runs: list[Candidate], tried: set[tuple[str | None, bytes]]) -> list[Candidate]:

@@ -15,14 +15,14 @@ from tuner.record.state import RunState
 from tuner.record.values import KeyPath, copied, dotted, fingerprint
 from tuner.secrets.placeholders import PLACEHOLDER, map_texts, names_in
 from tuner.secrets.redaction import redact
-from tuner.spec.command import Command
-from tuner.spec.distributions import Choice
-from tuner.spec.injection import BASE
+from tuner.spec.commands.command import Command
+from tuner.spec.files.references import MISSING
 from tuner.spec.overrides import COMMAND_LINE
-from tuner.spec.references import MISSING
 from tuner.spec.search_file import SearchFile
-from tuner.spec.settings import SCORING_KEYS, Loop, validated
-from tuner.spec.space import Dimension
+from tuner.spec.settings.blocks import SCORING_KEYS, Loop, validated
+from tuner.spec.space.dimensions import Dimension
+from tuner.spec.space.distributions import Choice
+from tuner.spec.space.injection import BASE
 
 MAX_DIFFERENCES = 20
 

@@ -22,7 +22,7 @@ from tuner.record.retention.policy import Retention
 from tuner.record.retention.script_files import ScriptFiles
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.spec.command import Command
+from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.storage.store import Store
 

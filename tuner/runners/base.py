@@ -11,7 +11,7 @@ from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
 from tuner.runners.code import TaskCode
 from tuner.runners.reporter import Reporter
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 from tuner.storage.store import Store
 
 

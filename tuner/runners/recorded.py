@@ -6,7 +6,7 @@ from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
 from tuner.runners.code import TaskCode, code_of_run
-from tuner.spec.settings import Loop, Settings
+from tuner.spec.settings.blocks import Loop, Settings
 
 
 def recorded_attempt(run: Run, trial: TrialRecord, repeat: int) -> Attempt:

@@ -22,7 +22,7 @@ from tuner.planning.messages import CanResume, Claim, Flat, Link, SetUp, Trained
 from tuner.record.events import CheckpointSaved, Evaluated, ModelSaved, Numbers, RepeatEvent, Restarted
 from tuner.record.lengths import MAX_ESTIMATED_FRACTION
 from tuner.runners.outbox import Outbox
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 
 FLAT_SPACING = 1.02  # a long flat curve is looked at again each time that it has grown by this factor
 

@@ -8,13 +8,13 @@ from typing import Any
 from tuner.errors import Fault, InputError, suggest
 from tuner.record.state import RunState
 from tuner.record.values import dotted, fingerprint
-from tuner.spec.distributions import names_a_distribution
-from tuner.spec.document import Document
-from tuner.spec.injection import LOOP, Assignment, InjectionTarget, TargetIndex
+from tuner.spec.files.document import Document
+from tuner.spec.files.scalars import is_number
 from tuner.spec.overrides import COMMAND_LINE, parse_overrides
-from tuner.spec.scalars import is_number
-from tuner.spec.settings import Loop, validated
-from tuner.spec.space import ALLOCATE
+from tuner.spec.settings.blocks import Loop, validated
+from tuner.spec.space.dimensions import ALLOCATE
+from tuner.spec.space.distributions import names_a_distribution
+from tuner.spec.space.injection import LOOP, Assignment, InjectionTarget, TargetIndex
 
 
 def parse_values(texts: Iterable[str]) -> dict[str, Any]:

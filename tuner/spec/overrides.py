@@ -9,10 +9,10 @@ from typing import Any
 from tuner.errors import Fault, InputError, Place, suggest
 from tuner.record.values import KeyPath, children, copied, replaced
 from tuner.secrets.placeholders import Secrets
-from tuner.spec.document import Document
-from tuner.spec.formats.yaml_format import read_yaml
-from tuner.spec.references import MISSING, step_into
-from tuner.spec.space import ALLOCATE
+from tuner.spec.files.document import Document
+from tuner.spec.files.formats.yaml_format import read_yaml
+from tuner.spec.files.references import MISSING, step_into
+from tuner.spec.space.dimensions import ALLOCATE
 from tuner.storage.uris import is_uri, without_secrets
 
 COMMAND_LINE = Place("command line")

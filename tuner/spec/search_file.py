@@ -18,25 +18,25 @@ from tuner.errors import Fault, InputError, suggest
 from tuner.record.text import printable
 from tuner.secrets.placeholders import Secrets, activate
 from tuner.secrets.redaction import redact
-from tuner.spec.command import Command, check_macros, parse_command
-from tuner.spec.configs import Candidate, Configs
-from tuner.spec.constraints import Constraint
-from tuner.spec.document import Document
-from tuner.spec.dry_run import dry_run
-from tuner.spec.earlier import EarlierSearch, read_earlier
-from tuner.spec.injection import InjectionTarget, TargetIndex
-from tuner.spec.lint import lint
+from tuner.spec.commands.command import Command, check_macros, parse_command
+from tuner.spec.commands.unpassed import with_passing
+from tuner.spec.files.document import Document
+from tuner.spec.files.reader import resolve_path
+from tuner.spec.importers.earlier_results import EarlierSearch, read_earlier
+from tuner.spec.loop_checks import check_own_loop, complete_loop
 from tuner.spec.merging import merged_document
 from tuner.spec.overrides import Override, recordable
-from tuner.spec.own_loop import check_own_loop, complete_loop
-from tuner.spec.reader import resolve_path
-from tuner.spec.resources import check_gpus_of_task
-from tuner.spec.runs import RunEntry, parse_runs
 from tuner.spec.secret_values import take_secrets
-from tuner.spec.settings import LIMITS, Settings, validated
-from tuner.spec.space import Space, parse_space
+from tuner.spec.settings.blocks import LIMITS, Settings, validated
+from tuner.spec.settings.resources import check_gpus_of_task
+from tuner.spec.space.configs import Candidate, Configs
+from tuner.spec.space.constraints import Constraint
+from tuner.spec.space.dimensions import Space, parse_space
+from tuner.spec.space.dry_run import dry_run
+from tuner.spec.space.injection import InjectionTarget, TargetIndex
+from tuner.spec.space.lint import lint
+from tuner.spec.space.runs import RunEntry, parse_runs
 from tuner.spec.task_source import TaskSource, parse_task
-from tuner.spec.unpassed import with_passing
 from tuner.storage.uris import is_uri, joined, without_secrets
 
 logger = logging.getLogger(__name__)

@@ -18,10 +18,10 @@ from tuner.record.values import walk
 from tuner.secrets import rules
 from tuner.secrets.placeholders import Secrets, activate, given_for, job_secrets, names_in
 from tuner.secrets.redaction import know, know_environment
-from tuner.spec.command import parse_words
-from tuner.spec.document import Document
+from tuner.spec.commands.command import parse_words
+from tuner.spec.files.document import Document
 from tuner.spec.merging import merged_document
-from tuner.spec.settings import Environment, validated
+from tuner.spec.settings.blocks import Environment, validated
 from tuner.storage.store import Store
 
 PARTS_FOR_TRIALS = ("base", "space", "runs", "command")  # the others are for tuner itself, which needs their values

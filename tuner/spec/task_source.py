@@ -11,8 +11,8 @@ from typing import Any
 from tuner.core.sources import IN_MEMORY
 from tuner.errors import Fault, Place, suggest
 from tuner.spec.definitions import module_file, names_a_function
-from tuner.spec.document import Document
-from tuner.spec.reader import missing_file_fix, resolve_path
+from tuner.spec.files.document import Document
+from tuner.spec.files.reader import missing_file_fix, resolve_path
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,17 @@ from tuner.record.code.origin import search_folder
 from tuner.record.events import DriverStarted
 from tuner.record.text import one_line, printable
 from tuner.secrets.placeholders import names_in
-from tuner.spec.command import Command
-from tuner.spec.macros import ENVVAR, INPUTS_FOLDER, SPELLING_FILE, WANDB_FILE, Macros, macros_in, trial_variables
-from tuner.spec.passing import Passing, passed_params
+from tuner.spec.commands.command import Command
+from tuner.spec.commands.macros import (
+    ENVVAR,
+    INPUTS_FOLDER,
+    SPELLING_FILE,
+    WANDB_FILE,
+    Macros,
+    macros_in,
+    trial_variables,
+)
+from tuner.spec.commands.passing import Passing, passed_params
 from tuner.storage.mirror import FolderMirror
 from tuner.storage.store import LocalStore
 from tuner.storage.uris import joined, without_secrets
@@ -30,8 +38,8 @@ from tuner.storage.uris import joined, without_secrets
 if TYPE_CHECKING:
     from tuner.record.run import Run
     from tuner.record.trials import TrialRecord
-    from tuner.spec.configs import Candidate
     from tuner.spec.search_file import SearchFile
+    from tuner.spec.space.configs import Candidate
 
 _VARIABLE = re.compile(rf"\$\{{{ENVVAR}(\w+)\}}")
 

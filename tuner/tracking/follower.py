@@ -12,7 +12,7 @@ from typing import NoReturn, Protocol
 
 from tuner.record.run import Run
 from tuner.record.text import one_line
-from tuner.spec.settings import Comet, Tracking
+from tuner.spec.settings.blocks import Comet, Tracking
 from tuner.storage.lock import follow_lease
 from tuner.storage.store import LocalStore
 from tuner.tracking.journal import Journal

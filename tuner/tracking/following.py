@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from tuner.core.states import SearchState
 from tuner.record.run import Run
-from tuner.spec.settings import Tracking
+from tuner.spec.settings.blocks import Tracking
 from tuner.tracking.helpers import start_helper, stop_helper
 
 # How long the driver waits for the follower, by how the search ended.

@@ -9,9 +9,9 @@ from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
 from tuner.record.text import without_empty_groups
 from tuner.record.trials import TrialRecord
-from tuner.spec.injection import LOOP, InjectionTarget, TargetIndex
-from tuner.spec.passing import Passing, overlaps, passed_params
-from tuner.spec.references import MISSING
+from tuner.spec.commands.passing import Passing, overlaps, passed_params
+from tuner.spec.files.references import MISSING
+from tuner.spec.space.injection import LOOP, InjectionTarget, TargetIndex
 
 
 class TrialValues:

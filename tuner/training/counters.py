@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tuner.core.progress import Progress
-from tuner.spec.amounts import Amount
+from tuner.spec.settings.amounts import Amount
 
 ALMOST_ONE = 0.999999
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 from tuner.core.progress import Progress
-from tuner.spec.amounts import parse_amount
+from tuner.spec.settings.amounts import parse_amount
 
 Gate = tuple[int, int]  # how many times the amount had passed when the call was last true, and at which step
 NEVER_TRUE: Gate = (0, -1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tuner.core.progress import Progress
-from tuner.spec.settings import Loop, Objective
+from tuner.spec.settings.blocks import Loop, Objective
 
 Metrics = dict[str, Any]  # numbers, and figures or other media
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tuner.errors import TaskError
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 from tuner.training.precision import compile_in_place
 from tuner.training.ranks import Ranks
 from tuner.training.state.task_modes import TaskModes

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}

@@ -16,7 +16,7 @@ from tuner.core.progress import Progress
 from tuner.core.seeds import derived_seed
 from tuner.errors import TaskError
 from tuner.record.values import copied
-from tuner.spec.amounts import Amount
+from tuner.spec.settings.amounts import Amount
 from tuner.training.checkpoint.tensor_files import CHECKPOINT, load_state, save_state
 from tuner.training.evaluation.metrics import is_torchmetric
 from tuner.training.interfaces import Metrics, TrainerCallback, TrainerConfig, TrialFiles

@@ -3,7 +3,7 @@
 from tuner.planning.attempts import Attempt
 from tuner.runners.command.execution import Output
 from tuner.runners.command.listener import Listener
-from tuner.spec.settings import Loop, Objective
+from tuner.spec.settings.blocks import Loop, Objective
 
 
 def listener_for(metric, **objective):

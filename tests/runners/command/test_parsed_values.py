@@ -11,9 +11,9 @@ import tuner
 from tuner.errors import InputError, SearchFailed
 from tuner.runners.command.execution import STARTUP_FOLDER
 from tuner.runners.command.parsed_values import ParsedValues
-from tuner.spec.macros import SPELLING_FILE, Macros
+from tuner.spec.commands.macros import SPELLING_FILE, Macros
+from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
-from tuner.spec.writer import as_yaml
 
 START = "import argparse, json, sys\np = argparse.ArgumentParser()\nadd = p.add_argument\n"
 PARSE = "\nprint(json.dumps(vars(p.parse_args()), default=str))"

@@ -12,7 +12,7 @@ import tuner
 from tests.support import ROOT, runs_of
 from tuner.api import export_best
 from tuner.display.leaderboard import winner_lines
-from tuner.spec.writer import as_yaml
+from tuner.spec.files.writer import as_yaml
 
 COMMAND = {
     "command": "python printing.py --out ${trial_dir} ${args}",

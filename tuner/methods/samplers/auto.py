@@ -19,7 +19,7 @@ from tuner.methods.surrogate.acquisition import expected_improvement
 from tuner.methods.surrogate.encoding import OVERSHOOT
 from tuner.methods.surrogate.model import Surrogate
 from tuner.methods.surrogate.past import Past
-from tuner.spec.space import Point
+from tuner.spec.space.dimensions import Point
 
 STARTUP_TRIALS = 8
 MIN_SCORED_TRIALS = 3

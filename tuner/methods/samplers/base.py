@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tuner.methods.history import History
-from tuner.spec.configs import Configs
-from tuner.spec.grid import grid_points
-from tuner.spec.space import Point
+from tuner.spec.space.configs import Configs
+from tuner.spec.space.dimensions import Point
+from tuner.spec.space.grid import grid_points
 
 IsUsable = Callable[[Point], bool]
 

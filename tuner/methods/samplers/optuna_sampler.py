@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_limits
 from tuner.methods.history import History, Observation
 from tuner.methods.samplers.base import IsUsable, Suggestion
 from tuner.methods.surrogate.encoding import Encoding, is_unordered, margin
-from tuner.spec.space import Dimension, Point, Space
+from tuner.spec.space.dimensions import Dimension, Point, Space
 
 STARTUP_TRIALS = 8
 BEST_KEPT = 60

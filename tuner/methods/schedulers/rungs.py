@@ -16,8 +16,8 @@ from tuner.methods.reference import Reference
 from tuner.methods.schedulers.trust import Evidence, Passage
 from tuner.record.state import RunState
 from tuner.record.trials import Repeat, TrialRecord
-from tuner.spec.amounts import ROUNDING, parse_amount
-from tuner.spec.settings import Search
+from tuner.spec.settings.amounts import ROUNDING, parse_amount
+from tuner.spec.settings.blocks import Search
 
 MAX_FIRST_RUNG_PROGRESS = 1 / 5  # of the length
 MAX_PASSAGES = 20  # the latest finished trials, by which a rung is trusted or not

@@ -13,7 +13,7 @@ from tuner.methods.reference import Reference
 from tuner.methods.schedulers.rungs import Place, Rungs
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.spec.settings import Search
+from tuner.spec.settings.blocks import Search
 
 
 class _Entries:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tuner.spec.distributions import Choice
-from tuner.spec.space import Dimension, Point, Space
+from tuner.spec.space.dimensions import Dimension, Point, Space
+from tuner.spec.space.distributions import Choice
 
 STEP_WIDTHS = (0.03, 0.09, 0.18)  # standard deviations, as shares of a range
 REDRAW_CHANCES = (0.05, 0.15, 0.3)  # for an unordered choice, beside each of those

@@ -14,9 +14,9 @@ from tuner.methods.projection import place
 from tuner.methods.surrogate.encoding import Encoding
 from tuner.methods.surrogate.model import normal_scores
 from tuner.methods.surrogate.regression import MAX_POINTS, Regression
-from tuner.spec.earlier import EarlierSearch
-from tuner.spec.references import MISSING
-from tuner.spec.space import Point
+from tuner.spec.files.references import MISSING
+from tuner.spec.importers.earlier_results import EarlierSearch
+from tuner.spec.space.dimensions import Point
 
 PRIOR_AGREEMENT = 0.4
 PRIOR_TRIALS = 4  # the prior agreement weighs as much as this many trials

@@ -18,7 +18,7 @@ from tuner.planning.work import Offer, Turn, Work, WorkSource
 from tuner.record.confirmation import Confirmation, Finalist
 from tuner.record.events import ConfirmationStarted
 from tuner.record.trials import TrialRecord
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 
 
 class Confirmer(WorkSource):

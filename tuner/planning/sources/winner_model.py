@@ -14,9 +14,9 @@ from tuner.planning.work import Offer, Turn, Work, WorkSource
 from tuner.record.events import FilesReleased, PassedOver, Restarted
 from tuner.record.retention.shared_files import missing_part
 from tuner.record.trials import KeptFile, TrialRecord
-from tuner.spec.amounts import ROUNDING
-from tuner.spec.command import Command
+from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
+from tuner.spec.settings.amounts import ROUNDING
 from tuner.storage.store import Store, checksum
 
 LOST = "it leads, and its model is gone or damaged"

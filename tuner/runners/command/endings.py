@@ -16,7 +16,7 @@ from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import selected
 from tuner.runners.command.scores.readings import Kind, Phase
 from tuner.runners.failures import FULL_DISK_TEXT, MAX_TRACEBACK_LENGTH, outcome_of
-from tuner.spec.settings import Objective
+from tuner.spec.settings.blocks import Objective
 
 SHOWN_LINES = 30
 MAX_NAMES = 30

@@ -13,8 +13,8 @@ from pathlib import Path
 from tuner.core.files import command_folder, trial_folder, written_folder
 from tuner.planning.attempts import Attempt
 from tuner.record.code.snapshot import MAX_FILE_BYTES
-from tuner.spec.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, tuned_values
-from tuner.spec.writer import as_yaml
+from tuner.spec.commands.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, tuned_values
+from tuner.spec.files.writer import as_yaml
 from tuner.storage.mirror import FolderMirror
 from tuner.storage.store import LocalStore, Store
 

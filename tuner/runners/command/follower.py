@@ -27,7 +27,7 @@ from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, REPOR
 from tuner.runners.reported import ReportedAttempt
 from tuner.runners.reporter import Reporter
 from tuner.secrets.redaction import LineRedactor
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 
 UNWINDING_SECONDS = 3.0  # for a script's `finally` blocks after `tuner.report` has made it exit, before SIGTERM
 SAVE_SECONDS = 120.0  # for which a stop waits for a save to end

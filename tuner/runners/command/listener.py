@@ -18,7 +18,7 @@ from tuner.runners.command.scores.logged import logged_reading
 from tuner.runners.command.scores.printed import PrintedStream
 from tuner.runners.command.scores.readings import Kind, Others, Phase, Reading
 from tuner.runners.command.transcript import Transcript
-from tuner.spec.settings import Objective
+from tuner.spec.settings.blocks import Objective
 
 
 def _words_of_config(attempt: Attempt) -> set[str]:

@@ -15,7 +15,7 @@ from tuner.runners.command.startup.tuner_connection import (
     REFUSED,
     TAKEN,
 )
-from tuner.spec.macros import SPELLING_FILE, PassedValue
+from tuner.spec.commands.macros import SPELLING_FILE, PassedValue
 
 
 class ParsedValues:

@@ -30,9 +30,9 @@ from tuner.runners.command.working_folder import WorkingFolder
 from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import reveal
 from tuner.secrets.saved_files import filled_meanwhile
-from tuner.spec.macros import ARGUMENT_FORMS, WANDB_FILE, Macros, macros_in, trial_variables
-from tuner.spec.passing import Passing, passed_params
-from tuner.spec.scripts import script_of
+from tuner.spec.commands.macros import ARGUMENT_FORMS, WANDB_FILE, Macros, macros_in, trial_variables
+from tuner.spec.commands.passing import Passing, passed_params
+from tuner.spec.commands.scripts import script_of
 
 
 def _stop_the_search(outcome: Outcome, reason: str) -> Outcome:

@@ -22,7 +22,7 @@ from tuner.runners.command.startup.tuner_connection import REPORT
 from tuner.runners.reported import ReportedAttempt
 from tuner.runners.reporter import Reporter
 from tuner.runners.resume_state import ResumeState
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 
 # Before an unlabelled series ends a first trial, the command runs on for this many times as long, to show any better.
 WATCH_FACTOR = 5

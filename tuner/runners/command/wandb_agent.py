@@ -21,8 +21,8 @@ from tuner.runners.command.startup.tuner_connection import (
     WANDB_PLACEHOLDER,
     WANDB_RUN_VARIABLE,
 )
-from tuner.spec.macros import WANDB_FILE, tuned_values
-from tuner.spec.writer import as_yaml
+from tuner.spec.commands.macros import WANDB_FILE, tuned_values
+from tuner.spec.files.writer import as_yaml
 
 
 def _unless_set(environment: Mapping[str, str], defaults: dict[str, str]) -> dict[str, str]:

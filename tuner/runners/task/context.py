@@ -11,7 +11,7 @@ import torch
 from tuner.core.files import SharedFile
 from tuner.planning.attempts import Attempt
 from tuner.secrets.placeholders import reveal
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 from tuner.storage.store import Store
 from tuner.training.interfaces import TrainerCallback, TrainerConfig, TrialFiles
 from tuner.training.ranks import Ranks

@@ -19,7 +19,7 @@ from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import isolated
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 from tuner.storage.store import LocalStore
 from tuner.training.devices import choose_device
 

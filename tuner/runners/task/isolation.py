@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 from tuner.training.precision import choose_kernels
 
 # What has an `fp32_precision` since torch 2.9. Each inherits from the one above it, so the general ones come first.

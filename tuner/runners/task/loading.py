@@ -22,7 +22,7 @@ from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
 from tuner.secrets.placeholders import active_kept
 from tuner.secrets.redaction import redacted_streams
-from tuner.spec.settings import Settings
+from tuner.spec.settings.blocks import Settings
 from tuner.storage.store import Store
 from tuner.training.devices import choose_device
 from tuner.training.randomness import seeded

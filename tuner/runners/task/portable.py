@@ -16,7 +16,7 @@ from tuner.methods.plateau import has_default_plateau
 from tuner.record.code.snapshot import PACKAGES, PROJECT, take_snapshot
 from tuner.runners.code import TaskCode
 from tuner.spec.search_file import SearchFile
-from tuner.spec.settings import Objective, Plateau
+from tuner.spec.settings.blocks import Objective, Plateau
 from tuner.spec.task_source import TaskSource
 
 

@@ -16,7 +16,7 @@ from tuner.core.seeds import derived_seed
 from tuner.runners.task.artifacts import read_winner
 from tuner.runners.task.isolation import free_memory, torch_settings_for
 from tuner.runners.task.portable import PortableTask
-from tuner.spec.tune_config import inject_sampled
+from tuner.spec.space.tune_config import inject_sampled
 from tuner.training.checkpoint.tensor_files import load_state, save_state
 from tuner.training.evaluation.media import as_number, save_media
 from tuner.training.interfaces import LogEntry, TrainerCallback, TrainerConfig

@@ -13,7 +13,7 @@ from tuner.core.states import Cause, TrialState
 from tuner.record.state import RunState
 from tuner.record.text import listed, one_line, score_text, value_text
 from tuner.record.trials import TrialRecord
-from tuner.spec.scalars import is_number
+from tuner.spec.files.scalars import is_number
 from tuner.tracking.analysis.parameters import Parameter
 from tuner.tracking.analysis.summary import Analysis
 

@@ -16,8 +16,8 @@ from tuner.record.state import RunState
 from tuner.record.text import one_line, value_text
 from tuner.record.trials import TrialRecord
 from tuner.record.values import fingerprint
-from tuner.spec.references import MISSING
-from tuner.spec.scalars import is_number
+from tuner.spec.files.references import MISSING
+from tuner.spec.files.scalars import is_number
 from tuner.tracking.values import TrialValues
 
 MAX_BRANCH_NAME = 40

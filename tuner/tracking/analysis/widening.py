@@ -13,10 +13,10 @@ from tuner.core.sources import DICT
 from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
 from tuner.record.values import KeyPath, dotted
-from tuner.spec.amounts import parse_amount
-from tuner.spec.scalars import without_quotes
-from tuner.spec.space import ALLOCATE, NESTED
-from tuner.spec.writer import as_flow_yaml
+from tuner.spec.files.scalars import without_quotes
+from tuner.spec.files.writer import as_flow_yaml
+from tuner.spec.settings.amounts import parse_amount
+from tuner.spec.space.dimensions import ALLOCATE, NESTED
 
 RANGES = ("uniform", "loguniform", "int", "logint", "quniform", "qloguniform")
 MAX_FACTOR = 10  # by which a logarithmic range grows

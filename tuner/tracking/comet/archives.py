@@ -15,7 +15,7 @@ from typing import Any
 from tuner.record.events import SearchEnded, StateChanged
 from tuner.record.text import score_text
 from tuner.record.trials import TrialRecord
-from tuner.spec.settings import Comet
+from tuner.spec.settings.blocks import Comet
 from tuner.tracking.comet import parts
 from tuner.tracking.comet.experiment import ExperimentWriter
 from tuner.tracking.comet.parts import Message, Part

@@ -15,7 +15,7 @@ from tuner.record.events import ModelBuilt, SearchEnded, StateChanged, TrialCrea
 from tuner.record.retention.shared_files import missing_part
 from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json, flattened
-from tuner.spec.settings import Comet
+from tuner.spec.settings.blocks import Comet
 from tuner.tracking.comet.parts import BEST_TAG
 from tuner.tracking.journal import Entry, Journal
 

@@ -10,7 +10,7 @@ from tuner.core.states import TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.run import Run
 from tuner.record.text import counted
-from tuner.spec.settings import Comet
+from tuner.spec.settings.blocks import Comet
 from tuner.tracking.comet.archives import CometArchives
 from tuner.tracking.comet.parts import FOLDER, count_unsent
 from tuner.tracking.comet.sdk import api_key

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from tuner.spec.settings import Comet
+from tuner.spec.settings.blocks import Comet
 from tuner.storage.store import Store
 from tuner.tracking.helpers import start_helper, stop_helper
 

@@ -20,7 +20,7 @@ from tuner.record import text as wording
 from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.spec.writer import as_yaml
+from tuner.spec.files.writer import as_yaml
 from tuner.tracking import table
 from tuner.tracking.analysis.advice import advice
 from tuner.tracking.analysis.summary import Analysis

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from tuner.errors import TaskError
-from tuner.spec.amounts import ROUNDING
-from tuner.spec.settings import Loop
+from tuner.spec.settings.amounts import ROUNDING
+from tuner.spec.settings.blocks import Loop
 from tuner.training.data.stream import BatchStream
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 
 
 def gradient_values(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:

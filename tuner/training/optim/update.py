@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from tuner.spec.settings import Loop
+from tuner.spec.settings.blocks import Loop
 from tuner.training.data.batches import Batches, has_only_ignored_labels
 from tuner.training.devices import to_numbers
 from tuner.training.optim.clipping import clip, gradient_values, total_norm

@@ -1,0 +1,1 @@
+"""A search file's command, and how each value is passed to it."""

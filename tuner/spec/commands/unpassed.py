@@ -1,0 +1,219 @@
+"""Refuses a command that would leave a value of its config behind, since the record would show what never ran."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from tuner.errors import InputError, TunerError
+from tuner.record.code.snapshot import is_code, take_snapshot
+from tuner.record.values import KeyPath, dotted, walk
+from tuner.spec.commands.command import FROM_SWEEP, KEY, Command
+from tuner.spec.commands.macros import ARGUMENT_FORMS, ENVVAR, OPTION_FORMS, TEXT_MACROS, macros_in
+from tuner.spec.commands.passing import Passing, overlaps
+from tuner.spec.commands.script_parser import ScriptParser, may_drop_options, observe_parser
+from tuner.spec.commands.scripts import python_sources
+from tuner.spec.files.document import Document
+from tuner.spec.files.reader import read_file
+from tuner.spec.files.references import LOOP_ROOT, look_up, referenced_names
+from tuner.spec.space.configs import Candidate, Configs
+from tuner.spec.space.distributions import Choice
+from tuner.spec.space.injection import BASE, LOOP, Assignment, InjectionTarget
+
+MAX_NAMED = 10
+
+
+def _references(value: Any, path: KeyPath) -> Iterator[str]:
+    for inner, item in [((), value), *walk(value)]:
+        if isinstance(item, str):
+            yield from referenced_names(item, (*path, *inner))
+
+
+def _with_references(names: Sequence[str], base: dict[str, Any]) -> list[str]:
+    """Returns these paths, and all that the base's values at them refer to, directly or not."""
+    texts = [(path, value) for path, value in walk(base) if isinstance(value, str) and "${" in value]
+    found = list(dict.fromkeys(names))
+    for name in found:
+        for path, text in texts:
+            if overlaps(name, dotted(path)):
+                found += [other for other in dict.fromkeys(referenced_names(text, path)) if other not in found]
+    return found
+
+
+def _referenced_by_injected(configs: Configs, runs: list[Candidate], target: InjectionTarget) -> list[str]:
+    """Returns the paths that the values of one key refer to, as in `allocate|width: ${depth}`."""
+    values = [run.params.get(target.key) for run in runs]
+    for dimension in configs.space.dimensions.values():
+        if dimension.label == target.key and isinstance(dimension.distribution, Choice):
+            values += dimension.distribution.options
+    return [name for value in values for name in _references(value, target.paths[0][1:])]
+
+
+def _leaves(base: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    for key, value in base.items():
+        if isinstance(value, dict) and value:
+            yield from (((key, *path), leaf) for path, leaf in _leaves(value))
+        else:
+            yield (key,), value
+
+
+def _is_written_out(command: Command, path: KeyPath, value: Any) -> bool:
+    """Returns whether the command has this very value, as in `--epochs 20`."""
+    words = [*command.words, *map("=".join, pairwise(command.words))]
+    wanted = f"{dotted(path).replace('-', '_')}={value}"
+    for word in words:
+        name, equals, text = word.lstrip("-+").partition("=")
+        if f"{name.replace('-', '_')}{equals}{text}" == wanted:
+            return True
+    return False
+
+
+def _configs_named_by(command: Command) -> list[Any]:
+    """Returns the data of the config files that the command hands to its script, as in `--config base.yaml`."""
+    found = []
+    for word in command.words:
+        if re.search(r"\.(ya?ml|json|toml)$", word):
+            with suppress(OSError, TunerError):
+                found.append(read_file(command.root / word.rpartition("=")[2]).data)
+    return found
+
+
+def _unpassed_base_keys(command: Command, base: dict[str, Any], reached: list[str]) -> list[KeyPath]:
+    left = [(path, value) for path, value in _leaves(base) if not any(overlaps(dotted(path), name) for name in reached)]
+    if not left:
+        return []
+    files = _configs_named_by(command)
+    return [
+        path
+        for path, value in left
+        if not _is_written_out(command, path, value) and all(look_up(data, dotted(path)) != value for data in files)
+    ]
+
+
+def _passes_every_key(command: Command) -> bool:
+    return any(name in (*ARGUMENT_FORMS, "args_json", "args_json_file") for name in macros_in(command.words))
+
+
+def _overriding_words(words: Sequence[str], keys: set[str], parser: ScriptParser) -> Iterator[str]:
+    """Yields each word that sets a tuned key again after `${args}` or its like, as in `${args} --lr 0.1`.
+
+    A flag counts wherever it stands, since leaving it out of `${args}` cannot undo it.
+    """
+    if set(macros_in(words)) & set(OPTION_FORMS):
+        options = [option for key, option in parser.options.items() if key in keys]
+        flags = {option.flag for option in options if option.action in ("store_true", "store_false")}
+        yield from (word for word, after in pairwise([*words, ""]) if word in flags and after.strip("${}") not in keys)
+    names = {key.replace("-", "_") for key in keys}
+    prefix = None
+    for word, following in pairwise([*words, ""]):
+        forms = [name for name in macros_in([word]) if name in ARGUMENT_FORMS]
+        if forms:
+            prefix = "--" if forms[0] in OPTION_FORMS else ""
+        name, equals, value = word.lstrip("+").partition("=")
+        if prefix is None or not name.startswith(prefix) or not (prefix or equals):
+            continue
+        if name.removeprefix(prefix).replace("-", "_") in names and not macros_in([value if equals else following]):
+            yield word
+
+
+def check_added_keys(command: Command, configs: Configs, assignments: list[Assignment]) -> None:
+    """Raises InputError if `tuner add` sets a key that the command has no way to pass."""
+    if _passes_every_key(command) or command.passing.left_to_wandb:
+        return
+    for target in (assignment.target for assignment in assignments):
+        is_named = any(overlaps(name, path) for name in target.names for path in command.passing.named_paths)
+        if not is_named and target.key not in configs.targets and target.paths[0][0] != LOOP:
+            raise InputError(f"the command does not pass {target.key}, so the script would never see it. Leave it out.")
+
+
+def _may_read_wandb(command: Command) -> bool:
+    """Returns False only if the script lies in the project, and no code of the project mentions W&B."""
+    if command.file is None:
+        return True
+    files = {*take_snapshot(command.root).files.values(), *python_sources(command.file, command.root), command.file}
+    return any(is_code(file) and b"wandb" in file.read_bytes().lower() for file in files)
+
+
+def _began_before_format_3(location: str) -> bool:
+    from tuner.record.run import Run  # here, since few search files come this far
+
+    try:
+        drivers = Run(location).state.drivers
+    except (OSError, TunerError):
+        return False
+    return bool(drivers) and drivers[0].arguments is None
+
+
+def _report_base_keys(document: Document, paths: list[KeyPath], location: str) -> None:
+    names = [dotted(path) for path in paths]
+    first = names[0]
+    listed = ", ".join(names[:MAX_NAMED])
+    if len(names) > MAX_NAMED:
+        listed += f" and {len(names) - MAX_NAMED:,} more"
+    problem = f"nothing passes {listed} on to the command, so the script would use its own default."
+    if _began_before_format_3(location):  # such a run can change neither its base nor its command
+        document.warn((BASE, *paths[0]), f"{problem} The run's configs show a value that its trials never had.")
+        return
+    document.fault(
+        (BASE, *paths[0]),
+        f"{problem} Add --{first}=${{{first}}} to the command, or `allocate|{first}: {{value: ...}}` to the space for "
+        "${args} to pass, or hand the script ${config_file}. If the script has it already, remove it from `base`.",
+    )
+
+
+def with_passing(
+    document: Document,
+    command: Command,
+    configs: Configs,
+    targets: list[InjectionTarget],
+    runs: list[Candidate],
+    location: str,
+) -> Command:
+    """Returns the command with the way in which it passes values, and reports the keys that it cannot pass.
+
+    Args:
+        document: The search file. Errors are added to it.
+        command: Its command, whose macros are valid.
+        configs: Its base, loop and space.
+        targets: The keys that its space and its runs set.
+        runs: The configs of `runs`.
+        location: The run's folder or URI.
+    """
+    is_sweep = bool(document.data.get(FROM_SWEEP))
+    macros = macros_in(command.words)
+    named = [name for name in macros if name not in (*ARGUMENT_FORMS, *TEXT_MACROS) and not name.startswith(ENVVAR)]
+    if "config_file" in macros:
+        named.append("")
+    named = _with_references(named, configs.base)
+    # A value that sets the loop has its effect, whether or not the script hears of it.
+    used = _with_references([*named, *_references(configs.loop, LOOP_ROOT)], configs.base)
+    referenced = [name for target in targets for name in _referenced_by_injected(configs, runs, target)]
+    tuned = [target for target in targets if target.paths[0][0] != LOOP]
+
+    unpassed = []
+    if not _passes_every_key(command):
+        through = [*used, *referenced]
+        unpassed = [each.key for each in tuned if not any(overlaps(a, b) for a in each.names for b in through)]
+    if unpassed and not is_sweep and not _may_read_wandb(command):
+        fix = f"Add ${{args}} or ${{config_file}}, or name each value, as in ${{{unpassed[0].removeprefix('/')}}}."
+        document.fault(KEY, f"this does not pass {', '.join(unpassed)}, so the script would never see it. {fix}")
+
+    tuned_paths = [name for target in tuned for name in target.names]
+    reached = _with_references([*used, *referenced, *tuned_paths], configs.base)
+    if paths := _unpassed_base_keys(command, configs.base, reached):
+        _report_base_keys(document, paths, location)
+
+    tuned_keys = {target.key.removeprefix("/") for target in tuned}
+    keys = tuned_keys | {word.removeprefix("--").partition("=")[0] for word in command.words if word.startswith("--")}
+    sources = python_sources(command.entry, command.root) if command.entry else []
+    run_keys = [target.key for target in tuned if target.key not in configs.targets]
+    parser = observe_parser(sources, keys, is_sweep=is_sweep)
+    for word in dict.fromkeys(_overriding_words(command.words, tuned_keys, parser)):
+        report = document.warn if _began_before_format_3(location) else document.fault
+        report(KEY, f"{word} sets a tuned key, and would override its value. Remove it.")
+    needs_parser = may_drop_options(sources) and not {"config_file", "args_json", "args_json_file"} & set(macros)
+    return replace(command, passing=Passing(parser, run_keys, unpassed, named, needs_parser))

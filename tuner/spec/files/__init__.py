@@ -1,0 +1,1 @@
+"""Reads and writes config files, and resolves their references."""

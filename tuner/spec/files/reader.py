@@ -1,0 +1,73 @@
+"""Reads a config file with the parser that its suffix names."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+
+from tuner.errors import Fault, InputError, Place, suggest
+from tuner.spec.files.document import Document
+from tuner.spec.files.formats.json_format import read_json
+from tuner.spec.files.formats.toml_format import read_toml
+from tuner.spec.files.formats.yaml_format import read_yaml
+
+MAX_FILE_BYTES = 4_000_000
+_READERS = {".yaml": read_yaml, ".yml": read_yaml, ".json": read_json, ".jsonc": read_json, ".toml": read_toml}
+_ASSIGNMENT = re.compile(r"^[\w.]+ *=", re.MULTILINE)
+
+
+def resolve_path(folder: Path, written: str) -> Path:
+    """Returns the path that a file in `folder` means by `written`, which may start with `~`."""
+    return Path(os.path.normpath(folder / os.path.expanduser(written)))
+
+
+def missing_file_fix(file: Path) -> str:
+    """Returns advice for a file that does not exist: the nearest name in its folder, if there is one."""
+    if file.parent.is_dir():
+        siblings = [path.name for path in file.parent.glob(f"*{file.suffix}")]
+        if siblings:
+            return suggest(file.name, siblings)
+    return "Check the path."
+
+
+def _read_text(file: Path) -> str:
+    with file.open("rb") as stream:
+        data = stream.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        message = f"the file passes the limit of {MAX_FILE_BYTES // 10**6} MB. Keep data in files that the task opens."
+        raise InputError(Fault(Place(str(file)), "", message))
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        place = Place(str(file), data[: error.start].count(b"\n") + 1)
+        raise InputError(Fault(place, "", "this is not UTF-8 or UTF-16 text. Save the file as UTF-8.")) from None
+
+
+def _read_unknown_format(text: str, source: str) -> Document:
+    """Reads a file whose suffix names no format as YAML. If it is `key = value` lines instead, the error says so."""
+    try:
+        document = read_yaml(text, source)
+    except InputError:
+        if not _ASSIGNMENT.search(text):
+            raise
+    else:
+        if isinstance(document.data, dict) or not _ASSIGNMENT.search(text):
+            return document
+    message = (
+        "this is not YAML, and its suffix names no other format. Use YAML, JSON (.json) or TOML (.toml). "
+        "For INI, gin and other formats, load the file in a Python base (.py)."
+    )
+    raise InputError(Fault(Place(source), "", message))
+
+
+def read_file(file: Path) -> Document:
+    """Reads a YAML, JSON or TOML file. A file with any other suffix is read as YAML.
+
+    Raises:
+        OSError: If the file cannot be opened, since only the caller knows which key named it.
+        InputError: If it cannot be parsed, or passes a limit.
+    """
+    read = _READERS.get(file.suffix.lower(), _read_unknown_format)
+    return read(_read_text(file), str(file))

@@ -1,0 +1,1 @@
+"""Reads what other tools have written: W&B sweeps and tables of results."""

@@ -1,0 +1,1 @@
+"""The blocks of a search file that have fixed keys."""

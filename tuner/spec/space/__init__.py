@@ -1,0 +1,1 @@
+"""The search space, and the configs that its points give."""
