@@ -92,7 +92,7 @@ def run_here(spec: SearchFile, address: str | None, *, retry_failed: bool) -> Ru
 
 
 def _run_as_job(spec: SearchFile, address: str, *, retry_failed: bool) -> None:
-    from tuner.cluster.job import submit
+    from tuner.cluster.launch.job import submit
 
     if spec.task_object is not None:
         raise spec.error("a job cannot take a class or a function itself. Name its file, like train.py:train.", "task")

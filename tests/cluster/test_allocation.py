@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tuner.cluster import compat
-from tuner.cluster.allocation import MEBIBYTE, Allocation
+from tuner.cluster.runtime import compat
+from tuner.cluster.runtime.allocation import MEBIBYTE, Allocation
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Fails by name when the installed Ray no longer has what tuner/cluster/compat.py relies on."""
+"""Fails by name when the installed Ray no longer has what tuner/cluster/runtime/compat.py relies on."""
 
 import inspect
 import re
@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from tests.support import ROOT
-from tuner.cluster import compat
+from tuner.cluster.runtime import compat
 from tuner.errors import SearchFailed
 
 PRIVATE_NAMES = [value for value in vars(compat).values() if isinstance(value, compat.PrivateName)]
@@ -17,7 +17,7 @@ RAY = Path(ray.__file__).parent
 
 @pytest.mark.parametrize("name", PRIVATE_NAMES, ids=str)
 def test_each_private_name_exists(name):
-    assert name.find() is not None, f"{name} is gone: adapt its use in tuner/cluster/compat.py"
+    assert name.find() is not None, f"{name} is gone: adapt its use in tuner/cluster/runtime/compat.py"
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_each_private_function_takes_what_it_is_given(name, parameters):
 )
 def test_ray_still_reads_what_is_set_for_it(file, text):
     is_read = text.encode() in (RAY / file).read_bytes()
-    assert is_read, f"Ray's {file} no longer has {text}: adapt tuner/cluster/compat.py"
+    assert is_read, f"Ray's {file} no longer has {text}: adapt tuner/cluster/runtime/compat.py"
 
 
 def test_a_missing_name_is_left_alone_or_named_in_an_error():

@@ -7,7 +7,7 @@ import sys
 COLLECTING_MEANWHILE = """
 import gc, sys, threading, time
 import ray
-from tuner.cluster.connection import connected
+from tuner.cluster.runtime.connection import connected
 
 def make_garbage(references):
     while references:

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from tuner.cluster.connection import connected
-from tuner.cluster.findings import Level, diagnose
-from tuner.cluster.node_facts import NodeFacts, TorchFacts
+from tuner.cluster.doctor.findings import Level, diagnose
+from tuner.cluster.doctor.node_facts import NodeFacts, TorchFacts
+from tuner.cluster.runtime.connection import connected
 from tuner.errors import InputError
 
 VERSIONS = {"python": "3.11.7", "torch": "2.13.0"}

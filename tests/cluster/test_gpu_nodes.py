@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from tests.support import ray_cluster, runs_of
-from tuner.cluster import shared_gpus
-from tuner.cluster.network import interface_with
+from tuner.cluster.pool import shared_gpus
+from tuner.cluster.runtime.network import interface_with
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
 from tuner.engine.provenance import import_checked

@@ -1,5 +1,5 @@
 from tests.tracking.conftest import unit_space
-from tuner.cluster import dashboard
+from tuner.cluster.dashboard import view as dashboard
 
 
 def test_a_long_search_names_only_its_first_trials_and_its_leaders(simulated, monkeypatch):

@@ -14,7 +14,7 @@ from tuner.display.streams import say, warn
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
-    from tuner.cluster.doctor import NodeReport
+    from tuner.cluster.doctor.checks import NodeReport
 
 
 def _cluster_address(given: str | None) -> str | None:
@@ -56,8 +56,8 @@ def doctor(
 ) -> None:
     """Check this machine or a cluster: versions, GPUs, storage and free disk."""
     with exit_codes():
-        from tuner.cluster.doctor import examine
-        from tuner.cluster.findings import Level
+        from tuner.cluster.doctor.checks import examine
+        from tuner.cluster.doctor.findings import Level
 
         reports = examine(storage or _storage_of(file), _cluster_address(address))
         is_ok = all(finding.level is not Level.ERROR for report in reports for finding in report.findings)

@@ -24,7 +24,7 @@ Overrides = Annotated[
 
 
 def _say_how_to_resume() -> None:
-    from tuner.cluster.environment import STARTED_BY_TUNER
+    from tuner.cluster.runtime.environment import STARTED_BY_TUNER
     from tuner.engine.provenance import JOB_ORIGIN
     from tuner.storage.uris import without_secrets
 
@@ -63,7 +63,7 @@ def command(
         spec = api.load(file, overrides, storage=storage, name=name)
         address = api.resolve_address(address)
         if address and api.is_job_address(address):
-            from tuner.cluster.job import submit
+            from tuner.cluster.launch.job import submit
 
             raise typer.Exit(submit(spec, address, detach=detach, retry_failed=retry_failed, say=streams.say))
         if detach:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tuner.cluster.connection import Connection, connected, import_ray
-from tuner.cluster.environment import STARTED_BY_TUNER
+from tuner.cluster.runtime.connection import Connection, connected, import_ray
+from tuner.cluster.runtime.environment import STARTED_BY_TUNER
 from tuner.engine.loop import DriverLoop
 from tuner.engine.provenance import check_pip_has_no_secret, declared_variables, import_checked
 from tuner.engine.worker_config import WorkerConfig
@@ -18,7 +18,7 @@ from tuner.spec.search_file import SearchFile
 
 # Ray takes seconds to import and reads its settings as it does, so the modules that need it wait for `prepare`.
 if TYPE_CHECKING:
-    from tuner.cluster.capacity import Capacity
+    from tuner.cluster.pool.capacity import Capacity
 
 
 class RayExecutor:
@@ -41,10 +41,10 @@ class RayExecutor:
 
     def execute(self, loop: DriverLoop) -> None:
         """Runs the loop's attempts until the planner has no more work."""
-        from tuner.cluster.dashboard import DashboardView
-        from tuner.cluster.dispatcher import Dispatcher
-        from tuner.cluster.tuning import run_under_tune
-        from tuner.cluster.watchdog import Watchdog
+        from tuner.cluster.dashboard.view import DashboardView
+        from tuner.cluster.pool.dispatcher import Dispatcher
+        from tuner.cluster.pool.tune_adapter import run_under_tune
+        from tuner.cluster.runtime.watchdog import Watchdog
 
         with Watchdog(self._on_loss):
             view = DashboardView(self._config.name, loop.planner.status().state)
@@ -79,7 +79,7 @@ class RayBackend:
     @contextmanager
     def connect(self) -> Iterator[str | None]:
         """Connects to Ray within the block, and yields the address of its dashboard."""
-        from tuner.cluster.capacity import Capacity
+        from tuner.cluster.pool.capacity import Capacity
 
         pip = self._spec.settings.environment.pip
         has_dashboard = self._spec.settings.tracking.dashboard

@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-from tuner.cluster import slurm_node
-from tuner.cluster.embedded import token_variables
-from tuner.cluster.environment import STARTED_BY_TUNER, token_authentication
-from tuner.cluster.network import free_port
+from tuner.cluster.launch import slurm_node
+from tuner.cluster.runtime.embedded import token_variables
+from tuner.cluster.runtime.environment import STARTED_BY_TUNER, token_authentication
+from tuner.cluster.runtime.network import free_port
 from tuner.errors import InputError, SearchFailed, TunerError
 
 WARNING_SIGNAL = signal.SIGUSR1

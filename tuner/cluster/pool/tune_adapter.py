@@ -16,11 +16,11 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from tuner.cluster import compat
-from tuner.cluster.capacity import NODE_LABEL
-from tuner.cluster.dispatcher import Dispatcher
-from tuner.cluster.environment import SCRATCH, changed_environment
-from tuner.cluster.slot import TrialTrainable
+from tuner.cluster.pool.capacity import NODE_LABEL
+from tuner.cluster.pool.dispatcher import Dispatcher
+from tuner.cluster.pool.slot import TrialTrainable
+from tuner.cluster.runtime import compat
+from tuner.cluster.runtime.environment import SCRATCH, changed_environment
 from tuner.core.states import SearchState
 from tuner.engine.worker_config import WorkerConfig
 from tuner.errors import StorageError

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import ray
 
-from tuner.cluster import compat
+from tuner.cluster.runtime import compat
 from tuner.spec.search_file import SearchFile
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tuner.cluster.connection import connected, import_ray
-from tuner.cluster.findings import Finding, Level, diagnose
-from tuner.cluster.node_facts import NodeFacts, gather_facts, installed_versions
+from tuner.cluster.doctor.findings import Finding, Level, diagnose
+from tuner.cluster.doctor.node_facts import NodeFacts, gather_facts, installed_versions
+from tuner.cluster.runtime.connection import connected, import_ray
 from tuner.errors import StorageError
 from tuner.storage.store import LocalStore, Store, open_store
 
@@ -68,7 +68,7 @@ def _examine_cluster(address: str, store: Store, probe: str | None, probe_error:
     import_ray(address)
     import ray
 
-    from tuner.cluster.capacity import NODE_LABEL
+    from tuner.cluster.pool.capacity import NODE_LABEL
 
     with connected("doctor", address):
         task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(gather_facts)

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tuner.cluster.leaderboard import unlisted
-from tuner.cluster.network import interface_with
-from tuner.cluster.process import WorkerProcess
+from tuner.cluster.dashboard.leaderboard import unlisted
+from tuner.cluster.pool.process import WorkerProcess
+from tuner.cluster.runtime.network import interface_with
 from tuner.core.decisions import Decision
 from tuner.engine.mailbox import WorkerReport
 from tuner.engine.worker_config import WorkerConfig

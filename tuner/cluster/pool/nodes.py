@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError, WorkerCrashedError
 
-from tuner.cluster.capacity import NODE_LABEL, Capacity
+from tuner.cluster.pool.capacity import NODE_LABEL, Capacity
 from tuner.errors import SearchFailed
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def _probe_imports(node: str) -> ray.ObjectRef[Any]:
         import traceback
 
         try:
-            importlib.import_module("tuner.cluster.slot")
+            importlib.import_module("tuner.cluster.pool.slot")
         except Exception as error:
             return "".join(traceback.format_exception_only(error))
         return None

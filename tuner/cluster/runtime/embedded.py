@@ -16,9 +16,9 @@ from typing import Any
 
 import psutil
 
-from tuner.cluster import compat
-from tuner.cluster.allocation import Allocation
-from tuner.cluster.environment import (
+from tuner.cluster.runtime import compat
+from tuner.cluster.runtime.allocation import Allocation
+from tuner.cluster.runtime.environment import (
     LOOPBACK_ONLY,
     RAY_DEFAULTS,
     SCRATCH,
@@ -26,7 +26,7 @@ from tuner.cluster.environment import (
     suppressed_stderr,
     token_authentication,
 )
-from tuner.cluster.network import free_port
+from tuner.cluster.runtime.network import free_port
 from tuner.engine.interruption import children_shielded
 from tuner.errors import SearchFailed
 from tuner.runners.reaper import Reaper, kill_all, marked_with, with_descendants

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tuner.cluster.connection import TOKEN_FIX
-from tuner.cluster.environment import changed_environment
-from tuner.cluster.job_start import KEY_VARIABLE, UMASK_VARIABLE, seal_variables
-from tuner.cluster.network import check_reachable
+from tuner.cluster.launch.job_start import KEY_VARIABLE, UMASK_VARIABLE, seal_variables
+from tuner.cluster.runtime.connection import TOKEN_FIX
+from tuner.cluster.runtime.environment import changed_environment
+from tuner.cluster.runtime.network import check_reachable
 from tuner.engine.interruption import Interruption
 from tuner.engine.provenance import JOB_ORIGIN, check_pip_has_no_secret, declared_variables, origin_of, snapshot_of
 from tuner.errors import InputError, SearchFailed
@@ -95,7 +95,7 @@ def _entrypoint(*, retry_failed: bool) -> str:
     arguments = [SEARCH_FILE]
     if retry_failed:
         arguments.append("--retry-failed")
-    return f'exec "{python}" -m tuner.cluster.job_start {shlex.join(arguments)}'
+    return f'exec "{python}" -m tuner.cluster.launch.job_start {shlex.join(arguments)}'
 
 
 def _job_id(name: str) -> str:
@@ -120,7 +120,7 @@ def _runtime_env(spec: SearchFile, folder: str, key: str) -> dict[str, Any]:
     }
     runtime_env: dict[str, Any] = {
         "working_dir": folder,
-        "py_modules": [str(Path(__file__).parents[1])],
+        "py_modules": [str(Path(__file__).parents[2])],
         "env_vars": variables,
     }
     if spec.settings.environment.pip:

@@ -9,9 +9,9 @@ from typing import Any
 import ray
 from ray import tune
 
-from tuner.cluster.leaderboard import unlisted
-from tuner.cluster.process import WorkerProcess
-from tuner.cluster.rank_group import RankGroup
+from tuner.cluster.dashboard.leaderboard import unlisted
+from tuner.cluster.pool.process import WorkerProcess
+from tuner.cluster.pool.rank_group import RankGroup
 from tuner.core.decisions import Decision
 from tuner.engine.worker_config import WorkerConfig
 

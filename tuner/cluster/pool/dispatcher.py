@@ -13,11 +13,11 @@ from typing import Any
 
 import ray
 
-from tuner.cluster.capacity import Capacity
-from tuner.cluster.dashboard import DashboardView
-from tuner.cluster.nodes import NodeChecks
-from tuner.cluster.retries import FreshRetries
-from tuner.cluster.shared_gpus import WholeGpuRetries, is_out_of_gpu_memory
+from tuner.cluster.dashboard.view import DashboardView
+from tuner.cluster.pool.capacity import Capacity
+from tuner.cluster.pool.nodes import NodeChecks
+from tuner.cluster.pool.retries import FreshRetries
+from tuner.cluster.pool.shared_gpus import WholeGpuRetries, is_out_of_gpu_memory
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
 from tuner.engine.loop import DriverLoop

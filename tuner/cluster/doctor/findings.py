@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tuner.cluster.node_facts import NodeFacts
+from tuner.cluster.doctor.node_facts import NodeFacts
 
 MIN_FREE_BYTES = 5 * 10**9
 MIN_FREE_SHARED_MEMORY_BYTES = 10**9

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuner.cluster import compat
-from tuner.cluster.embedded import start_ray
-from tuner.cluster.environment import (
+from tuner.cluster.runtime import compat
+from tuner.cluster.runtime.embedded import start_ray
+from tuner.cluster.runtime.environment import (
     LOOPBACK_ONLY,
     RAY_DEFAULTS,
     SCRATCH,
@@ -24,7 +24,7 @@ from tuner.cluster.environment import (
     suppressed_stderr,
     token_authentication,
 )
-from tuner.cluster.network import check_reachable
+from tuner.cluster.runtime.network import check_reachable
 from tuner.engine.provenance import JOB_ORIGIN
 from tuner.errors import InputError
 
@@ -102,7 +102,7 @@ def _runtime_env(address: str | None, pip: Sequence[str]) -> dict[str, Any]:
     if pip:
         runtime_env["pip"] = list(pip)
     if address:
-        runtime_env["py_modules"] = [str(Path(__file__).parents[1])]
+        runtime_env["py_modules"] = [str(Path(__file__).parents[2])]
     if not address or STARTED_BY_TUNER in os.environ:
         # A Ray that tuner starts has a home of its own. Workers and pip need the user's, for its caches and settings.
         runtime_env["env_vars"] = {"HOME": str(Path.home())}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from tuner.cluster import compat
+from tuner.cluster.runtime import compat
 from tuner.core.memory import MEBIBYTE, slurm_memory, slurm_number
 
 OBJECT_STORE_SHARE = 0.1  # a search keeps next to nothing there, so most of the memory is left to trials

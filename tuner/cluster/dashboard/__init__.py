@@ -1,0 +1,1 @@
+"""Shows a search in the Ray dashboard."""

@@ -1,0 +1,1 @@
+"""The workers: Tune Trainables that run one attempt after another."""

@@ -1,0 +1,1 @@
+"""Starts or joins Ray, and notices when it has gone."""
