@@ -14,7 +14,6 @@ from pathlib import Path
 import psutil
 
 from tuner.core.decisions import Outcome
-from tuner.display.progress import ProgressDisplay
 from tuner.engine.driver import Driver
 from tuner.engine.inline import InlineBackend
 from tuner.record.events import Event
@@ -22,6 +21,7 @@ from tuner.record.ledger.codec import encode_event
 from tuner.record.run import Run
 from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
+from tuner.views.terminal.progress import ProgressDisplay
 
 ROOT = Path(__file__).parents[1]
 TASKS = Path(__file__).parent / "tasks"

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from tuner.engine.simulation import simulate
     from tuner.errors import InputError, SearchFailed
     from tuner.runners.calls import get_checkpoint, report
-    from tuner.tracking.results import open_run
     from tuner.training.evaluation.media import Audio, Image
     from tuner.training.evaluation.metrics import Median, PrecisionRecall, RecallAt
     from tuner.training.task import Task
     from tuner.training.trial import Trial
+    from tuner.views.results import open_run
 
 __all__ = [
     "Audio",
@@ -38,7 +38,7 @@ __all__ = [
 
 _HOMES = {
     "tuner.api": ["load_best", "load_ensemble", "run", "trainable"],
-    "tuner.tracking.results": ["open_run"],
+    "tuner.views.results": ["open_run"],
     "tuner.errors": ["InputError", "SearchFailed"],
     "tuner.engine.simulation": ["simulate"],
     "tuner.runners.calls": ["get_checkpoint", "report"],

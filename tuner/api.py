@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tuner.display import streams
 from tuner.errors import InputError, Interrupted, SearchFailed
+from tuner.views.terminal import streams
 
 if TYPE_CHECKING:
     from tuner.record.run import Run
     from tuner.spec.search_file import SearchFile
-    from tuner.tracking.results import RunResults
+    from tuner.views.results import RunResults
 
 Location = str | os.PathLike[str]
 SIGNAL_EXIT_CODE = 128  # a process that a signal has ended exits with this plus the signal's number
@@ -66,12 +66,12 @@ def _failure(run: Run) -> SearchFailed:
 def run_here(spec: SearchFile, address: str | None, *, retry_failed: bool) -> Run:
     """Runs a search with this process as its driver, and shows its progress and its results."""
     from tuner.cluster.executor import RayBackend
-    from tuner.display.leaderboard import status_lines, winner_lines
-    from tuner.display.overview import headline, target_lines
-    from tuner.display.progress import ProgressDisplay
     from tuner.engine import inline
     from tuner.engine.driver import Driver
     from tuner.runners.in_memory import provided
+    from tuner.views.terminal.leaderboard import status_lines, winner_lines
+    from tuner.views.terminal.overview import headline, target_lines
+    from tuner.views.terminal.progress import ProgressDisplay
 
     backend = inline.InlineBackend(spec) if address == inline.ADDRESS else RayBackend(spec, address)
     progress = ProgressDisplay()
@@ -143,7 +143,7 @@ def run(
         >>> run.best()["params"]
         {'x': 2.003}
     """
-    from tuner.tracking.results import open_run
+    from tuner.views.results import open_run
 
     spec = load(file, overrides, storage=storage, name=name)
     address = resolve_address(address)

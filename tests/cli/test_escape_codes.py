@@ -6,8 +6,8 @@ import io
 import pytest
 
 from tests.support import runs_of
-from tuner.display.leaderboard import status_lines
 from tuner.record.run import Run
+from tuner.views.terminal.leaderboard import status_lines
 
 CODES = "\x1b[2J\x9b1m\x07\r"
 SPELT_OUT = r"\x1b[2J\x9b1m\x07\r"

@@ -141,7 +141,7 @@ def test_an_error_in_the_driver_lets_trials_save(project, cluster):
     write_slow_search(project)
     script = (
         "import pathlib, sys, tuner\n"
-        "from tuner.display.progress import ProgressDisplay\n"
+        "from tuner.views.terminal.progress import ProgressDisplay\n"
         "ProgressDisplay.refresh = lambda self: 1 / (not pathlib.Path('.steps').exists())\n"
         "tuner.run('search.yaml', address=sys.argv[1])"
     )

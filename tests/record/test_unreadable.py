@@ -7,8 +7,8 @@ from tests.support import runs_of
 from tuner.errors import SearchFailed
 from tuner.record.ledger.segments import encode_line
 from tuner.record.run import Run
-from tuner.tracking.journal import Journal
-from tuner.tracking.report.render import render_report
+from tuner.views.report.render import render_report
+from tuner.views.trackers.journal import Journal
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import tuner
 from tests.search.simulated import QUICK
 from tests.support import runs_of
 from tuner.core.steps import step_name
-from tuner.display.leaderboard import outcome_lines
 from tuner.record.requests import STOP, Request, submit
 from tuner.record.run import Run
 from tuner.storage.store import open_store
+from tuner.views.terminal.leaderboard import outcome_lines
 
 
 def searched(project, report, xs, reports=30, returns=None, **changes):

@@ -4,7 +4,7 @@ from tuner.engine.simulation import SimulatedExecutor, play
 from tuner.record.run import create_run
 from tuner.spec.search_file import load_search
 from tuner.storage.store import LocalStore
-from tuner.tracking.results import open_run
+from tuner.views.results import open_run
 
 UNIT = {"uniform": [0, 1]}
 

@@ -9,9 +9,9 @@ from tests.tracking.conftest import unit_space
 from tests.tracking.test_importance import luck
 from tuner.spec.overrides import parse_overrides
 from tuner.spec.search_file import load_search
-from tuner.tracking.analysis.advice import advice
-from tuner.tracking.analysis.summary import Analysis
-from tuner.tracking.analysis.widening import widening_command
+from tuner.views.analysis.advice import advice
+from tuner.views.analysis.summary import Analysis
+from tuner.views.analysis.widening import widening_command
 
 
 def advised(run):

@@ -7,9 +7,9 @@ from scipy.optimize import approx_fprime
 
 from tests.support import runs_of
 from tests.tracking.conftest import UNIT, unit_space
-from tuner.tracking.analysis.final_scores import final_scores
-from tuner.tracking.analysis.parameters import parameters_of
-from tuner.tracking.analysis.regression import Regression
+from tuner.views.analysis.final_scores import final_scores
+from tuner.views.analysis.parameters import parameters_of
+from tuner.views.analysis.regression import Regression
 
 BRANCHES = {"choice": [{"allocate|kind": "plain"}, {"allocate|kind": "deep", "allocate|depth": UNIT}]}
 

@@ -6,8 +6,8 @@ import tuner
 from tests.support import NOISY, runs_of
 from tests.tracking.conftest import unit_space
 from tests.tracking.test_importance import luck
-from tuner.display.leaderboard import status_lines, winner_lines
 from tuner.record.text import score_text, value_text
+from tuner.views.terminal.leaderboard import status_lines, winner_lines
 
 
 def status(run):

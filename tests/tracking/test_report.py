@@ -7,7 +7,7 @@ from tests.tracking.conftest import unit_space
 from tests.tracking.test_importance import luck
 from tuner.record.run import Run, create_run
 from tuner.storage.store import LocalStore
-from tuner.tracking.report.render import render_report
+from tuner.views.report.render import render_report
 
 HOSTILE = "</script><img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>{{7*7}}"
 PATIENCE = 180_000  # milliseconds; a busy machine takes long over the 5 MB of Plotly

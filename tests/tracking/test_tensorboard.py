@@ -5,8 +5,8 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tests.support import NOISY
 from tuner.record.run import Run
-from tuner.tracking.journal import Journal
-from tuner.tracking.tensorboard_files import TensorBoardFiles
+from tuner.views.trackers.journal import Journal
+from tuner.views.trackers.tensorboard_files import TensorBoardFiles
 
 
 def test_everything_is_there_once_after_a_resume(project, cluster):

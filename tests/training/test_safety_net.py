@@ -4,7 +4,7 @@ import pytest
 
 import tuner
 from tests.support import NOISY, merged, outcomes
-from tuner.tracking.report.render import render_report
+from tuner.views.report.render import render_report
 
 AUTO = merged(NOISY, {"search": {"method": "auto", "trials": 6, "halving": True, "verify": True}})
 

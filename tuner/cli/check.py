@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 from tuner.core.seeds import derived_seed
-from tuner.display.overview import headline, target_lines
 from tuner.record.text import counted, one_line, params_text
 from tuner.record.values import as_json
 from tuner.spec.commands.command import Command
@@ -15,7 +14,8 @@ from tuner.spec.search_file import SearchFile
 from tuner.spec.space.configs import Candidate
 from tuner.spec.space.distributions import Range
 from tuner.spec.space.grid import preview_points
-from tuner.tracking.command_lines import sample_command, shell_line
+from tuner.views.command_lines import sample_command, shell_line
+from tuner.views.terminal.overview import headline, target_lines
 
 MAX_VALUES_SHOWN = 12
 MAX_SIZE_SHOWN = 1e9  # of a space

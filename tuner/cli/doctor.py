@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli.terminal import exit_codes, print_json
-from tuner.display.streams import say, warn
 from tuner.errors import InputError
+from tuner.views.terminal.streams import say, warn
 
 if TYPE_CHECKING:
     from tuner.cluster.doctor.checks import NodeReport

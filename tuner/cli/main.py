@@ -14,8 +14,8 @@ from tuner.api import export_best, load
 from tuner.cli.doctor import doctor
 from tuner.cli.run import Overrides
 from tuner.cli.terminal import collect_garbage_seldom, command_line, exit_codes, print_json, run_app
-from tuner.display.streams import say, warn, write
 from tuner.errors import InputError
+from tuner.views.terminal.streams import say, warn, write
 
 if TYPE_CHECKING:
     from tuner.record.run import Run
@@ -29,7 +29,7 @@ STARTER = Path(__file__).parent / "starter"
 
 
 def _open(location: str) -> Run:
-    from tuner.tracking.results import open_run
+    from tuner.views.results import open_run
 
     run = open_run(location)
     for damage in run.damage:
@@ -113,8 +113,8 @@ def _watch(run: Run, top: int) -> None:
     from rich.console import Console
     from rich.live import Live
 
-    from tuner.display.leaderboard import status_lines
-    from tuner.display.progress import as_screen
+    from tuner.views.terminal.leaderboard import status_lines
+    from tuner.views.terminal.progress import as_screen
 
     shown: list[str] = []
     with Live(console=Console(), auto_refresh=False, transient=True) as live:
@@ -140,7 +140,7 @@ def status(
     """Show a run's leaderboard."""
     collect_garbage_seldom()
     with exit_codes():
-        from tuner.display.leaderboard import status_lines, write_csv
+        from tuner.views.terminal.leaderboard import status_lines, write_csv
 
         if as_json + as_csv + watch > 1:
             raise InputError("--json, --csv and --watch exclude each other. Choose one.")
@@ -165,8 +165,8 @@ def best(
 ) -> None:
     """Show a run's winner, or export it."""
     with exit_codes():
-        from tuner.display.front import front_lines, trial_lines
-        from tuner.display.leaderboard import outcome_lines, warning_lines, winner_lines
+        from tuner.views.terminal.front import front_lines, trial_lines
+        from tuner.views.terminal.leaderboard import outcome_lines, warning_lines, winner_lines
 
         run = _open(location)
         if front:
@@ -227,8 +227,8 @@ def report(
     """Write a run's report as one HTML file."""
     collect_garbage_seldom()
     with exit_codes():
-        from tuner.tracking.report import REPORT
-        from tuner.tracking.report.render import render_report
+        from tuner.views.report import REPORT
+        from tuner.views.report.render import render_report
 
         run = _open(location)
         page = render_report(run, may_reload=output is None)
@@ -249,7 +249,7 @@ def report(
 def sync(location: RunArgument) -> None:
     """Send Comet whatever it lacks of a run."""
     with exit_codes():
-        from tuner.tracking.comet.sync import sync_run
+        from tuner.views.trackers.comet.sync import sync_run
 
         say(sync_run(_open(location)))
 

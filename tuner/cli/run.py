@@ -14,8 +14,8 @@ import typer
 
 from tuner import api
 from tuner.cli import terminal
-from tuner.display import streams
 from tuner.errors import InputError
+from tuner.views.terminal import streams
 
 app = terminal.command_line("")
 Overrides = Annotated[

@@ -16,8 +16,8 @@ from typing import Any
 
 import typer
 
-from tuner.display.streams import drop_output, say, write
 from tuner.errors import InputError, Interrupted, TunerError
+from tuner.views.terminal.streams import drop_output, say, write
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ from tuner.api import load
 from tuner.cli.check import samples
 from tuner.core.decisions import Outcome
 from tuner.core.seeds import derived_seed
-from tuner.display.streams import say
 from tuner.engine.retraining import Changed, RetrainedRun, default_folder, with_overrides
 from tuner.errors import InputError, SearchFailed, TaskError
 from tuner.planning.attempts import Attempt
@@ -34,7 +33,8 @@ from tuner.spec.commands.command import Command
 from tuner.spec.settings.blocks import Loop, Settings, validated
 from tuner.storage.store import LocalStore
 from tuner.storage.uris import is_uri
-from tuner.tracking.command_lines import planned_driver
+from tuner.views.command_lines import planned_driver
+from tuner.views.terminal.streams import say
 
 _LABELS = {Logged: "train", EvaluatedBefore: "before", Evaluated: "evaluation", FinalEvaluated: "final"}
 

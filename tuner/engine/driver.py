@@ -45,8 +45,8 @@ from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.storage.store import is_disk_full, open_store
-from tuner.tracking.following import following
-from tuner.tracking.report.refreshing import ReportRefresher
+from tuner.views.report.refreshing import ReportRefresher
+from tuner.views.trackers.follower_control import following
 
 logger = logging.getLogger(__name__)
 
@@ -291,7 +291,7 @@ class Driver:
 
     def _write_report(self) -> None:
         try:
-            from tuner.tracking.report.render import write_report
+            from tuner.views.report.render import write_report
 
             write_report(self.recorder.run)
         except Exception as error:  # the search's results stand without it

@@ -11,8 +11,8 @@ import yaml
 import tuner
 from tests.support import ROOT, runs_of
 from tuner.api import export_best
-from tuner.display.leaderboard import winner_lines
 from tuner.spec.files.writer import as_yaml
+from tuner.views.terminal.leaderboard import winner_lines
 
 COMMAND = {
     "command": "python printing.py --out ${trial_dir} ${args}",

@@ -12,7 +12,7 @@ from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.support import runs_of
 from tuner.api import export_best
 from tuner.cli import steer
-from tuner.tracking.results import open_run
+from tuner.views.results import open_run
 
 SEARCH = {
     "command": "sh train.sh ${x}",

@@ -15,7 +15,7 @@ from tuner.errors import ReportError
 from tuner.record.run import Run
 from tuner.runners.metrics import as_metrics
 from tuner.spec.search_file import load_search
-from tuner.tracking.report.render import render_report
+from tuner.views.report.render import render_report
 
 FUNCTION = {
     "task": "functions.py:saving",

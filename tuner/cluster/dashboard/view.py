@@ -16,8 +16,8 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import counts_text, duration_text, one_line, params_text, score_text
 from tuner.record.trials import TrialRecord
-from tuner.tracking.table import leaders_and_running, table_lines
-from tuner.tracking.values import TrialValues
+from tuner.views.table import leaders_and_running, table_lines
+from tuner.views.values import TrialValues
 
 if TYPE_CHECKING:
     from tuner.planning.status import SearchStatus

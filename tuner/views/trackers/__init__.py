@@ -1,0 +1,1 @@
+"""Keeps Comet and TensorBoard up to date with a run."""

@@ -1,0 +1,126 @@
+"""Keeps Comet up to date with a run: beside the search as it goes, or afterwards with `tuner sync`."""
+
+from __future__ import annotations
+
+import logging
+import time
+from contextlib import closing
+
+from tuner.core.states import TrialState
+from tuner.errors import InputError, SearchFailed
+from tuner.record.run import Run
+from tuner.record.text import counted
+from tuner.spec.settings.blocks import Comet
+from tuner.views.trackers.comet.archives import CometArchives
+from tuner.views.trackers.comet.parts import FOLDER, count_unsent
+from tuner.views.trackers.comet.sdk import api_key
+from tuner.views.trackers.comet.uploader import Uploader
+from tuner.views.trackers.journal import Journal
+
+logger = logging.getLogger(__name__)
+
+SEND_SECONDS = 10
+RETRY_SECONDS = 60
+MAX_ASSETS_NAMED = 5
+NO_KEY = "Comet has no API key (set COMET_API_KEY, or run `comet login`)"
+
+
+def _skipped_lines(assets: list[str]) -> list[str]:
+    lines = [f"Comet refuses {asset}, so that is skipped." for asset in assets[:MAX_ASSETS_NAMED]]
+    if len(assets) > MAX_ASSETS_NAMED:
+        lines.append("Comet refuses further assets, which are skipped too. The run's folder has them all.")
+    return lines
+
+
+class CometFollower:
+    """Sends a running search's news to Comet, or keeps them in archives while that is not possible.
+
+    Args:
+        journal: The run's entries, which the caller keeps up to date.
+        run: The run.
+        settings: The search file's `tracking.comet`.
+    """
+
+    def __init__(self, journal: Journal, run: Run, settings: Comet) -> None:
+        self._state = journal.state
+        self._store = run.store
+        self._archives = CometArchives(journal, run.name, run.id, settings)
+        self._uploader = Uploader(run.store, settings)
+        self._may_send = not settings.offline and bool(api_key())
+        self._is_reachable = self._may_send
+        self._has_warned = False
+        self._skipped: list[str] = []
+        self._running: list[int] = []  # as Comet last heard
+        self._due_at = 0.0
+        if not self._may_send and not settings.offline:
+            self._warn_once(NO_KEY)
+
+    def catch_up(self, *, is_last: bool) -> None:
+        """Archives the new entries, and sends them if that is due."""
+        is_due = is_last or time.monotonic() > self._due_at
+        # While nothing can be sent, a trial waits for its end, and so has one archive.
+        for part in self._archives.missing(unfinished_too=is_last or (is_due and self._is_reachable)):
+            self._archives.build(part)
+        if self._may_send and is_due:
+            self._send(is_last=is_last)
+
+    def _send(self, *, is_last: bool) -> None:
+        running = []
+        if not is_last:
+            running = [trial.number for trial in self._state.all_trials() if trial.state is TrialState.RUNNING]
+        if self._is_reachable and running == self._running and not count_unsent(self._store):
+            return
+        result = self._uploader.send(running)
+        self._running = running
+        self._is_reachable = result.is_reachable
+        self._due_at = time.monotonic() + (RETRY_SECONDS if result.failure else SEND_SECONDS)
+
+        told = len(_skipped_lines(self._skipped))
+        self._skipped += result.skipped
+        for line in _skipped_lines(self._skipped)[told:]:
+            logger.warning(line)
+        if not result.is_reachable:
+            self._warn_once(f"Comet cannot be reached ({result.failure})")
+        elif result.failure and is_last:
+            logger.warning("Comet lacks some of this run (%s). `tuner sync` sends the rest.", result.failure)
+
+    def _warn_once(self, why: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            folder = self._store.address(FOLDER)
+            logger.warning("%s, so it works offline, in %s. `tuner sync` sends that later.", why, folder)
+
+
+def sync_run(run: Run) -> str:
+    """Sends Comet whatever it lacks of a run that has stopped, and returns what to tell the user.
+
+    Raises:
+        SearchFailed: If something is still to be sent afterwards.
+    """
+    written = None
+    if run.state.drivers:
+        written = run.state.drivers[-1].settings["tracking"]["comet"]
+    if run.is_live and written:
+        raise InputError(
+            f"{run.store}: this search is running, and keeps Comet up to date itself. Sync it once it has stopped."
+        )
+    settings = Comet.model_validate(written or {})
+    journal = Journal(run.store)
+    journal.refresh()
+    archives = CometArchives(journal, run.name, run.id, settings)
+    for part in archives.missing(unfinished_too=True):
+        archives.build(part)
+
+    waiting = count_unsent(run.store)
+    if not waiting:
+        return "Comet has all of this run already."
+    if not api_key():
+        return f"{NO_KEY}, so nothing was sent. Waiting in {run.store.address(FOLDER)}: {counted(waiting, 'archive')}."
+    with closing(Uploader(run.store, settings)) as uploader:
+        result = uploader.send()
+    skipped = _skipped_lines(result.skipped)
+    if result.failure:
+        lacking = counted(count_unsent(run.store), "archive")
+        failure = f"Comet lacks {lacking} of this run: {result.failure}. Run `tuner sync` again later."
+        raise SearchFailed("\n".join([failure, *skipped]))
+    return "\n".join([f"Sent {counted(waiting, 'archive')} to Comet.", *skipped])

@@ -1,0 +1,276 @@
+"""The process that talks to Comet. It is a process of its own, since only that can be stopped when Comet stalls.
+
+For each line of its input it sends the unsent archives, and answers with one line. Between these rounds it keeps the
+experiments of running trials alive. See `uploader.py` for the other side.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import re
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import requests
+
+from tuner.record.text import one_line
+from tuner.storage.lock import follow_lease
+from tuner.storage.store import Store, open_store
+from tuner.views.trackers.comet import parts
+from tuner.views.trackers.comet.parts import Message, Part
+from tuner.views.trackers.comet.sdk import api_key, import_comet
+from tuner.views.trackers.comet.uploader import Request, Result
+from tuner.views.trackers.journal import Cursor
+
+if TYPE_CHECKING:
+    from tuner.views.trackers.comet.sender import ArchiveSender
+
+ANSWER_SECONDS = 5
+HEARTBEAT_SECONDS = 10  # as Comet's server asks of its own SDK
+STALL_SECONDS = 60
+MIN_BYTES_A_SECOND = 100_000
+MAX_ASSET_TRIES = 3  # for an asset at which the server itself fails
+TRIES = "tuner_tries"  # the key under which a message counts them
+
+
+def _answer(result: Result) -> None:
+    print(json.dumps(asdict(result)), flush=True)
+
+
+def _give_up(reason: str) -> NoReturn:
+    _answer(Result(failure=reason, is_reachable=False))
+    os._exit(1)
+
+
+@contextmanager
+def _time_limit(size: int = 0) -> Iterator[None]:
+    """Ends the process if sending this many bytes takes too long."""
+    timer = threading.Timer(STALL_SECONDS + size / MIN_BYTES_A_SECOND, _give_up, ["it stalled"])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _check_server() -> None:
+    """Ends the process if Comet is down, which the SDK would take minutes of retries to find."""
+    config = import_comet().config
+    address = config.get_comet_url_override(config.get_config())
+    try:
+        status = requests.get(f"{address.rstrip('/')}/isAlive/ver", timeout=ANSWER_SECONDS).status_code
+    except requests.RequestException as error:
+        _give_up(f"no answer from {address} ({type(error).__name__})")
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        _give_up(f"{address} answered with status {status}")
+
+
+def _status_of(error: Exception) -> int | None:
+    """Returns the HTTP status with which an upload failed. The SDK gives it only within its message."""
+    match = re.search(r"\((\d{3})\)", str(error))
+    return int(match[1]) if match else None
+
+
+def _is_refused_for_good(asset: Message, error: Exception) -> bool:
+    from comet_ml.exceptions import BackendCustomError, UploadLimitReachedException
+
+    if isinstance(error, BackendCustomError | UploadLimitReachedException):
+        return True
+    status = _status_of(error)
+    if status in (None, HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
+        return False
+    asset[TRIES] = asset.get(TRIES, 0) + 1
+    return status < HTTPStatus.INTERNAL_SERVER_ERROR or asset[TRIES] >= MAX_ASSET_TRIES
+
+
+def _asset_name(asset: Message) -> str:
+    payload = asset["payload"]
+    params = payload["additional_params"] or {}
+    name = params.get("figName") or (payload["metadata"] or {}).get("name") or params.get("fileName")
+    if params.get("step") is None:
+        return repr(name)
+    return f"{name!r} at step {params['step']}"
+
+
+@dataclass
+class _Experiment:
+    """A trial's experiment, while this process has it open."""
+
+    handshake: Any
+    sender: ArchiveSender  # that of its latest archive
+
+    def set_alive(self, is_alive: bool) -> None:
+        self.sender.connection.update_experiment_status(self.handshake.run_id, self.handshake.project_id, is_alive)
+
+
+class _Session:
+    """Sends archives, and keeps each experiment open for as long as its trial runs."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store = store
+        self._key = key
+        self._open: dict[int, _Experiment] = {}
+        self._running: list[int] = []
+        self._status_lock = threading.Lock()  # or a late heartbeat could revive an experiment that has ended
+
+    def keep_alive(self) -> NoReturn:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            with self._status_lock:
+                for experiment in filter(None, map(self._open.get, self._running)):
+                    with suppress(Exception):  # the next round reports an outage
+                        experiment.set_alive(True)
+
+    def send_round(self, request: Request) -> Result:
+        """Sends every unsent archive. Whatever goes wrong with one trial, the others are still sent."""
+        from comet_ml.exceptions import CometRestApiException, ExperimentNotFound
+
+        _check_server()
+        self._running = request.running
+        result = Result()
+        by_trial: dict[int, list[Part]] = {number: [] for number in self._open}
+        for part in parts.parts_in(self._store):
+            by_trial.setdefault(part.trial, []).append(part)
+        for number, own in by_trial.items():
+            try:
+                self._send_trial(own, request, result)
+                if number in self._open and number not in request.running:
+                    self._end(number)
+            except (CometRestApiException, ExperimentNotFound) as error:
+                result.failure = f"trial {number}: {self.explain(error)}"
+        return result
+
+    def _send_trial(self, own: list[Part], request: Request, result: Result) -> None:
+        markers = []
+        for part in own:
+            if part.is_sent:
+                markers.append(part)
+                continue
+            is_whole = self._send(part, request, result)
+            if is_whole:
+                self._store.write(part.path + parts.SENT, b"")
+                self._store.delete(part.path)
+                markers.append(part)
+            elif self._open[part.trial].sender.errors:
+                return  # the trial's later states have to arrive after this one's
+        if len(markers) == len(own):
+            for part in markers[:-1]:  # the last marker says how far the trial has been sent
+                self._store.delete(part.path + parts.SENT)
+
+    def _send(self, part: Part, request: Request, result: Result) -> bool:
+        """Sends an archive, and returns whether that is done with. If not, it keeps only what is still to be sent."""
+        from tuner.views.trackers.comet.sender import ArchiveSender
+
+        with self._store.reading(part.path) as archive, tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder)
+            with _time_limit(archive.stat().st_size):
+                sender = ArchiveSender(folder, self._key, request.project, request.workspace)
+                self._deliver(part, sender)
+                if (folder / parts.FORMER_WINNERS).exists():  # earlier releases wrote none
+                    for key in json.loads((folder / parts.FORMER_WINNERS).read_text()):
+                        sender.untag(key)
+                notifications = self._notify(sender, json.loads((folder / parts.NOTIFICATIONS).read_text()), result)
+            messages = parts.read_messages((folder / parts.MESSAGES).read_bytes())
+            left = self._left_to_send(part.trial, sender, messages, result)
+            if not left and not notifications and not sender.errors:
+                return True
+            files = {parts.MESSAGES: parts.write_messages(left), parts.NOTIFICATIONS: json.dumps(notifications)}
+            self._store.write(part.path, parts.with_files(archive, files))
+            return False
+
+    def _deliver(self, part: Part, sender: ArchiveSender) -> None:
+        if part.trial in self._open:
+            experiment = self._open[part.trial]
+            experiment.sender = sender
+        else:
+            experiment = _Experiment(sender.open_experiment(), sender)
+            self._open[part.trial] = experiment
+            if part.trial in self._running:
+                experiment.set_alive(True)
+        sender.send_to(experiment.handshake)
+        if part.start == Cursor():
+            try:
+                sender.set_times(sender.start_time, None)
+            except Exception as error:
+                sender.errors.append(error)
+
+    def _notify(self, sender: ArchiveSender, notes: list[dict[str, Any]], result: Result) -> list[dict[str, Any]]:
+        """Sends notifications once the results that they announce have arrived. Returns those still to be sent."""
+        if sender.errors:
+            return notes
+        for index, note in enumerate(notes):
+            try:
+                sender.notify(note)
+            except Exception as error:
+                result.failure = f"a notification failed: {self.explain(error)}"
+                return notes[index:]
+        return []
+
+    def _left_to_send(
+        self, trial: int, sender: ArchiveSender, messages: list[Message], result: Result
+    ) -> list[Message]:
+        if sender.errors:
+            result.failure = f"trial {trial}: {self.explain(sender.errors[0])}"
+        left = []
+        for message in messages:
+            if sender.has_sent(message):
+                continue
+            if message["type"] == "file_upload":
+                error = sender.asset_errors[Path(message["payload"]["file_path"]).name]
+                status = _status_of(error)
+                why = f"status {status}" if status else self.explain(error)
+                asset = f"{_asset_name(message)} of trial {trial} ({why})"
+                if _is_refused_for_good(message, error):
+                    result.skipped.append(asset)
+                    continue
+                result.failure = result.failure or f"it did not take {asset}"
+            left.append(message)
+        return left
+
+    def _end(self, number: int) -> None:
+        with _time_limit(), self._status_lock:
+            experiment = self._open.pop(number)
+            experiment.set_alive(False)
+            experiment.sender.set_times(None, experiment.sender.stop_time)
+
+    def explain(self, error: Exception) -> str:
+        """Returns an error as one line without the API key."""
+        return one_line(f"{type(error).__name__}: {error}".replace(self._key, "<key>"), 300)
+
+
+def _read_requests(requested: queue.Queue[Request]) -> NoReturn:
+    for line in sys.stdin:
+        requested.put(Request(**json.loads(line)))
+    os._exit(0)  # the parent is gone
+
+
+def main() -> None:
+    """Serves the requests on standard input, after a first line with the run's location."""
+    store = open_store(sys.stdin.readline().rstrip("\n"))
+    follow_lease(store)
+    requested: queue.Queue[Request] = queue.Queue()
+    threading.Thread(target=_read_requests, args=(requested,), daemon=True).start()
+    session = _Session(store, api_key() or "")
+    threading.Thread(target=session.keep_alive, daemon=True).start()
+    try:
+        while True:
+            _answer(session.send_round(requested.get()))
+    except Exception as error:
+        _give_up(session.explain(error))
+
+
+if __name__ == "__main__":
+    main()
