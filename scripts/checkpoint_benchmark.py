@@ -25,7 +25,7 @@ from tuner.core.progress import Progress
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Message
 from tuner.record.events import CheckpointSaved
-from tuner.runners.code import TaskCode
+from tuner.runners.code.task_code import TaskCode
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tuner.planning.attempts import Attempt
-from tuner.runners.code import TaskCode
+from tuner.runners.code.task_code import TaskCode
 from tuner.runners.task.debugging import Aids, train_here
 from tuner.spec.search_file import load_search
 from tuner.spec.settings.blocks import Loop

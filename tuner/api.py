@@ -68,7 +68,7 @@ def run_here(spec: SearchFile, address: str | None, *, retry_failed: bool) -> Ru
     from tuner.cluster.executor import RayBackend
     from tuner.engine import inline
     from tuner.engine.driver import Driver
-    from tuner.runners.in_memory import provided
+    from tuner.runners.code.in_memory import provided
     from tuner.views.terminal.leaderboard import status_lines, winner_lines
     from tuner.views.terminal.overview import headline, target_lines
     from tuner.views.terminal.progress import ProgressDisplay
@@ -178,8 +178,8 @@ def load_best(
         >>> task.model(images).argmax(dim=1)
     """
     from tuner.record.run import Run
-    from tuner.runners.checkpoints import unpack_temporarily
-    from tuner.runners.in_memory import provided
+    from tuner.runners.code.in_memory import provided
+    from tuner.runners.reports.checkpoints import unpack_temporarily
 
     opened = Run(run)
     if opened.has_own_loop:
@@ -205,8 +205,8 @@ def load_ensemble(run: Location, *, device: Any = None, task: Any = None) -> lis
         >>> sum(member.model(images) for member in members).argmax(dim=1)
     """
     from tuner.record.run import Run
-    from tuner.runners.checkpoints import unpack_temporarily
-    from tuner.runners.in_memory import provided
+    from tuner.runners.code.in_memory import provided
+    from tuner.runners.reports.checkpoints import unpack_temporarily
 
     opened = Run(run)
     if opened.has_own_loop:
@@ -247,6 +247,6 @@ def trainable(file: Location | Mapping[str, Any]) -> Any:
 
 def export_best(run: Run, folder: Path, trial: int | None = None) -> list[Path]:
     """Writes the model and config of a trial, by default the winner, into a folder, and returns what it wrote."""
-    from tuner.runners import export
+    from tuner.runners.export import model as export
 
     return export.export_best(run, folder, trial)

@@ -9,7 +9,7 @@ import tuner
 from tests.runners.function.test_functions import one_trial
 from tuner.errors import ReportError
 from tuner.planning.attempts import Attempt
-from tuner.runners import checkpoints
+from tuner.runners.reports import checkpoints
 from tuner.spec.settings.blocks import Loop
 from tuner.storage.store import LocalStore
 

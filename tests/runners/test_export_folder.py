@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from tuner.cli.main import app
 from tuner.errors import InputError
-from tuner.runners.export_folder import MANIFEST, ExportFolder
+from tuner.runners.export.folder import MANIFEST, ExportFolder
 
 OLD = {"model/a.pt": "old a", "epoch=1.ckpt": "old", "head": "old head", "config.yaml": "old config"}
 NEW = {"model": "new", "head/b.pt": "new b", "latest": Path("head/b.pt"), "config.yaml": "new config"}

@@ -182,8 +182,8 @@ def best(
         if result["checkpoint"]:
             lines.insert(0, f"Weights: {result['checkpoint']}")
         if export:
-            from tuner.runners.export import score_line
-            from tuner.runners.export_folder import MANIFEST
+            from tuner.runners.export.folder import MANIFEST
+            from tuner.runners.export.model import score_line
 
             lines += [f"Wrote {file}" for file in [*export_best(run, export, trial), export / MANIFEST]]
             lines.append(score_line(run, trial))

@@ -25,9 +25,9 @@ from tuner.record.text import duration_text, params_text, score_text
 from tuner.record.trials import TrialRecord
 from tuner.record.values import copied, dotted
 from tuner.runners.base import WorkerContext
-from tuner.runners.code import TaskCode
+from tuner.runners.code.recorded import code_and_settings, recorded_attempt
+from tuner.runners.code.task_code import TaskCode
 from tuner.runners.failures import users_traceback
-from tuner.runners.recorded import code_and_settings, recorded_attempt
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.commands.command import Command
 from tuner.spec.settings.blocks import Loop, Settings, validated

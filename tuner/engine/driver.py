@@ -38,9 +38,9 @@ from tuner.record.events import Event, SearchEnded
 from tuner.record.ledger.redacted_events import old_secrets_of
 from tuner.record.recorder import Recorder
 from tuner.record.run import Run, is_run
-from tuner.runners.code import code_of_run
+from tuner.runners.code.in_memory import PICKLE, store_pickled
+from tuner.runners.code.task_code import code_of_run
 from tuner.runners.command.frozen_folder import freeze, new_scratch
-from tuner.runners.in_memory import PICKLE, store_pickled
 from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile

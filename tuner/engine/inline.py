@@ -16,10 +16,10 @@ from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Report
 from tuner.record.run import Run
 from tuner.runners.base import TrialRunner, WorkerContext
-from tuner.runners.code import code_of_run
+from tuner.runners.code.task_code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
-from tuner.runners.leftovers import Leftovers
+from tuner.runners.processes.leftovers import Leftovers
 from tuner.runners.reporter import Reporter
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.search_file import SearchFile

@@ -20,9 +20,9 @@ from tuner.errors import InputError, TaskError
 from tuner.record.code.snapshot import Snapshot, git_state, take_snapshot
 from tuner.record.events import DriverStarted
 from tuner.record.values import decode
-from tuner.runners import in_memory
-from tuner.runners.code import check_task
-from tuner.runners.import_check import MARK
+from tuner.runners.code import in_memory
+from tuner.runners.code.import_check import MARK
+from tuner.runners.code.task_code import check_task
 from tuner.secrets.placeholders import job_secrets
 from tuner.secrets.redaction import redact
 from tuner.spec.commands.command import Command
@@ -143,7 +143,7 @@ def _import_command(spec: SearchFile) -> list[str]:
         folder = Path(original)
     kind = "task" if spec.capabilities.leaves_model else "function"
     arguments = [kind, spec.task, spec.task.root, folder, *(package.parent for package in spec.packages)]
-    return [sys.executable, "-B", "-P", "-m", "tuner.runners.import_check", *map(str, arguments)]
+    return [sys.executable, "-B", "-P", "-m", "tuner.runners.code.import_check", *map(str, arguments)]
 
 
 @contextmanager

@@ -24,10 +24,10 @@ from tuner.errors import TunerError
 from tuner.planning.attempts import Attempt
 from tuner.record.run import MARKER
 from tuner.runners.base import WorkerContext
-from tuner.runners.code import code_of_run
+from tuner.runners.code.task_code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
-from tuner.runners.leftovers import Leftovers
+from tuner.runners.processes.leftovers import Leftovers
 from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import activate
 from tuner.secrets.redaction import redacted_streams

@@ -9,7 +9,7 @@ from typing import Protocol
 from tuner.core.capabilities import Capabilities
 from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
-from tuner.runners.code import TaskCode
+from tuner.runners.code.task_code import TaskCode
 from tuner.runners.reporter import Reporter
 from tuner.spec.settings.blocks import Settings
 from tuner.storage.store import Store

@@ -14,9 +14,9 @@ from typing import Any, Protocol
 
 from tuner.errors import ReportError
 from tuner.runners.command.startup.tuner_connection import connection, send
-from tuner.runners.metrics import as_metrics
-from tuner.runners.resume_state import ResumeState
-from tuner.runners.resuming import Resumer, Training
+from tuner.runners.reports.metrics import as_metrics
+from tuner.runners.resume.resuming import Resumer, Training
+from tuner.runners.resume.state import ResumeState
 
 METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name, in a command's environment
 UNSCORED = "tuner.unscored"  # the source of a callback's evaluations that lack the objective

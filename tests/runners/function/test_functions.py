@@ -13,7 +13,7 @@ import tuner
 from tests.support import runs_of
 from tuner.errors import ReportError
 from tuner.record.run import Run
-from tuner.runners.metrics import as_metrics
+from tuner.runners.reports.metrics import as_metrics
 from tuner.spec.search_file import load_search
 from tuner.views.report.render import render_report
 

@@ -12,7 +12,7 @@ from tuner.cluster.runtime.embedded import DASHBOARD_PORT, own_ray_variables, re
 from tuner.cluster.runtime.environment import changed_environment
 from tuner.cluster.runtime.network import free_port
 from tuner.engine.interruption import children_shielded
-from tuner.runners.leftovers import adopt_orphans
+from tuner.runners.processes.leftovers import adopt_orphans
 
 READY = "Ray is up on"
 # With these, Lightning and others would take each trial for one rank of a job that spans the allocation.

@@ -29,7 +29,7 @@ from tuner.cluster.runtime.environment import (
 from tuner.cluster.runtime.network import free_port
 from tuner.engine.interruption import children_shielded
 from tuner.errors import SearchFailed
-from tuner.runners.reaper import Reaper, kill_all, marked_with, with_descendants
+from tuner.runners.processes.reaper import Reaper, kill_all, marked_with, with_descendants
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from tuner.record.events import SeriesChosen
 from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import FILE_SOURCES
 from tuner.runners.command.startup.tuner_connection import WANDB_SUMMARY
-from tuner.runners.reported import ReportedAttempt
 from tuner.runners.reporter import Reporter
+from tuner.runners.reports.attempt import ReportedAttempt
 
 
 class Curve:

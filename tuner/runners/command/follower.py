@@ -24,8 +24,8 @@ from tuner.runners.command.models.keeper import ModelKeeper
 from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.scorer import Scorer
 from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, REPORT, TERMINATED, WAITING
-from tuner.runners.reported import ReportedAttempt
 from tuner.runners.reporter import Reporter
+from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.secrets.redaction import LineRedactor
 from tuner.spec.settings.blocks import Settings
 

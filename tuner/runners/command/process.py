@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tuner.runners.leftovers import WORKER_MARK
+from tuner.runners.processes.leftovers import WORKER_MARK
 
 REAPER = Path(__file__).with_name("reaper.py")
 GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL

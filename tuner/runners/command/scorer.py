@@ -19,9 +19,9 @@ from tuner.runners.command.curve import Curve
 from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.chooser import Chooser
 from tuner.runners.command.startup.tuner_connection import REPORT
-from tuner.runners.reported import ReportedAttempt
 from tuner.runners.reporter import Reporter
-from tuner.runners.resume_state import ResumeState
+from tuner.runners.reports.attempt import ReportedAttempt
+from tuner.runners.resume.state import ResumeState
 from tuner.spec.settings.blocks import Settings
 
 # Before an unlabelled series ends a first trial, the command runs on for this many times as long, to show any better.

@@ -16,13 +16,13 @@ from tuner.errors import ReportError, suggest
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
-from tuner.runners.fresh_code import FreshCode
+from tuner.runners.code.fresh_modules import FreshCode
 from tuner.runners.function import isolation
-from tuner.runners.metrics import as_metrics, as_number
-from tuner.runners.reported import ReportedAttempt
 from tuner.runners.reporter import Reporter
-from tuner.runners.resume_state import ResumeState
-from tuner.runners.resuming import Resumer
+from tuner.runners.reports.attempt import ReportedAttempt
+from tuner.runners.reports.metrics import as_metrics, as_number
+from tuner.runners.resume.resuming import Resumer
+from tuner.runners.resume.state import ResumeState
 from tuner.secrets.placeholders import reveal
 
 Function = Callable[[dict[str, Any]], Any]

@@ -14,8 +14,8 @@ import torch.distributed
 from tuner.runners.calls import is_in_trial, is_score, report_from_callback, resumer, start_training
 from tuner.runners.integrations.lightning_best import CHECKPOINT, best_models, restore_best_models, save_best_models
 from tuner.runners.integrations.lightning_position import FitPosition
-from tuner.runners.metrics import numbers_among
-from tuner.runners.resuming import Training
+from tuner.runners.reports.metrics import numbers_among
+from tuner.runners.resume.resuming import Training
 from tuner.secrets.placeholders import active, map_texts
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tuner.runners.generators import States, find_generators, global_generators, set_states, states_of
 from tuner.runners.integrations.plain_attributes import PlainAttributes
-from tuner.runners.metrics import numbers_among
+from tuner.runners.reports.metrics import numbers_among
+from tuner.runners.resume.generators import States, find_generators, global_generators, set_states, states_of
 
 
 def _loaders_of(loop: Any) -> list[Any]:

@@ -21,11 +21,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from tuner.runners.calls import is_in_trial, is_score, report_from_callback, resumer, start_training
-from tuner.runners.generators import find_generators, set_states, states_of
 from tuner.runners.integrations.plain_attributes import PlainAttributes
-from tuner.runners.metrics import numbers_among
-from tuner.runners.resume_state import ResumeState
-from tuner.runners.resuming import Training
+from tuner.runners.reports.metrics import numbers_among
+from tuner.runners.resume.generators import find_generators, set_states, states_of
+from tuner.runners.resume.resuming import Training
+from tuner.runners.resume.state import ResumeState
 
 EARLIER_BEST = "earlier-best"  # the folder, in a checkpoint, of the model that the trainer would go back to
 _ONLY_FOR_TRAINING = shutil.ignore_patterns("optimizer.*", "scheduler.*", "scaler.*", "rng_state*", EARLIER_BEST)

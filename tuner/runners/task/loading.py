@@ -16,8 +16,8 @@ from tuner.errors import SearchFailed
 from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
 from tuner.record.trials import KeptFile, TrialRecord
-from tuner.runners.code import code_of_run
-from tuner.runners.recorded import recorded_attempt
+from tuner.runners.code.recorded import recorded_attempt
+from tuner.runners.code.task_code import code_of_run
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
 from tuner.secrets.placeholders import active_kept

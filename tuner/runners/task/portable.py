@@ -14,7 +14,7 @@ from typing import Any
 from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.methods.plateau import has_default_plateau
 from tuner.record.code.snapshot import PACKAGES, PROJECT, take_snapshot
-from tuner.runners.code import TaskCode
+from tuner.runners.code.task_code import TaskCode
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings.blocks import Objective, Plateau
 from tuner.spec.task_source import TaskSource

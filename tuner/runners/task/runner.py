@@ -11,7 +11,7 @@ from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
-from tuner.runners.fresh_code import FreshCode
+from tuner.runners.code.fresh_modules import FreshCode
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext

@@ -18,7 +18,7 @@ from tuner.runners.command.models.pairing import Pairer, Pairing, Score, Side
 from tuner.runners.command.models.restoring import has_restored_best
 from tuner.runners.command.models.versions import LostVersion, Version
 from tuner.runners.command.models.watcher import FileWatcher
-from tuner.runners.reported import ReportedAttempt
+from tuner.runners.reports.attempt import ReportedAttempt
 
 LOOK_SECONDS = 0.05
 QUIET_SECONDS = 0.5  # without a score or a write, after which no save is taken to be under way

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from tuner.core.files import saved_name
 from tuner.record.code.snapshot import MAX_FILE_BYTES
-from tuner.runners.archive import add_file, add_link
 from tuner.runners.command.models import kinds
 from tuner.runners.command.models.pairing import Pairing
 from tuner.runners.command.models.versions import Version
 from tuner.runners.command.working_folder import kept_name
+from tuner.runners.reports.archive import add_file, add_link
 
 
 @dataclass(frozen=True)

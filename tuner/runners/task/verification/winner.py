@@ -20,7 +20,7 @@ import torch
 
 from tuner.core.states import CheckOutcome
 from tuner.planning.attempts import Attempt
-from tuner.runners.code import code_of_run
+from tuner.runners.code.task_code import code_of_run
 from tuner.runners.task.isolation import isolated
 from tuner.runners.task.loading import load_trainer
 from tuner.runners.task.verification.findings import (

@@ -10,11 +10,18 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from tuner.runners.generators import States, find_generators, find_instances, global_generators, set_states, states_of
-from tuner.runners.lineage import Lineage
-from tuner.runners.loop_entry import LoopWatcher, callers, find_loop, loops_of
-from tuner.runners.loop_rest import RestWatcher, lost_variable
-from tuner.runners.resume_state import ResumeState, read_resume_state
+from tuner.runners.resume.generators import (
+    States,
+    find_generators,
+    find_instances,
+    global_generators,
+    set_states,
+    states_of,
+)
+from tuner.runners.resume.lineage import Lineage
+from tuner.runners.resume.loop_entry import LoopWatcher, callers, find_loop, loops_of
+from tuner.runners.resume.loop_rest import RestWatcher, lost_variable
+from tuner.runners.resume.state import ResumeState, read_resume_state
 
 
 class Training(NamedTuple):

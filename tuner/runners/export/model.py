@@ -11,8 +11,8 @@ from tuner.record.results import Result
 from tuner.record.run import Run
 from tuner.record.text import one_line, score_text
 from tuner.record.values import as_json
-from tuner.runners.checkpoints import unpack_model
-from tuner.runners.export_folder import ExportFolder
+from tuner.runners.export.folder import ExportFolder
+from tuner.runners.reports.checkpoints import unpack_model
 from tuner.spec.commands.passing import config_as_passed
 from tuner.spec.files.writer import as_yaml
 from tuner.storage.store import is_disk_full

@@ -19,11 +19,11 @@ from tuner.errors import ReportError, suggest
 from tuner.planning.attempts import Attempt
 from tuner.record.lengths import with_fraction
 from tuner.runners.base import WorkerContext
-from tuner.runners.checkpoint_paths import CheckpointPath
-from tuner.runners.checkpoints import check_checkpoint, checkpoint_stem, store_checkpoint, unpack_checkpoint
 from tuner.runners.reporter import Reporter
-from tuner.runners.resume_state import ResumeState, is_exact, store_resume_state, unpack_resume_state
-from tuner.runners.spare_checkpoints import SpareCheckpoints, is_same_score, is_too_large
+from tuner.runners.reports.checkpoint_paths import CheckpointPath
+from tuner.runners.reports.checkpoints import check_checkpoint, checkpoint_stem, store_checkpoint, unpack_checkpoint
+from tuner.runners.reports.spare_checkpoints import SpareCheckpoints, is_same_score, is_too_large
+from tuner.runners.resume.state import ResumeState, is_exact, store_resume_state, unpack_resume_state
 from tuner.secrets.saved_files import fill_in
 from tuner.storage.store import checksum
 

@@ -14,8 +14,8 @@ from functools import lru_cache
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
-from tuner.runners.generators import is_library
-from tuner.runners.loop_entry import callers, loops_of, reachable
+from tuner.runners.resume.generators import is_library
+from tuner.runners.resume.loop_entry import callers, loops_of, reachable
 
 Observer = Callable[[], Any]  # returns what must not change
 

@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 from tuner.errors import TaskError
-from tuner.runners.code import TaskCode
+from tuner.runners.code.task_code import TaskCode
 
 MARK = "\n--- the import failed ---\n"
 

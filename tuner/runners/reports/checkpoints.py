@@ -18,8 +18,8 @@ from tuner.errors import DamagedFile, InputError, ReportError, SearchFailed
 from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
-from tuner.runners import archive
-from tuner.runners.code import code_of_run
+from tuner.runners.code.task_code import code_of_run
+from tuner.runners.reports import archive
 from tuner.secrets.placeholders import active_kept
 from tuner.secrets.saved_files import MAX_TEXT_BYTES, fill_in
 from tuner.storage.mirror import download_file

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
-from tuner.runners.code import TaskCode, code_of_run
+from tuner.runners.code.task_code import TaskCode, code_of_run
 from tuner.spec.settings.blocks import Loop, Settings
 
 

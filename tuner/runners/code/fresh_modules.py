@@ -11,8 +11,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tuner.core.sources import IN_MEMORY
-from tuner.runners.code import TaskCode
-from tuner.runners.in_memory import provided_task
+from tuner.runners.code.in_memory import provided_task
+from tuner.runners.code.task_code import TaskCode
 from tuner.training.state.contents import Contents
 
 logger = logging.getLogger(__name__)

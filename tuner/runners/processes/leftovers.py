@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tuner.runners.reaper import Reaper, kill_all
+from tuner.runners.processes.reaper import Reaper, kill_all
 
 WORKER_MARK = "TUNER_WORKER"
 PR_SET_CHILD_SUBREAPER = 36

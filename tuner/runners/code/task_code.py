@@ -23,7 +23,7 @@ from tuner.record.code.archive import unpack_snapshot
 from tuner.record.code.origin import search_folder
 from tuner.record.code.snapshot import PACKAGES, PROJECT
 from tuner.record.events import DriverStarted
-from tuner.runners.in_memory import provided_task, unpickled
+from tuner.runners.code.in_memory import provided_task, unpickled
 from tuner.spec.secret_values import restore_secrets
 from tuner.storage.store import Store
 

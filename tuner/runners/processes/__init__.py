@@ -1,0 +1,1 @@
+"""Ends the processes that a trial leaves behind."""

@@ -1,0 +1,1 @@
+"""What a function or a command reports: its scores and its checkpoints."""

@@ -1,0 +1,1 @@
+"""Makes a resume exact for code that has its own training loop."""
