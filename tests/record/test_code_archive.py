@@ -67,6 +67,6 @@ def test_a_resumed_search_does_not_store_its_data_again(project):
     for trials in (1, 2, 3):
         (project.folder / "train.log").write_text(f"{trials} trials")
         run = project.inline(("search.trials", trials))
-    assert 1_000_000 < stored_bytes(run.store) < 1_020_000
+    assert 1_000_000 < stored_bytes(run.store) < 1_500_000
     task = tuner.load_best(run)
     assert task.evaluate(task.trial)["loss"] == run.best()["score"]

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MARKER = "run.json"  # the file that makes a folder a run
 SHARED_FOLDER = "shared"
 LINKS_FILE = ".tuner-links.json"  # lists the links of a folder on an object store
 # What a script has saved in `wandb.run.dir`, beside W&B's own files.

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from tuner.core.decisions import Decision, Outcome
+from tuner.core.files import MARKER
 from tuner.core.states import TrialState
 from tuner.engine.health import ProcessHealth, may_stem_from_process
 from tuner.engine.mailbox import Mailbox, WorkerReport
@@ -22,7 +23,6 @@ from tuner.engine.output import TrialOutput
 from tuner.engine.worker_config import WorkerConfig
 from tuner.errors import TunerError
 from tuner.planning.attempts import Attempt
-from tuner.record.run import MARKER
 from tuner.runners.base import WorkerContext
 from tuner.runners.code.task_code import code_of_run
 from tuner.runners.factory import create_runner

@@ -7,7 +7,7 @@ import os
 import uuid
 from typing import Any
 
-from tuner.core.files import command_folder, saved_name, written_folder
+from tuner.core.files import MARKER, command_folder, saved_name, written_folder
 from tuner.core.states import SearchState, TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.checks import check_warnings
@@ -21,7 +21,6 @@ from tuner.storage.lock import LOCK, lock_for
 from tuner.storage.store import LocalStore, Store, open_store
 
 FORMAT = 3
-MARKER = "run.json"
 
 
 def is_run(store: Store) -> bool:

@@ -7,13 +7,11 @@ import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.core.sources import DICT
 from tuner.errors import InputError
 from tuner.record.code.origin import search_folder
-from tuner.record.events import DriverStarted
-from tuner.record.ledger.redacted_events import old_secrets_of
 from tuner.record.values import walk
 from tuner.secrets import rules
 from tuner.secrets.placeholders import Secrets, activate, given_for, job_secrets, names_in
@@ -23,6 +21,9 @@ from tuner.spec.files.document import Document
 from tuner.spec.merging import merged_document
 from tuner.spec.settings.blocks import Environment, validated
 from tuner.storage.store import Store
+
+if TYPE_CHECKING:
+    from tuner.record.events import DriverStarted
 
 PARTS_FOR_TRIALS = ("base", "space", "runs", "command")  # the others are for tuner itself, which needs their values
 
@@ -74,6 +75,8 @@ def take_secrets(document: Document) -> Secrets:
 
 def _read_again(store: Store, driver: DriverStarted, visited: tuple[str, ...] = ()) -> tuple[Secrets, dict[str, str]]:
     """Returns the secrets of a run as its search file gives them now, and the variables that the file passes on."""
+    from tuner.record.ledger.redacted_events import old_secrets_of  # here, since loading a file reads no ledger
+
     if given := given_for(str(store)):
         return given, {}
     # An override that held a secret has a placeholder, so the file's own value never stands in for it.

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING
 from tuner.core.files import command_folder, trial_folder
 from tuner.core.seeds import derived_seed
 from tuner.record.code.origin import search_folder
-from tuner.record.events import DriverStarted
 from tuner.record.text import one_line, printable
 from tuner.secrets.placeholders import names_in
 from tuner.spec.commands.command import Command
@@ -36,6 +35,7 @@ from tuner.storage.store import LocalStore
 from tuner.storage.uris import joined, without_secrets
 
 if TYPE_CHECKING:
+    from tuner.record.events import DriverStarted
     from tuner.record.run import Run
     from tuner.record.trials import TrialRecord
     from tuner.spec.search_file import SearchFile
@@ -62,9 +62,8 @@ def shell_line(arguments: Sequence[str]) -> str:
 
 def planned_driver(spec: SearchFile) -> DriverStarted:
     """Returns what a run of this search file would record of its command and its space."""
-    from tuner.planning.resume_compatibility import (
-        driver_event,  # here, since showing a run needs none of what it imports
-    )
+    # Here, since showing a run needs none of what it imports.
+    from tuner.planning.resume_compatibility import driver_event
 
     assert isinstance(spec.task, Command)
     return replace(driver_event(spec), arguments=spec.task.passing.as_json())

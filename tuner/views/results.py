@@ -30,11 +30,12 @@ class RunResults(Run):
 
     def best(self, trial: int | None = None) -> dict[str, Any]:
         """Returns what `tuner best --json` prints, of the winner or of the trial with this number."""
-        from tuner.views.command_lines import repeat_command
-
         result = super().best(trial)
-        if command := repeat_command(self, self.model(trial)):
-            result["command"] = command
+        if self.state.drivers[-1].command:
+            from tuner.views.command_lines import repeat_command
+
+            if command := repeat_command(self, self.model(trial)):
+                result["command"] = command
         return result
 
     def trials(self) -> pandas.DataFrame:

@@ -9,7 +9,6 @@ from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
 from tuner.record.text import without_empty_groups
 from tuner.record.trials import TrialRecord
-from tuner.spec.commands.passing import Passing, overlaps, passed_params
 from tuner.spec.files.references import MISSING
 from tuner.spec.space.injection import LOOP, InjectionTarget, TargetIndex
 
@@ -60,6 +59,9 @@ class TrialValues:
 
     def _given_to_command(self, driver: DriverStarted, trial: TrialRecord, keys: list[str]) -> list[str]:
         """Returns the keys without those whose value in the base the command was never given."""
+        # Here, since showing a task's run needs none of what it imports.
+        from tuner.spec.commands.passing import Passing, overlaps, passed_params
+
         passed = passed_params(driver, trial.params, self._state.config(trial))
         named = Passing.of(driver).named_paths
         given = []

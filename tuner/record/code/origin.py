@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tuner.record.events import DriverStarted
 from tuner.storage.store import LocalStore, Store
+
+if TYPE_CHECKING:
+    from tuner.record.events import DriverStarted
 
 
 def search_folder(store: Store, driver: DriverStarted) -> Path | None:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from tuner.core.files import MARKER
 from tuner.errors import InputError
-from tuner.record.run import MARKER
 from tuner.secrets import rules as secret_rules
 from tuner.secrets.placeholders import Secrets
 from tuner.secrets.redaction import know_key_file

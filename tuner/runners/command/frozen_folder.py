@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from tuner.core.files import MARKER
 from tuner.record.code.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
-from tuner.record.run import MARKER
 from tuner.runners.code.task_code import TaskCode
 from tuner.spec.commands.scripts import entry_file, python_sources
 from tuner.storage.store import LocalStore

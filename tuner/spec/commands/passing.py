@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tuner.record.events import DriverStarted
 from tuner.record.values import copied
 from tuner.spec.commands.script_parser import PYTHON, Option, ScriptParser
 from tuner.spec.files.references import MISSING
 from tuner.spec.space.injection import BASE, InjectionTarget, TargetIndex
+
+if TYPE_CHECKING:
+    from tuner.record.events import DriverStarted
 
 
 @dataclass(frozen=True)
