@@ -152,7 +152,7 @@ class RestWatcher:
         self, calls: set[str], offsets: dict[FrameType, int], loop_frame: FrameType, loop: range, observe: Observer
     ) -> None:
         before = observe()
-        seen = set()
+        seen: set[str] = set()
         earlier_tracers = {frame: frame.f_trace for frame in (*offsets, loop_frame)}
         earlier_tracer = sys.gettrace()
 
