@@ -11,7 +11,7 @@ from notes import note
 from scripted import Scripted
 
 MEGABYTE = 1 << 20
-LEAKED = []
+LEAKED = vars(sys).setdefault("leaked", [])  # as a library would, since this module is imported anew after a change
 
 
 def leak_memory():
