@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from notes import is_first_time, note
 
 import tuner
 
-pools = []
+pools = vars(sys).setdefault("pools", [])  # as a library would, since this module is imported anew after a change
 
 
 def start_family():

@@ -1,7 +1,7 @@
 """Ends the processes that a function or a task leaves behind, so that none of them runs beside a later trial.
 
-A process is spared for as long as code holds its handle. That keeps what is meant for later trials, such as a pool in
-a global, joblib's workers or W&B's service, whose owners would hang or fail without it.
+A process is spared for as long as code holds its handle. That keeps what is meant for later trials, such as
+joblib's workers or W&B's service, whose owners would hang or fail without it.
 """
 
 from __future__ import annotations
