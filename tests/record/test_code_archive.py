@@ -64,9 +64,12 @@ def test_a_damaged_archive_is_named_and_not_built_on(tmp_path):
 def test_a_resumed_search_does_not_store_its_data_again(project):
     (project.folder / "data.bin").write_bytes(random.Random(0).randbytes(1_000_000))
     project.write(NOISY, loop={"length": "1 epoch"})
+    sizes = []
     for trials in (1, 2, 3):
         (project.folder / "train.log").write_text(f"{trials} trials")
         run = project.inline(("search.trials", trials))
-    assert 1_000_000 < stored_bytes(run.store) < 1_500_000
+        sizes.append(stored_bytes(run.store))
+    assert 1_000_000 < sizes[0] <= sizes[-1] < 1_030_000
+    assert sizes[-1] - sizes[0] < 5000
     task = tuner.load_best(run)
     assert task.evaluate(task.trial)["loss"] == run.best()["score"]
