@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tuner.core.files import trial_folder
 from tuner.core.progress import START
 from tuner.core.states import AttemptKind, Cause
 from tuner.methods.plateau import has_default_plateau
@@ -11,7 +12,7 @@ from tuner.planning.attempts import Attempt, RecordedScore
 from tuner.planning.safety_net import SafetyNet
 from tuner.planning.work import Work
 from tuner.record.state import RunState
-from tuner.record.trials import TrialRecord
+from tuner.record.trials import KeptFile, TrialRecord
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings.blocks import SCORING_KEYS, Loop
 
@@ -51,6 +52,13 @@ class AttemptBuilder:
         """Notes that the trial's latest attempt had to wait for its worker, which its time limit does not count."""
         self._waited[trial.number, trial.attempts[-1].time] = seconds
 
+    def checkpoint_for(self, work: Work) -> KeptFile | None:
+        """Returns the checkpoint from which the work resumes, or None if it starts from nothing."""
+        checkpoint = work.trial.latest_checkpoint(work.repeat)
+        if checkpoint and self._safety_net.trusts(checkpoint):
+            return checkpoint
+        return None
+
     def build(self, work: Work, delay: float, *, runs_to_its_end: bool) -> Attempt:
         """Returns an attempt at this work."""
         trial = work.trial
@@ -58,9 +66,8 @@ class AttemptBuilder:
         index = work.repeat
         self._count += 1
         repeat = trial.repeats[index]
-        checkpoint = trial.latest_checkpoint(index)
-        if checkpoint and not self._safety_net.trusts(checkpoint):
-            checkpoint = None
+        checkpoint = self.checkpoint_for(work)
+        is_forked = checkpoint is not None and not checkpoint.path.startswith(f"{trial_folder(trial.number)}/")
         driver = None
         if kind is AttemptKind.CHECK and repeat.weights:
             driver = self._state.drivers[repeat.weights.driver]
@@ -74,7 +81,8 @@ class AttemptBuilder:
             kind=kind,
             repeat=index,
             restarts=trial.times_wiped(index),
-            recorded=tuple(RecordedScore(each.score, each.at, each.is_returned) for each in repeat.evaluations),
+            recorded=tuple(map(RecordedScore.of, repeat.evaluations)),
+            inherited=repeat.inherited,
             has_before=repeat.before is not None,
             score=repeat.scored.score if repeat.scored else None,
             scored_at=repeat.scored.at if repeat.scored else None,
@@ -82,6 +90,7 @@ class AttemptBuilder:
             snapshots=tuple(snapshot.saved for snapshot in repeat.snapshots),
             checkpoint=checkpoint.saved if checkpoint else None,
             checkpoint_at=checkpoint.at if checkpoint else START,
+            is_forked=is_forked,
             source=repeat.source,
             series=self._state.series,
             seconds_left=self._seconds_left(trial, kind),
@@ -93,7 +102,7 @@ class AttemptBuilder:
             asks_at_every_result=self._asks_at_every_result,
             delay=delay,
             follows_crash=trial.faults[Cause.LOST_WORKER] > 0,
-            checks_restore=checkpoint is not None and self._safety_net.can_compare(checkpoint),
+            checks_restore=checkpoint is not None and not is_forked and self._safety_net.can_compare(checkpoint),
             driver=driver,
             check_seconds=self._safety_net.seconds_for_check(trial),
         )

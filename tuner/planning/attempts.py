@@ -9,7 +9,7 @@ from tuner.core.files import SavedFile
 from tuner.core.progress import START, Progress
 from tuner.core.series import Series
 from tuner.core.states import AttemptKind
-from tuner.record.events import DriverStarted, SeriesChosen
+from tuner.record.events import DriverStarted, Evaluated, SeriesChosen
 from tuner.record.lengths import Length
 from tuner.spec.settings.blocks import Loop
 
@@ -20,6 +20,10 @@ class RecordedScore(NamedTuple):
     score: float | None
     at: Progress
     is_returned: bool = False
+
+    @classmethod
+    def of(cls, evaluation: Evaluated) -> RecordedScore:
+        return cls(evaluation.score, evaluation.at, evaluation.is_returned)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Attempt:
 
     # What earlier attempts left.
     recorded: tuple[RecordedScore, ...] = ()  # these scores stand if their evaluations are replayed
+    inherited: int = 0  # how many of them are from the trial that it was forked from, and give it no score
     has_before: bool = False  # whether the evaluation before training is on record
     score: float | None = None  # of the evaluation that the weights are from
     scored_at: Progress | None = None
@@ -45,6 +50,7 @@ class Attempt:
     snapshots: tuple[SavedFile, ...] = ()
     checkpoint: SavedFile | None = None
     checkpoint_at: Progress = START
+    is_forked: bool = False  # the checkpoint is another trial's, so this config's values have to replace those in it
     source: SeriesChosen | None = None  # of a command's recorded scores
 
     # How to go about it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from dataclasses import replace
 
 from tuner.core.seeds import derived_seed
 from tuner.errors import InputError
@@ -124,6 +125,13 @@ class Proposer:
             self._next = None
         self._runs = [(run, source) for run, source in self._runs if run.identity != candidate.identity]
         return self._created(candidate, "added")
+
+    def fork(self, parent: TrialRecord, candidate: Candidate) -> TrialCreated:
+        """Returns the event that records a trial which starts from the parent's checkpoint."""
+        if not parent.can_fork:
+            raise ValueError(f"The scheduler forked {parent.label}, which has no checkpoint or has several repeats.")
+        # With the parent's seed, its setup splits the data as the parent's did.
+        return replace(self._created(candidate, "fork"), parent=parent.number, seeds=[parent.current.seed])
 
     def _created(self, candidate: Candidate, source: str) -> TrialCreated:
         self._tried.add(candidate.identity)

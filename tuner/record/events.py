@@ -114,6 +114,7 @@ class TrialCreated(TrialEvent):
     seeds: list[int]  # one for each repeat
     confirms: int | None = None  # the trial whose config this one retrains on a fresh seed
     has_default_plateau: bool = False  # the search file had no `plateau` key
+    parent: int | None = None  # the trial from whose latest checkpoint this one starts
 
 
 @dataclass(frozen=True, kw_only=True)

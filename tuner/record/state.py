@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,6 +66,7 @@ class RunState(Standings):
         self.unknown_kinds: Counter[str] = Counter()  # events that this release cannot read
         self.released: list[KeptFile] = []  # files that the record has let go of, for the recorder to delete
         self.claims: dict[int, frozenset[SharedFile]] = {}  # of running attempts, by trial; only the driver knows them
+        self._holders: dict[str, set[int]] = defaultdict(set)  # the trials that share a forked checkpoint, by its path
         self._clock_read_at: float | None = None  # the clock runs from a driver's first attempt
 
     def trial(self, number: int) -> TrialRecord:
@@ -137,12 +139,39 @@ class RunState(Standings):
 
     def _on_trial_created(self, event: events.TrialCreated) -> None:
         trial = TrialRecord(event.trial, event, [Repeat(seed) for seed in event.seeds])
+        if event.parent in self.trials:
+            self._inherit(trial, self.trials[event.parent])
         if trial.is_retraining:
             self.retrainings[trial.number] = trial
         else:
             self.trials[trial.number] = trial
             self.counts[trial.state] += 1
             self.added += event.source == "added"
+
+    def _inherit(self, trial: TrialRecord, parent: TrialRecord) -> None:
+        """Gives a forked trial its parent's latest checkpoint, and the curve up to there."""
+        if not parent.can_fork:  # the ledger is damaged
+            return
+        checkpoint = parent.checkpoints[-1]
+        theirs = parent.current
+        own = trial.current
+        earlier = [evaluation for evaluation in theirs.evaluations if not evaluation.at.is_ahead_of(checkpoint.at)]
+        own.evaluations = [replace(evaluation, trial=trial.number, weights=None) for evaluation in earlier]
+        own.inherited = len(earlier)
+        own.scores_so_far = theirs.scores_so_far[: own.inherited]
+        own.untrained = theirs.untrained
+        own.source = theirs.source
+        own.at = checkpoint.at
+        trial.parameters = parent.parameters
+        trial.checkpoints = [checkpoint]
+        self._holders[checkpoint.path] |= {parent.number, trial.number}
+
+    def _release(self, files: Iterable[KeptFile]) -> None:
+        """Lists files for deletion that a trial has just let go of, unless another still holds them."""
+        for file in files:
+            holders = map(self.trial, self._holders.get(file.path, ()))
+            if not any(held.path == file.path for holder in holders for held in holder.files()):
+                self.released.append(file)
 
     def _on_request_answered(self, event: events.RequestAnswered) -> None:
         self.answers[event.request] = event
@@ -279,7 +308,7 @@ class RunState(Standings):
             self.saves_models = True
         displaced = move_result(trial.repeats[evaluation.repeat], evaluation, weights)
         if displaced and not trial.has_checkpoint(displaced.path):
-            self.released.append(displaced)
+            self._release([displaced])
 
     def _adds_to_the_score(self, evaluation: events.Evaluated, repeat: Repeat) -> bool:
         if not self.drivers:  # the objective is lost, but the worker knew it, and saved only improvements
@@ -328,9 +357,10 @@ class RunState(Standings):
         trial.passed_over = None
         repeat.ended = None
         if event.seed is not None:
-            self.released += filter(None, [repeat.weights, *repeat.snapshots, *trial.checkpoints])
+            wiped = [repeat.weights, *repeat.snapshots, *trial.checkpoints]
             trial.repeats[event.repeat] = Repeat(event.seed)
             trial.checkpoints = []
+            self._release(filter(None, wiped))
         if event.is_rescored:  # the new series counts this training again
             for unit in UNITS:
                 self.spent[unit] -= repeat.at[unit]
@@ -339,9 +369,10 @@ class RunState(Standings):
 
     def _on_files_released(self, trial: TrialRecord, event: events.FilesReleased) -> None:
         paths = set(event.paths)
-        self.released += [file for file in trial.files() if file.path in paths]
+        released = [file for file in trial.files() if file.path in paths]
         trial.checkpoints = [file for file in trial.checkpoints if file.path not in paths]
         for repeat in trial.repeats:
             repeat.snapshots = [file for file in repeat.snapshots if file.path not in paths]
             if repeat.weights and repeat.weights.path in paths:
                 repeat.weights = None
+        self._release(released)

@@ -84,6 +84,7 @@ class Repeat:
     evaluations: list[Evaluated] = field(default_factory=list)
     running: RunningScore = field(default_factory=RunningScore, compare=False)
     scores_so_far: list[float | None] = field(default_factory=list)  # the score as of each evaluation
+    inherited: int = 0  # how many of them are its parent's, and give it no score
     untrained: int = 0  # how many evaluations came first at step 0
     scored: Evaluated | None = None  # the evaluation that gives the result
     weights: KeptFile | None = None
@@ -159,6 +160,11 @@ class TrialRecord:
     def is_retraining(self) -> bool:
         """Whether it trains another trial's config again, for `search.confirm`."""
         return self.origin.confirms is not None
+
+    @property
+    def can_fork(self) -> bool:
+        """Whether another trial can start from its latest checkpoint."""
+        return len(self.repeats) == 1 and bool(self.checkpoints)
 
     @property
     def has_provisional_scores(self) -> bool:

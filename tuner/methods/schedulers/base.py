@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tuner.core.decisions import Decision
 from tuner.record.trials import TrialRecord
+from tuner.spec.space.configs import Candidate
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,23 @@ class StartTrial:
     """Give the free worker a new trial."""
 
 
-Action = Resume | StartTrial
+@dataclass(frozen=True)
+class Fork:
+    """Start a new trial from another trial's latest checkpoint, with other values.
+
+    The new trial inherits the parent's seed and its curve so far, but has to earn a score of its own. It counts towards
+    `search.trials`, and only its own training counts towards the budget.
+
+    Attributes:
+        parent: A trial whose `can_fork` is true.
+        candidate: The new values, as `Configs.allowed_at` gives them for a point.
+    """
+
+    parent: TrialRecord
+    candidate: Candidate
+
+
+Action = Resume | StartTrial | Fork
 
 
 class Scheduler:
@@ -61,10 +78,11 @@ class Scheduler:
     def on_setup(self, seconds: float) -> None:
         """Takes note of how long a worker took to set a trial up."""
 
-    def on_result(self, trial: TrialRecord, context: SchedulingContext) -> Decision | None:
-        """Returns the order to pause or prune a trial that has just been evaluated, or None if it continues.
+    def on_result(self, trial: TrialRecord, context: SchedulingContext) -> Decision | Fork | None:
+        """Returns the order to pause, prune or replace a trial that has just been evaluated, or None if it continues.
 
-        A trial that is paused with `Cause.RUNG` waits in `Backlog.at_rungs`. One that cannot be paused is pruned.
+        A trial that is paused with `Cause.RUNG` waits in `Backlog.at_rungs`. One that cannot be paused is pruned. A
+        `Fork` prunes the trial and takes its place, unless `search.trials` has no room for it.
         """
         return None
 

@@ -100,7 +100,8 @@ class Confirmer(WorkSource):
     def _create(self, trial: TrialRecord, seed: int) -> TrialRecord:
         number = self._state.next_number
         seeds = [seed + fold for fold in range(self._folds)]
-        self._write(replace(trial.origin, trial=number, source="confirm", seeds=seeds, confirms=trial.number))
+        from_scratch = replace(trial.origin, parent=None)
+        self._write(replace(from_scratch, trial=number, source="confirm", seeds=seeds, confirms=trial.number))
         return self._state.retrainings[number]
 
     def _regain_weights(self, finalist: Finalist) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.states import AttemptKind, Cause, TrialState
-from tuner.methods.schedulers.base import Backlog, Resume, SchedulingContext
+from tuner.methods.schedulers.base import Backlog, Fork, Resume, SchedulingContext
 from tuner.planning.proposer import Proposer
 from tuner.planning.safety_net import SafetyNet
 from tuner.planning.trials import Trials
@@ -54,6 +54,8 @@ class Training(WorkSource):
             if action.trial.number in self._trials.at_rungs and self._safety_net.checking is not None:
                 return None  # until it is known whether a checkpoint can be relied on
             return lambda: Work.training(action.trial)
+        if isinstance(action, Fork):
+            return lambda: Work.training(self._fork(action))
         if self._proposer.has_next():
             return self._create_trial
         return self.offer()  # the space has just turned out to be exhausted
@@ -130,6 +132,13 @@ class Training(WorkSource):
         self._trials.write(created)
         return Work.training(self._state.trials[created.trial])
 
+    def _fork(self, fork: Fork) -> TrialRecord:
+        created = self._proposer.fork(fork.parent, fork.candidate)
+        self._trials.write(created)
+        trial = self._state.trials[created.trial]
+        self._trials.requeue(trial)
+        return trial
+
     def _may_train(self) -> bool:
         return not self._limits.reason_to_stop_now() and self._limits.has_budget_beside(self._in_training())
 
@@ -155,6 +164,11 @@ class Training(WorkSource):
     def _ask_scheduler(self, trial: TrialRecord) -> Decision | None:
         context = self._context(can_pause=self._can_pause_now(trial))
         decision = self._scheduler.on_result(trial, context)
+        if isinstance(decision, Fork):
+            if self._limits.trials_left <= 0:
+                return None
+            reason = f"replaced by {self._fork(decision).label}, which starts from {decision.parent.label}"
+            return Decision(TrialState.PRUNED, reason)
         if decision is None or not decision.is_pause:
             return decision
         if not context.can_pause:
