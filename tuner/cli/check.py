@@ -14,7 +14,7 @@ from tuner.spec.search_file import SearchFile
 from tuner.spec.space.configs import Candidate
 from tuner.spec.space.distributions import Range
 from tuner.spec.space.grid import preview_points
-from tuner.views.command_lines import sample_command, shell_line
+from tuner.views.model.commands import sample_command, shell_line
 from tuner.views.terminal.overview import headline, target_lines
 
 MAX_VALUES_SHOWN = 12

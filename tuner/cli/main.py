@@ -249,7 +249,7 @@ def report(
 def sync(location: RunArgument) -> None:
     """Send Comet whatever it lacks of a run."""
     with exit_codes():
-        from tuner.views.trackers.comet.sync import sync_run
+        from tuner.views.trackers.comet.tracker import sync_run
 
         say(sync_run(_open(location)))
 

@@ -33,7 +33,7 @@ from tuner.spec.commands.command import Command
 from tuner.spec.settings.blocks import Loop, Settings, validated
 from tuner.storage.store import LocalStore
 from tuner.storage.uris import is_uri
-from tuner.views.command_lines import planned_driver
+from tuner.views.model.commands import planned_driver
 from tuner.views.terminal.streams import say
 
 _LABELS = {Logged: "train", EvaluatedBefore: "before", Evaluated: "evaluation", FinalEvaluated: "final"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.core.progress import UNITS
 from tuner.record.run import Run
-from tuner.views.table import trial_rows
+from tuner.views.terminal.table import trial_rows
 
 if TYPE_CHECKING:
     import pandas
@@ -32,7 +32,7 @@ class RunResults(Run):
         """Returns what `tuner best --json` prints, of the winner or of the trial with this number."""
         result = super().best(trial)
         if self.state.drivers[-1].command:
-            from tuner.views.command_lines import repeat_command
+            from tuner.views.model.commands import repeat_command
 
             if command := repeat_command(self, self.model(trial)):
                 result["command"] = command

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.metrics import Gauge
 
-from tuner.cluster.dashboard.leaderboard import Leaderboard
+from tuner.cluster.dashboard.actor import Leaderboard
 from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import counts_text, duration_text, one_line, params_text, score_text
 from tuner.record.trials import TrialRecord
-from tuner.views.table import leaders_and_running, table_lines
-from tuner.views.values import TrialValues
+from tuner.views.analysis.values import TrialValues
+from tuner.views.terminal.table import leaders_and_running, table_lines
 
 if TYPE_CHECKING:
     from tuner.planning.status import SearchStatus

@@ -18,7 +18,7 @@ from tuner.record.trials import TrialRecord
 from tuner.record.values import fingerprint
 from tuner.spec.files.references import MISSING
 from tuner.spec.files.scalars import is_number
-from tuner.views.values import TrialValues
+from tuner.views.analysis.values import TrialValues
 
 MAX_BRANCH_NAME = 40
 

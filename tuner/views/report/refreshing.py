@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from tuner.errors import StorageError
 from tuner.storage.store import LocalStore, Store
-from tuner.views.helper_process import start_helper, stop_helper
 from tuner.views.report import REPORT
+from tuner.views.trackers.helper_process import start_helper, stop_helper
 
 
 class ReportRefresher:

@@ -21,14 +21,14 @@ from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.spec.files.writer import as_yaml
-from tuner.views import table
 from tuner.views.analysis.advice import advice
 from tuner.views.analysis.summary import Analysis
-from tuner.views.outcome import are_level, model_commands, outcome_sentences
+from tuner.views.analysis.values import TrialValues
+from tuner.views.model.outcome import are_level, model_commands, outcome_sentences
 from tuner.views.report import REPORT
 from tuner.views.report.charts import choosing, compute, parameters
 from tuner.views.report.charts.common import Chart
-from tuner.views.values import TrialValues
+from tuner.views.terminal import table
 
 PAGE = Path(__file__).parent / "page"
 RELOAD_SECONDS = 10

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tuner.record.text import counted, counts_text, duration_text, one_line, score_text
-from tuner.views.table import leaders_and_running, table_lines
+from tuner.views.terminal.table import leaders_and_running, table_lines
 
 if TYPE_CHECKING:
     from tuner.planning.status import SearchStatus

@@ -24,9 +24,9 @@ from tuner.record.text import (
     trials_text,
 )
 from tuner.record.values import as_json
-from tuner.views import table
-from tuner.views.outcome import model_commands, outcome_sentences
-from tuner.views.values import TrialValues
+from tuner.views.analysis.values import TrialValues
+from tuner.views.model.outcome import model_commands, outcome_sentences
+from tuner.views.terminal import table
 
 MAX_CAUSES = 5
 
@@ -118,7 +118,7 @@ def warning_lines(run: Run) -> list[str]:
 
 def winner_lines(run: Run) -> list[str]:
     """Returns the winner's score and values, and how to get its model if it left one."""
-    from tuner.views.command_lines import repeat_lines  # here, since `tuner status` needs none of what it imports
+    from tuner.views.model.commands import repeat_lines  # here, since `tuner status` needs none of what it imports
 
     state = run.state
     winner = run.winner()

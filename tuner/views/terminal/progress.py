@@ -32,10 +32,10 @@ from tuner.record.state import RunState
 from tuner.record.text import counts_text, one_line, params_text, printable, rungs_text, score_text, trained_text
 from tuner.record.trials import TrialRecord
 from tuner.secrets.redaction import redact
+from tuner.views.analysis.values import TrialValues
 from tuner.views.terminal import streams
 from tuner.views.terminal.board import Board
 from tuner.views.terminal.notebook import NotebookBoard, is_in_notebook
-from tuner.views.values import TrialValues
 
 if TYPE_CHECKING:
     from collections.abc import Callable

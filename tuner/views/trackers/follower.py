@@ -37,7 +37,7 @@ def _tensorboard(journal: Journal) -> Tracker:
 
 
 def _comet(run: Run, settings: Comet, journal: Journal) -> Tracker:
-    from tuner.views.trackers.comet.sync import CometFollower
+    from tuner.views.trackers.comet.tracker import CometFollower
 
     return CometFollower(journal, run, settings)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from tuner.core.states import SearchState
 from tuner.record.run import Run
 from tuner.spec.settings.blocks import Tracking
-from tuner.views.helper_process import start_helper, stop_helper
+from tuner.views.trackers.helper_process import start_helper, stop_helper
 
 # How long the driver waits for the follower, by how the search ended.
 FINISH_SECONDS = {SearchState.COMPLETED: 90, SearchState.FAILED: 30, SearchState.INTERRUPTED: 5}

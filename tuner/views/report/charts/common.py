@@ -13,7 +13,7 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import number_text, one_line, score_text, trained_text
 from tuner.record.trials import TrialRecord
-from tuner.views.outcome import SAME_SCORE
+from tuner.views.model.outcome import SAME_SCORE
 
 Chart = dict[str, Any]
 Trace = dict[str, Any]

@@ -16,9 +16,9 @@ from tuner.record.events import SearchEnded, StateChanged
 from tuner.record.text import score_text
 from tuner.record.trials import TrialRecord
 from tuner.spec.settings.blocks import Comet
-from tuner.views.trackers.comet import parts
+from tuner.views.trackers.comet import archive_files
+from tuner.views.trackers.comet.archive_files import Message, Part
 from tuner.views.trackers.comet.experiment import ExperimentWriter
-from tuner.views.trackers.comet.parts import Message, Part
 from tuner.views.trackers.comet.sdk import import_comet
 from tuner.views.trackers.journal import Cursor, Entry, Journal
 
@@ -88,7 +88,7 @@ class CometArchives:
         self._run_id = run_id
         self._settings = settings
         self._archived: dict[int, Cursor] = defaultdict(Cursor)
-        for part in parts.parts_in(self._store):
+        for part in archive_files.parts_in(self._store):
             if part.is_sent or self._is_usable(part):
                 self._archived[part.trial] = part.end
             else:
@@ -134,15 +134,15 @@ class CometArchives:
 
     def _untag_unsent(self, trials: set[int]) -> None:
         """Takes what these trials' waiting archives say about the winner out of them."""
-        for part in parts.parts_in(self._store):
+        for part in archive_files.parts_in(self._store):
             if part.trial not in trials or part.is_sent:
                 continue
             with self._store.reading(part.path) as archive:
                 with zipfile.ZipFile(archive) as zipped:
-                    experiment = json.loads(zipped.read(parts.EXPERIMENT))
-                experiment["tags"] = [tag for tag in experiment["tags"] if tag != parts.BEST_TAG]
-                files = {parts.EXPERIMENT: json.dumps(experiment), parts.FORMER_WINNERS: "[]"}
-                self._store.write(part.path, parts.with_files(archive, files))
+                    experiment = json.loads(zipped.read(archive_files.EXPERIMENT))
+                experiment["tags"] = [tag for tag in experiment["tags"] if tag != archive_files.BEST_TAG]
+                files = {archive_files.EXPERIMENT: json.dumps(experiment), archive_files.FORMER_WINNERS: "[]"}
+                self._store.write(part.path, archive_files.with_files(archive, files))
 
     def _experiment_key(self, trial: int) -> str:
         return hashlib.sha1(f"{self._run_id} {trial}".encode()).hexdigest()
@@ -172,19 +172,21 @@ class CometArchives:
     def _completed(self, archive: Path, trial: TrialRecord, entries: list[Entry], former_winners: set[int]) -> bytes:
         """Returns the archive with the events' own times, and with the notifications that the SDK drops offline."""
         with zipfile.ZipFile(archive) as zipped:
-            messages = parts.read_messages(zipped.read(parts.MESSAGES))
-            experiment = json.loads(zipped.read(parts.EXPERIMENT))
+            messages = archive_files.read_messages(zipped.read(archive_files.MESSAGES))
+            experiment = json.loads(zipped.read(archive_files.EXPERIMENT))
         started = _milliseconds(trial.origin.time)
         experiment["start_time"] = started
         experiment["stop_time"] = _milliseconds(self._journal.last_active(trial.number))
         notifications = filter(None, (self._notification(trial, entry) for entry in entries))
         files = {
-            parts.MESSAGES: parts.write_messages(_with_own_times(messages, started)),
-            parts.EXPERIMENT: json.dumps(experiment),
-            parts.NOTIFICATIONS: json.dumps(list(notifications)),
-            parts.FORMER_WINNERS: json.dumps([self._experiment_key(number) for number in sorted(former_winners)]),
+            archive_files.MESSAGES: archive_files.write_messages(_with_own_times(messages, started)),
+            archive_files.EXPERIMENT: json.dumps(experiment),
+            archive_files.NOTIFICATIONS: json.dumps(list(notifications)),
+            archive_files.FORMER_WINNERS: json.dumps(
+                [self._experiment_key(number) for number in sorted(former_winners)]
+            ),
         }
-        return parts.with_files(archive, files)
+        return archive_files.with_files(archive, files)
 
     def _notification(self, trial: TrialRecord, entry: Entry) -> dict[str, Any] | None:
         event = entry.event

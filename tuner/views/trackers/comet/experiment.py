@@ -16,7 +16,7 @@ from tuner.record.retention.shared_files import missing_part
 from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json, flattened
 from tuner.spec.settings.blocks import Comet
-from tuner.views.trackers.comet.parts import BEST_TAG
+from tuner.views.trackers.comet.archive_files import BEST_TAG
 from tuner.views.trackers.journal import Entry, Journal
 
 

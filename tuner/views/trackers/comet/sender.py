@@ -14,7 +14,7 @@ from typing import Any
 from comet_ml.exceptions import CometRestApiException, ExperimentAlreadyUploaded
 from comet_ml.offline import OfflineSender
 
-from tuner.views.trackers.comet.parts import BEST_TAG, Message
+from tuner.views.trackers.comet.archive_files import BEST_TAG, Message
 
 
 class ArchiveSender(OfflineSender):

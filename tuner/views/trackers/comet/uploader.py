@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 
 from tuner.spec.settings.blocks import Comet
 from tuner.storage.store import Store
-from tuner.views.helper_process import start_helper, stop_helper
+from tuner.views.trackers.helper_process import start_helper, stop_helper
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Uploader:
     def send(self, running: Iterable[int] = ()) -> Result:
         """Sends what waits, and keeps the experiments of these trials alive until the next call."""
         if self._process is None:
-            self._process = start_helper("tuner.views.trackers.comet.upload", self._store)
+            self._process = start_helper("tuner.views.trackers.comet.session", self._store)
         request = Request(list(running), self._settings.project, self._settings.workspace)
         with suppress(BrokenPipeError):
             print(json.dumps(asdict(request)), file=self._process.stdin, flush=True)

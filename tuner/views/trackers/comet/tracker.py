@@ -11,8 +11,8 @@ from tuner.errors import InputError, SearchFailed
 from tuner.record.run import Run
 from tuner.record.text import counted
 from tuner.spec.settings.blocks import Comet
+from tuner.views.trackers.comet.archive_files import FOLDER, count_unsent
 from tuner.views.trackers.comet.archives import CometArchives
-from tuner.views.trackers.comet.parts import FOLDER, count_unsent
 from tuner.views.trackers.comet.sdk import api_key
 from tuner.views.trackers.comet.uploader import Uploader
 from tuner.views.trackers.journal import Journal

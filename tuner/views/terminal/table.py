@@ -11,7 +11,7 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import listed, one_line, params_text, score_text, trained_text
 from tuner.record.trials import TrialRecord
-from tuner.views.values import TrialValues
+from tuner.views.analysis.values import TrialValues
 
 GAP = "  "
 MAX_HEADING = 30

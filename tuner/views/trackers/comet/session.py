@@ -27,8 +27,8 @@ import requests
 from tuner.record.text import one_line
 from tuner.storage.lock import follow_lease
 from tuner.storage.store import Store, open_store
-from tuner.views.trackers.comet import parts
-from tuner.views.trackers.comet.parts import Message, Part
+from tuner.views.trackers.comet import archive_files
+from tuner.views.trackers.comet.archive_files import Message, Part
 from tuner.views.trackers.comet.sdk import api_key, import_comet
 from tuner.views.trackers.comet.uploader import Request, Result
 from tuner.views.trackers.journal import Cursor
@@ -140,7 +140,7 @@ class _Session:
         self._running = request.running
         result = Result()
         by_trial: dict[int, list[Part]] = {number: [] for number in self._open}
-        for part in parts.parts_in(self._store):
+        for part in archive_files.parts_in(self._store):
             by_trial.setdefault(part.trial, []).append(part)
         for number, own in by_trial.items():
             try:
@@ -159,14 +159,14 @@ class _Session:
                 continue
             is_whole = self._send(part, request, result)
             if is_whole:
-                self._store.write(part.path + parts.SENT, b"")
+                self._store.write(part.path + archive_files.SENT, b"")
                 self._store.delete(part.path)
                 markers.append(part)
             elif self._open[part.trial].sender.errors:
                 return  # the trial's later states have to arrive after this one's
         if len(markers) == len(own):
             for part in markers[:-1]:  # the last marker says how far the trial has been sent
-                self._store.delete(part.path + parts.SENT)
+                self._store.delete(part.path + archive_files.SENT)
 
     def _send(self, part: Part, request: Request, result: Result) -> bool:
         """Sends an archive, and returns whether that is done with. If not, it keeps only what is still to be sent."""
@@ -179,16 +179,21 @@ class _Session:
             with _time_limit(archive.stat().st_size):
                 sender = ArchiveSender(folder, self._key, request.project, request.workspace)
                 self._deliver(part, sender)
-                if (folder / parts.FORMER_WINNERS).exists():  # earlier releases wrote none
-                    for key in json.loads((folder / parts.FORMER_WINNERS).read_text()):
+                if (folder / archive_files.FORMER_WINNERS).exists():  # earlier releases wrote none
+                    for key in json.loads((folder / archive_files.FORMER_WINNERS).read_text()):
                         sender.untag(key)
-                notifications = self._notify(sender, json.loads((folder / parts.NOTIFICATIONS).read_text()), result)
-            messages = parts.read_messages((folder / parts.MESSAGES).read_bytes())
+                notifications = self._notify(
+                    sender, json.loads((folder / archive_files.NOTIFICATIONS).read_text()), result
+                )
+            messages = archive_files.read_messages((folder / archive_files.MESSAGES).read_bytes())
             left = self._left_to_send(part.trial, sender, messages, result)
             if not left and not notifications and not sender.errors:
                 return True
-            files = {parts.MESSAGES: parts.write_messages(left), parts.NOTIFICATIONS: json.dumps(notifications)}
-            self._store.write(part.path, parts.with_files(archive, files))
+            files = {
+                archive_files.MESSAGES: archive_files.write_messages(left),
+                archive_files.NOTIFICATIONS: json.dumps(notifications),
+            }
+            self._store.write(part.path, archive_files.with_files(archive, files))
             return False
 
     def _deliver(self, part: Part, sender: ArchiveSender) -> None:

@@ -1,0 +1,1 @@
+"""The one model of a run that every view renders: the terminal, the notebook, the report, JSON and the trackers."""
