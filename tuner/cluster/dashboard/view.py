@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.metrics import Gauge
 
-from tuner.cluster.dashboard.actor import Leaderboard
+from tuner.cluster.dashboard.leaderboard import Leaderboard
 from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import counts_text, duration_text, one_line, params_text, score_text
