@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from tuner.core.files import MediaFile, SavedFile
 from tuner.core.objective import Objective
 from tuner.core.progress import START, Progress
 from tuner.core.series import Series
 from tuner.core.states import AttemptKind, Cause, CheckKind, CheckOutcome, Phase, SearchState, TrialState
+from tuner.secrets.placeholders import map_texts
+from tuner.secrets.redaction import redact
 
 Numbers = dict[str, float | None]  # None stands for a number that is not finite
 
@@ -19,6 +21,16 @@ class Event:
     """One line of the ledger."""
 
     time: float = 0.0  # set as it is recorded
+
+
+E = TypeVar("E", bound=Event)
+
+
+def redacted(event: E) -> E:
+    """Returns the event without the secrets in its free text. Its configs have had placeholders since loading."""
+    free_text = ("reason", "traceback", "error", "message", "warm_starts")
+    texts = {name: map_texts(value, redact) for name in free_text if (value := getattr(event, name, None))}
+    return replace(event, **texts) if texts else event
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +56,7 @@ class DriverStarted(Event):
     objective: Objective
     settings: dict[str, Any]
     overrides: dict[str, Any] = field(default_factory=dict)  # from the command line, by their dotted keys
-    arguments: dict[str, Any] | None = None  # how a command is given its values, as `spec.passing.Passing` has it
+    arguments: dict[str, Any] | None = None  # how a command is given its values, as `Passing` has it
     scratch: str = ""  # the temporary folder, on the driver's machine, with the frozen state of a command's folder
     # Where the code came from. A simulation has none.
     folder: str = ""
@@ -54,6 +66,7 @@ class DriverStarted(Event):
     git: dict[str, Any] | None = None
     code: str = ""  # the path of its archive
     source: str = ""  # a digest of its source files
+    is_source_python_only: bool = False  # the digest leaves out the other scripts that a command names
     code_changed: bool = False
     packages: dict[str, str] = field(default_factory=dict)
 
@@ -166,6 +179,7 @@ class AttemptStarted(RepeatEvent):
 
     kind: AttemptKind
     slot: int
+    leaves_loose_model: bool = False  # nothing stores the script's saves, so its model is whatever files it leaves
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,8 +19,8 @@ from tuner.record.events import (
     ModelSaved,
     SnapshotSaved,
     TrialEvent,
+    redacted,
 )
-from tuner.record.ledger.redacted_events import redacted
 from tuner.record.ledger.segments import CURVES, LedgerReader, LedgerWriter
 from tuner.record.retention.shared_files import missing_part, shared_by, unneeded_shared_files
 from tuner.record.run import FORMAT, Run, create_run, is_run, write_marker

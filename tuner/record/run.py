@@ -200,7 +200,7 @@ class Run:
         )
 
     def saved_by_command(self, trial: TrialRecord, repeat: int | None = None) -> dict[str, str]:
-        """Returns what a command has left, in a run of format 1 or 2 or in one whose script saves no model.
+        """Returns what a command has left, if that is its model or its script saves none.
 
         That is all in `${trial_dir}` and at relative paths, apart from trackers' logs. Each name gives the path in the
         run. If the two have a name in common, those of the working folder go under `work/`.
@@ -213,7 +213,7 @@ class Run:
         if scored is None or scored.weights is not None:
             return {}
         has_run_to_its_end = trial.repeats[repeat].ended is TrialState.COMPLETED
-        if trial.repeats[repeat].source and (self.state.saves_models or not has_run_to_its_end):
+        if not trial.repeats[repeat].has_loose_model and (self.state.saves_models or not has_run_to_its_end):
             return {}
         own = self._files_in(command_folder(trial.number, repeat))
         written = self._files_in(written_folder(trial.number, repeat))

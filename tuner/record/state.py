@@ -277,8 +277,10 @@ class RunState(Standings):
             time=event.time,
             since=self.seconds,
             until=self.seconds,
+            leaves_loose_model=event.leaves_loose_model,
         )
         trial.attempts.append(attempt)
+        trial.repeats[event.repeat].has_loose_model = event.leaves_loose_model
         trial.passed_over = None
         if event.kind is AttemptKind.TRAIN and not trial.state.is_finished:
             self._set_state(trial, TrialState.RUNNING)

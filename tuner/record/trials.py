@@ -62,6 +62,7 @@ class AttemptRecord:
     time: float  # when it started, by the wall clock
     since: float  # these two are on the search's clock, which stops between drivers
     until: float
+    leaves_loose_model: bool
 
     @property
     def seconds(self) -> float:
@@ -95,6 +96,7 @@ class Repeat:
     ended: TrialState | None = None
     latest: Numbers = field(default_factory=dict)  # the last value that any evaluation gave of each metric
     source: SeriesChosen | None = None  # of a command's scores
+    has_loose_model: bool = False  # its model is whatever files its command left, and their score is unknown
 
     @property
     def metrics(self) -> Numbers:

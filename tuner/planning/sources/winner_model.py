@@ -156,8 +156,8 @@ class WinnerModel(WorkSource):
         result = state.result(trial)
         if result.weights or result.training.has_lost_weights:
             return result.weights is None
-        if state.drivers[-1].command and result.training.repeats[result.repeat].source is None:
-            return False  # an earlier release ran it, so its loose files are its model
+        if result.training.repeats[result.repeat].has_loose_model:
+            return False
         if state.saves_models:
             return True
         is_end_unseen = trial.state is TrialState.PLATEAUED and not state.counts[TrialState.COMPLETED]

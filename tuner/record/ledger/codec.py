@@ -1,7 +1,4 @@
-"""Turns events into the JSON objects of the ledger, and back. No other code knows the words on disk.
-
-Each format only adds kinds and fields to the one before, so one codec reads them all.
-"""
+"""Turns events into the JSON objects of the ledger, and back. No other code knows the words on disk."""
 
 from __future__ import annotations
 

@@ -14,9 +14,9 @@ from itertools import chain, pairwise
 from typing import BinaryIO
 
 from tuner.errors import StorageError
-from tuner.record.events import DriverStarted, Event
+from tuner.record.events import Event
+from tuner.record.formats.ledger import LedgerUpgrade
 from tuner.record.ledger.codec import Json, decode_event, encode_event
-from tuner.record.ledger.redacted_events import OldSecrets
 from tuner.storage.store import LocalStore, Store
 
 EVENTS = "ledger"  # all that a search decides from
@@ -79,18 +79,11 @@ class LedgerReader:
         self._offset = 0
         self._line = 0
         self._bytes_seen: dict[int, int] = {}
-        self._holds_secrets = False
-        self._old_secrets = OldSecrets(str(store))
+        self._upgrade = LedgerUpgrade(str(store))
 
     def read(self) -> Iterator[Event]:
         """Yields the events that have been added since the last call."""
-        return map(self._decode, self._read_objects())
-
-    def _decode(self, encoded: Json) -> Event:
-        event = decode_event(encoded)
-        if isinstance(event, DriverStarted):
-            self._holds_secrets = "arguments" not in encoded  # formats 1 and 2 wrote them in clear
-        return self._old_secrets.take_from(event) if self._holds_secrets else event
+        return (self._upgrade.upgraded(decode_event(line), line) for line in self._read_objects())
 
     def skip_to_end(self) -> None:
         """Counts the stream's events without decoding them, so that a writer can go on after them."""

@@ -107,7 +107,7 @@ class ScriptFiles:
         return [FilesDeleted(trial=trial, paths=paths[trial], size=sizes[trial]) for trial in sorted(paths)]
 
     def _is_expendable(self, path: str) -> bool:
-        """Returns whether the file is neither a log, nor the source of the scores, nor from an earlier release."""
+        """Returns whether the file is neither a log, nor the source of the scores, nor perhaps a trial's only model."""
         found = _SCRIPT_FILE.fullmatch(path)
         assert found
         state = self._state
@@ -117,8 +117,7 @@ class ScriptFiles:
         samples = [repeat.source.series.sample for repeat in trial.repeats if repeat.source]
         if any(sample.partition(": ")[0] == found["name"] for sample in samples):  # a log's row starts with its path
             return False
-        # Earlier releases had no scratch folder, and kept no model but these files.
-        return all(state.drivers[attempt.driver].scratch for attempt in trial.attempts)
+        return not any(attempt.leaves_loose_model for attempt in trial.attempts)
 
     def _add_files_under(self, folder: str) -> None:
         sizes: dict[int, int] = defaultdict(int)
