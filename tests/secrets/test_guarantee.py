@@ -131,7 +131,7 @@ def shown(finished):
 
 
 def states(run):
-    return [trial["state"] for trial in Run(run).status()["trials"]]
+    return [trial["state"] for trial in tuner.open_run(run).status()["trials"]]
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_no_secret_leaves_a_job(project, cluster, s3):
     address = f"http://{cluster.webui_url}"
     output = shown(project.call("tune-run", "search.yaml", OVERRIDE, "--address", address, env=VARIABLES))
     run = Run(joined(s3, "project"))
-    assert states(run.store) == ["completed", "failed"]
+    assert states(joined(s3, "project")) == ["completed", "failed"]
     stored = {path: run.store.read(path) for path in run.store.sizes("")}
     assert any(b"<secret:base.hf_token>" in content for path, content in stored.items() if path.endswith(".log"))
     assert [path for path, content in stored.items() if is_marked(content)] == []
@@ -225,7 +225,7 @@ def test_a_run_of_an_earlier_release_resumes_and_shows_no_secret(project, as_a_n
 
     as_a_new_process()
     run = project.write(base={"token": "MARKED-3", "api_key": None}, runs=runs).inline()
-    assert states(run.store) == ["completed", "completed"]
+    assert states(project.run) == ["completed", "completed"]
     assert marked_files(project.run) == [str(ledger)]
 
 
