@@ -70,11 +70,10 @@ def test_values_that_yaml_would_read_differently(base_of):
         ('{\n"on": false // slow\n, "lr": 0.001}', "c.json:2: JSON has no comments"),
         ('{"on": false, "lr": 0.001/* by\nhand */}', "c.json:1: JSON has no comments"),
         ('{"on": false,\n"lr": 0.001, // tuned\n}', "c.json:2: JSON has no comments"),
-        ('{"on": false,\n"lr": 0.001,}', "c.json:2: not valid JSON"),
-        ("{'on': False, 'lr': 0.001}  # it's Python", "It was read as YAML"),
+        ('{"on": false,\n"lr": 0.001,}', "c.json:2: JSON has no comments or trailing commas"),
     ],
 )
-def test_loose_json_is_read_as_meant_with_a_warning(base_of, warned, text, warning):
+def test_comments_and_trailing_commas_in_json_are_skipped_with_a_warning(base_of, warned, text, warning):
     assert base_of("c.json", text) == {"on": False, "lr": 0.001}
     assert warning in "\n".join(warned)
 
@@ -83,18 +82,14 @@ def test_loose_json_is_read_as_meant_with_a_warning(base_of, warned, text, warni
     ("name", "text", "expected"),
     [
         ("c.json", '{"a": 1\n"b": 2}', "c.json:2: not valid JSON: Expecting ','"),
-        ("c.json", '{"a": 1,\n"a": 2}', "c.json:2: a: this key is repeated"),
-        ("c.json", '{"a"\n:1,"a"\n:2}', "repeated"),
+        ("c.json", '{"a": 1,\n"a": 2}', "c.json: a: this key is repeated"),
+        ("c.json", "{'lr': 0.001}", "c.json:1: not valid JSON: Expecting property name enclosed in double quotes"),
         ("c.json", "[1]", "a base must be a mapping"),
         ("c.json", '{"a":' * 100_000, "limit of 100 levels"),
         ("c.json", '{"a":' * 150 + "1" + "}" * 150, "limit of 100 levels"),
-        ("c.toml", "a = 1\nb: 2", "c.toml:2: not valid TOML"),
+        ("c.toml", "a = 1\nb: 2", "c.toml: not valid TOML: Expected '=' after a key in a key/value pair (at line 2"),
         ("c.toml", "a = " + "[" * 100_000, "limit of 100 levels"),
-        ("c.toml", "```toml\na = 1\n```", "Markdown code fence"),
-        ("c.toml", "a =\N{NO-BREAK SPACE}1", "no-break space"),
-        ("c.json", "```json\n{}\n```", "Markdown code fence"),
-        ("c.ini", "[train]\nlr = 0.1", "its suffix names no other format"),
-        ("c.gin", "train.lr = 0.1", "its suffix names no other format"),
+        ("c.gin", "train.lr = 0.1", "load another format in a Python base"),
         ("c.py", "a = 1\nb = (", "c.py:2: not valid Python"),
         ("c.py", "a = 1\nb = open('absent')", "c.py:2: running this Python file raised FileNotFoundError"),
         ("c.py", "raise SystemExit(0)", "raised SystemExit"),

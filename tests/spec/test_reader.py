@@ -72,23 +72,19 @@ def test_encodings_and_crlf(tmp_path, encoding):
     assert read_file(tmp_path / "f.yaml").data == {"name": "Åse", "lr": 1e-4, "text": "a\nb\n"}
 
 
-def test_json_with_tabs_and_escaped_pairs():
-    data = {"a": [1e-07, "😀", None], "b": {"c": True}}
-    assert read_yaml(json.dumps(data, indent="\t"), "f").data == data
-
-
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("a: 1\nb: !!python/object/apply:os.getcwd []", "base.yaml:2: b: the tag !!python/object/apply:os.getcwd"),
         ("a: 1\nb: 2\na: 3", "base.yaml:3: a: this key is repeated (first on line 1)"),
         ("a:\n\tb: 1", "base.yaml:2: not valid YAML"),
-        ("a:\n\tb: 1", "indent with spaces"),
+        ("a:\n\tb: 1", "Indent with plain spaces"),
         ("a: {b: ${c} epochs}", "put quotes around"),
         ("a: &a [*a]", "names no finished anchor"),
         ("a: 1\n---\nb: 2", "a second document"),
         ("a: 1\nb: \x01", "base.yaml:2: there is a control character"),
-        ("a: " + "[" * 100_000, "limit of 100 levels"),
+        ("a: " + "[" * 150 + "]" * 150, "limit of 100 levels"),
+        ("a: " + "[" * 100_000, "nest"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(200)), "limit of 100 levels"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "limit of 500,000"),
     ],
@@ -126,7 +122,6 @@ def test_a_config_survives_the_ledger_as_a_difference(base, config):
     [
         ("20 Epochs", 20, "epochs"),
         ("70_000 examples", 70000, "examples"),
-        ("70,000 examples", 70000, "examples"),
         ("1e3 steps", 1000, "steps"),
         ("90s", 90, "seconds"),
         ("1.5 h", 5400, "seconds"),
@@ -138,7 +133,7 @@ def test_amounts(text, value, unit):
 
 
 @pytest.mark.parametrize(
-    "text", [20, "epochs", "-1 epochs", "0 steps", "1.5 steps", "3 epocs", "1,5 h", "1e999 s", None]
+    "text", [20, "epochs", "-1 epochs", "0 steps", "1.5 steps", "3 epocs", "1,500 h", "1.2.3 h", "1e999 s", None]
 )
 def test_bad_amounts(text):
     with pytest.raises(ValueError):

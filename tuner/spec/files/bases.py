@@ -78,7 +78,8 @@ class _PartReader:
         if part.data is None:
             part.data = {}
         if not isinstance(part.data, dict):
-            part.fault((), "a base must be a mapping, like `lr: 0.001`. Give each value a key.")
+            fix = "Write it as YAML, JSON or TOML, or load another format in a Python base (.py)."
+            part.fault((), f"a base must be a mapping, like `lr: 0.001`. {fix}")
             self._document.include_problems_of(part)
             return None
         for inner, message in inheritance_warnings(part.data, file.parent, self._files_read):

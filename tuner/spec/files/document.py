@@ -15,6 +15,11 @@ MAX_DEPTH = 100
 MAX_VALUES = 500_000
 
 
+def size_of(value: Any) -> int:
+    """Returns what one value counts towards MAX_VALUES, without its items. Long text counts as several."""
+    return 1 + len(value) // 100 if isinstance(value, str) else 1
+
+
 @dataclass
 class Document:
     """The data of a file. Problems are collected here, so that the user sees all of them at once.

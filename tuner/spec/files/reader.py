@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from pathlib import Path
 
 from tuner.errors import Fault, InputError, Place, suggest
@@ -14,8 +13,7 @@ from tuner.spec.files.formats.toml_format import read_toml
 from tuner.spec.files.formats.yaml_format import read_yaml
 
 MAX_FILE_BYTES = 4_000_000
-_READERS = {".yaml": read_yaml, ".yml": read_yaml, ".json": read_json, ".jsonc": read_json, ".toml": read_toml}
-_ASSIGNMENT = re.compile(r"^[\w.]+ *=", re.MULTILINE)
+_READERS = {".json": read_json, ".jsonc": read_json, ".toml": read_toml}
 
 
 def resolve_path(folder: Path, written: str) -> Path:
@@ -39,27 +37,10 @@ def _read_text(file: Path) -> str:
         message = f"the file passes the limit of {MAX_FILE_BYTES // 10**6} MB. Keep data in files that the task opens."
         raise InputError(Fault(Place(str(file)), "", message))
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))  # UTF-16 too, which PowerShell's `>` writes
     except UnicodeDecodeError as error:
         place = Place(str(file), data[: error.start].count(b"\n") + 1)
         raise InputError(Fault(place, "", "this is not UTF-8 or UTF-16 text. Save the file as UTF-8.")) from None
-
-
-def _read_unknown_format(text: str, source: str) -> Document:
-    """Reads a file whose suffix names no format as YAML. If it is `key = value` lines instead, the error says so."""
-    try:
-        document = read_yaml(text, source)
-    except InputError:
-        if not _ASSIGNMENT.search(text):
-            raise
-    else:
-        if isinstance(document.data, dict) or not _ASSIGNMENT.search(text):
-            return document
-    message = (
-        "this is not YAML, and its suffix names no other format. Use YAML, JSON (.json) or TOML (.toml). "
-        "For INI, gin and other formats, load the file in a Python base (.py)."
-    )
-    raise InputError(Fault(Place(source), "", message))
 
 
 def read_file(file: Path) -> Document:
@@ -69,5 +50,5 @@ def read_file(file: Path) -> Document:
         OSError: If the file cannot be opened, since only the caller knows which key named it.
         InputError: If it cannot be parsed, or passes a limit.
     """
-    read = _READERS.get(file.suffix.lower(), _read_unknown_format)
+    read = _READERS.get(file.suffix.lower(), read_yaml)
     return read(_read_text(file), str(file))

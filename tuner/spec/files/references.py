@@ -9,7 +9,7 @@ from typing import Any
 
 from tuner.errors import suggest
 from tuner.record.values import KeyPath, children, dotted, walk
-from tuner.spec.files.document import MAX_DEPTH, MAX_VALUES
+from tuner.spec.files.document import MAX_DEPTH, MAX_VALUES, size_of
 from tuner.spec.files.scalars import is_number, parse_scalar
 from tuner.spec.files.spelling import is_arithmetic
 
@@ -142,9 +142,7 @@ class Resolver:
 
     def _count(self, value: Any, path: KeyPath) -> None:
         """Adds a value to the work done, and raises BadReference if that passes a limit."""
-        self._work += 1
-        if isinstance(value, str):
-            self._work += len(value) // 100
+        self._work += size_of(value)
         # Following a reference takes about three times as much of Python's stack as entering a mapping.
         depth = len(path) + 3 * len(self._in_progress)
         if self._work > 2 * MAX_VALUES or depth > 2 * MAX_DEPTH:

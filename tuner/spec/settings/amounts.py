@@ -11,6 +11,7 @@ from typing import Any
 
 from tuner.core.progress import Progress
 from tuner.errors import suggest
+from tuner.spec.files.scalars import is_number, parse_scalar
 
 # Each spelling, with the counter that it measures and its size in that counter.
 _UNITS = {
@@ -24,15 +25,7 @@ _UNITS = {
 }
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
-_WRITTEN = re.compile(
-    r"""\s*
-    (?P<number>
-        (?: \d{1,3}(?:,\d{3})+ | \d(?:_?\d)* | (?=\.\d) )  # 70,000 or 70_000, or nothing before the point
-        (?: \.\d* )? (?: e[-+]?\d+ )?
-    )
-    \s* (?P<unit>[a-z]+) \s*""",
-    re.VERBOSE,
-)
+_WRITTEN = re.compile(r"\s*(?P<number>[\d_.]+(?:e[-+]?\d+)?)\s*(?P<unit>[a-z]+)\s*")
 ROUNDING = 1e-9  # a counter this close below an amount has reached it
 
 
@@ -85,15 +78,15 @@ UNLIMITED = Amount(math.inf, "epochs")  # the length of a training that goes on 
 def _split(text: str, units: Mapping[str, Any], examples: str) -> tuple[float, str]:
     """Returns the number and the unit's spelling. `examples` goes into the ValueError for any other text."""
     match = _WRITTEN.fullmatch(text.lower())
-    if not match or not math.isfinite(number := float(match["number"].replace(",", ""))):
-        message = f"expected a positive number with a unit, got {text!r}. Write it like {examples}."
+    if not match or not is_number(number := parse_scalar(match["number"])):
+        message = f"expected a positive number with a unit, got {text!r}. Write it like {examples}, without commas."
         if "${" in text:
             message += " Its ${...} names no key of the base."
         raise ValueError(message)
     unit = match["unit"]
     if unit not in units:
         raise ValueError(f"{unit!r} is not a unit. {suggest(unit, units)} Write it like {examples}.")
-    return number, unit
+    return float(number), unit
 
 
 @lru_cache(maxsize=256)

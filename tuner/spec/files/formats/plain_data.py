@@ -12,12 +12,19 @@ from typing import Any
 
 from tuner.errors import Fault, InputError, Place
 from tuner.record.values import KeyPath, dotted, walk
-from tuner.spec.files.document import MAX_DEPTH, MAX_VALUES, Document
+from tuner.spec.files.document import MAX_DEPTH, MAX_VALUES, Document, size_of
+
+_SCALARS = (str, int, float, bool, type(None))
+
+
+def too_deep(source: str) -> InputError:
+    """Returns the error for a file that is nested past the limit."""
+    return InputError(Fault(Place(source), "", f"nested past the limit of {MAX_DEPTH} levels. Flatten it."))
 
 
 def _unwrapped(value: Any) -> Any:
     """Returns the built-in form of an object that stands for plain data, or else the object itself."""
-    if isinstance(value, type):
+    if type(value) in _SCALARS or isinstance(value, type):
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -40,14 +47,14 @@ class _Converter:
         self._size = 0
 
     def convert(self, value: Any, path: KeyPath) -> Any:
-        self._size += 1
+        self._size += size_of(value)
         if self._size > MAX_VALUES:
-            raise self._error(path, f"the file passes the limit of {MAX_VALUES:,} values. Make it smaller.")
+            raise self._error(path, f"written out, this passes the limit of {MAX_VALUES:,} values. Make it smaller.")
         if len(path) > MAX_DEPTH:
-            raise self._error(path, f"nested past the limit of {MAX_DEPTH} levels. Flatten it.")
+            raise too_deep(self._source)
 
         value = _unwrapped(value)
-        if value is None or type(value) in (str, int, float, bool):
+        if type(value) in _SCALARS:
             return value
         if isinstance(value, Mapping):
             return {self._key(key, path): self.convert(item, (*path, key)) for key, item in value.items()}

@@ -22,7 +22,7 @@ _LANGUAGE_MODULES = ("__future__", "typing", "logging")
 
 @contextmanager
 def _as_a_script(file: Path, folder: Path) -> Iterator[None]:
-    """Sets this process up as if `file` were started in `folder` with no arguments, and undo that afterwards."""
+    """Sets this process up as if `file` were started in `folder` with no arguments, and undoes that afterwards."""
     argv = sys.argv
     import_path = sys.path
     dont_write_bytecode = sys.dont_write_bytecode
@@ -90,7 +90,7 @@ def _all_variables(variables: Mapping[str, Any], source: str) -> Document:
 def _one_variable(variables: Mapping[str, Any], name: str, source: str) -> Document:
     """Returns the config that a variable holds, or that a function or class gives."""
     if name not in variables:
-        public = [each for each in variables if not each.startswith("_")]
+        public = [variable for variable in variables if not variable.startswith("_")]
         raise InputError(Fault(Place(source), "", f"this Python file defines no {name!r}. {suggest(name, public)}"))
     value = variables[name]
     if inspect.isfunction(value) or inspect.isclass(value):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 import tomllib
 
 from tuner.errors import Fault, InputError, Place
-from tuner.spec.files.document import MAX_DEPTH, Document
-from tuner.spec.files.formats.pasted_text import pasted_text_fix
-from tuner.spec.files.formats.plain_data import document_of
+from tuner.spec.files.document import Document
+from tuner.spec.files.formats.plain_data import document_of, too_deep
 
 
 def read_toml(text: str, source: str) -> Document:
@@ -20,14 +18,8 @@ def read_toml(text: str, source: str) -> Document:
     try:
         data = tomllib.loads(text)
     except RecursionError:
-        raise InputError(
-            Fault(Place(source), "", f"nested past the limit of {MAX_DEPTH} levels. Flatten it.")
-        ) from None
+        raise too_deep(source) from None
     except ValueError as error:
-        place = Place(source)
         fix = 'Write `key = value`, with quotes around text and around keys such as "allocate|lr".'
-        if position := re.search(r"at line (\d+)", str(error)):
-            place = Place(source, int(position[1]))
-            fix = pasted_text_fix(text, int(position[1])) or fix
-        raise InputError(Fault(place, "", f"not valid TOML: {error}. {fix}")) from None
+        raise InputError(Fault(Place(source), "", f"not valid TOML: {error}. {fix}")) from None
     return document_of(data, source)
