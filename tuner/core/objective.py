@@ -100,7 +100,7 @@ class RunningScore:
             self._latest = self._latest or deque(maxlen=objective.window)
             self._latest.append(value)
             self.is_partial = len(self._latest) < objective.window
-            value = math.fsum(each / len(self._latest) for each in self._latest)
+            value = math.fsum(score / len(self._latest) for score in self._latest)
         elif objective.use == "best" and self.score is not None and not objective.is_better(value, than=self.score):
             return False
         self.score = value

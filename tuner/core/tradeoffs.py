@@ -20,7 +20,7 @@ class Tradeoffs:
     @classmethod
     def of(cls, objective: Mapping[str, Any]) -> Tradeoffs:
         """Reads them from the `objective` block of validated settings, as the record holds it."""
-        also = [Objective(each["metric"], each["mode"]) for each in objective.get("also", ())]
+        also = [Objective(further["metric"], further["mode"]) for further in objective.get("also", ())]
         conditions = [condition for text in objective.get("subject_to", ()) for condition in parse_conditions(text)]
         return cls(tuple(also), tuple(conditions))
 

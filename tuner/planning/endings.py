@@ -50,7 +50,7 @@ def failed_final(trial: TrialRecord, repeat: int, outcome: Outcome) -> FinalEval
         return None
     if outcome.state is TrialState.PAUSED:
         was_cut_short = outcome.cause in (Cause.LIMIT, Cause.INTERRUPTED, Cause.STORAGE)
-        attempts = sum(each.kind is AttemptKind.FINAL and each.repeat == repeat for each in trial.attempts)
+        attempts = sum(attempt.kind is AttemptKind.FINAL and attempt.repeat == repeat for attempt in trial.attempts)
         if was_cut_short or attempts < MAX_FINAL_ATTEMPTS:
             return None
     return FinalEvaluated(

@@ -70,7 +70,7 @@ def driver_event(spec: SearchFile) -> DriverStarted:
         has_own_loop=spec.capabilities is OWN_LOOP,
         base=copied(spec.configs.assign([]).config),
         written_base=copied(spec.configs.base),
-        space={name: _described(each) for name, each in spec.configs.space.dimensions.items()},
+        space={name: _described(dimension) for name, dimension in spec.configs.space.dimensions.items()},
         written_space=copied(spec.document.data.get("space") or {}),
         loop=_scoring_settings(spec),
         objective=spec.settings.objective.primary,
@@ -109,8 +109,8 @@ def _shown(value: Any) -> str:
 
 def _is_tuned(spec: SearchFile, path: KeyPath) -> bool:
     """Returns whether the space sets this key of the base or a key under it, as it does for a new parameter."""
-    tuned = (each for target in spec.configs.targets.values() for each in target.paths)
-    return path[0] == BASE and any(each[: len(path)] == path for each in tuned)
+    tuned = (tuned_path for target in spec.configs.targets.values() for tuned_path in target.paths)
+    return path[0] == BASE and any(tuned_path[: len(path)] == path for tuned_path in tuned)
 
 
 def _correctable_keys(state: RunState) -> tuple[str, ...]:

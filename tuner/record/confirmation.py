@@ -54,12 +54,12 @@ class Finalist:
 
     @property
     def is_complete(self) -> bool:
-        return all(each is not None and each.state.is_finished for each in self.retrainings)
+        return all(training is not None and training.state.is_finished for training in self.retrainings)
 
     @property
     def scores(self) -> list[float | None]:
         """The score on each seed. It is None for a retraining that has crashed, or has not finished."""
-        return [each.score if each and each.state.is_finished else None for each in self.retrainings]
+        return [training.score if training and training.state.is_finished else None for training in self.retrainings]
 
     @property
     def mean(self) -> float | None:
@@ -77,7 +77,9 @@ class Finalist:
     @property
     def metrics(self) -> dict[str, float | None]:
         """The mean of each metric over the seeds that gave a score."""
-        return mean_metrics([each.metrics for each in self.retrainings if each and each.score is not None])
+        return mean_metrics(
+            [training.metrics for training in self.retrainings if training and training.score is not None]
+        )
 
     @property
     def _known_scores(self) -> list[float]:
@@ -118,7 +120,9 @@ class Confirmation:
     def ranked(self) -> list[Finalist]:
         """Returns the finalists that may win, with the best mean first. A crash on any seed outweighs the mean."""
         eligible = filter(self._may_win, self.finalists)
-        return sorted(eligible, key=lambda each: (each.scores.count(None), self.objective.sort_key(each.mean)))
+        return sorted(
+            eligible, key=lambda finalist: (finalist.scores.count(None), self.objective.sort_key(finalist.mean))
+        )
 
     @property
     def winner(self) -> Finalist | None:

@@ -103,7 +103,10 @@ class LengthEstimate:
             return True
         if index >= len(self._longest):
             return False
-        return all(math.isclose(at[each], self._longest[index][each], rel_tol=2 * TOLERANCE) for each in self._constant)
+        return all(
+            math.isclose(at[counter], self._longest[index][counter], rel_tol=2 * TOLERANCE)
+            for counter in self._constant
+        )
 
     def _compare(self, positions: Sequence[Progress]) -> None:
         if len(positions) > len(self._longest):

@@ -69,7 +69,7 @@ class Standings:
             trials = self.trials.values()
         ranked = sorted(trials, key=self.standing)
         if confirmation := self.confirmation:
-            places = {each.trial.number: place for place, each in enumerate(confirmation.ranked())}
+            places = {finalist.trial.number: place for place, finalist in enumerate(confirmation.ranked())}
             ranked.sort(key=lambda trial: places.get(trial.number, len(places)))
         return ranked
 
@@ -114,7 +114,7 @@ class Standings:
 
     def results_of(self, started: events.ConfirmationStarted) -> Confirmation:
         """Returns a round of confirmation as it stands. Rounds share the retrainings that they have in common."""
-        retrainings = {(each.origin.confirms, each.origin.seeds[0]): each for each in self.retrainings.values()}
+        retrainings = {(other.origin.confirms, other.origin.seeds[0]): other for other in self.retrainings.values()}
         finalists = {
             number: Finalist(self.trials[number], [retrainings.get((number, seed)) for seed in started.seeds])
             for number in started.finalists
@@ -149,8 +149,8 @@ class Standings:
         """
         if trial.state.is_trained and not trial.has_lost_weights:
             return trial
-        retrainings = [each for each in self.retrainings.values() if each.origin.confirms == trial.number]
-        whole = [each for each in retrainings if each.state.is_trained and not each.has_lost_weights]
+        retrainings = [other for other in self.retrainings.values() if other.origin.confirms == trial.number]
+        whole = [other for other in retrainings if other.state.is_trained and not other.has_lost_weights]
         return min(whole, key=self.standing, default=trial)
 
     def best_repeat(self, trial: TrialRecord) -> int:

@@ -349,7 +349,9 @@ class RunState(Standings):
 
     def _with_fractions(self, repeat: Repeat) -> Repeat:
         length = self.length.usual
-        evaluations = [replace(each, at=with_fraction(each.at, length)) for each in repeat.evaluations]
+        evaluations = [
+            replace(evaluation, at=with_fraction(evaluation.at, length)) for evaluation in repeat.evaluations
+        ]
         return replace(repeat, evaluations=evaluations, at=with_fraction(repeat.at, length))
 
     def _on_restarted(self, trial: TrialRecord, event: events.Restarted) -> None:

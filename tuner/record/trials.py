@@ -26,8 +26,8 @@ from tuner.record.events import (
 def mean_metrics(measurements: Sequence[Numbers]) -> Numbers:
     """Returns the mean of each metric over the measurements that have it, or None if one was not finite."""
     means: Numbers = {}
-    for name in dict.fromkeys(name for each in measurements for name in each):
-        values = [each[name] for each in measurements if name in each]
+    for name in dict.fromkeys(name for metrics in measurements for name in metrics):
+        values = [metrics[name] for metrics in measurements if name in metrics]
         finite = [value for value in values if value is not None]
         means[name] = statistics.fmean(finite) if len(finite) == len(values) else None
     return means

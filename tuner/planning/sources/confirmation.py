@@ -109,7 +109,7 @@ class Confirmer(WorkSource):
         model = self._state.model_of(finalist.trial)
         if not finalist.is_complete or (model.state.is_trained and not model.has_lost_weights):
             return
-        trained = [each for each in finalist.retrainings if each and each.state.is_trained]
+        trained = [training for training in finalist.retrainings if training and training.state.is_trained]
         if trained:
             for restart in restarts_for_lost_weights(min(trained, key=self._state.standing)):
                 self._write(restart)
