@@ -17,8 +17,9 @@ from tuner.planning.proposer import Proposer
 from tuner.planning.safety_net import SafetyNet
 from tuner.planning.sources.confirmation import Confirmer
 from tuner.planning.sources.finals import FinalEvaluations, WinnerChecks
+from tuner.planning.sources.lost_models import LostModels
 from tuner.planning.sources.training import EndOfTraining, Training
-from tuner.planning.sources.winner_model import LostModels, WinnerModel
+from tuner.planning.sources.winner_model import WinnerModel
 from tuner.planning.status import SearchStatus
 from tuner.planning.trials import STOPPED, RunningAttempt, Trials
 from tuner.planning.work import Offer, Turn, Work, WorkSource
@@ -72,10 +73,11 @@ class Planner:
         self._builder = AttemptBuilder(spec, state, self._safety_net, trials.method.scheduler)
         self._fail_fast = FailFast(search, state)
         self._training = Training(spec, trials, self._proposer, self._safety_net)
-        self._winner_model = WinnerModel(spec, trials, store)
+        lost_models = LostModels(trials)
+        self._winner_model = WinnerModel(spec, trials, lost_models, store)
         self._sources: list[WorkSource] = [
             FinalEvaluations(trials),
-            LostModels(self._winner_model),
+            lost_models,
             self._training,
             EndOfTraining(self._training),
             Confirmer(spec.settings, trials),
@@ -224,7 +226,7 @@ class Planner:
         delay = faults.retry_delay(trial)
         self._write(AttemptStarted(trial=trial.number, repeat=work.repeat, kind=work.kind, slot=slot))
         self._trials.observe(trial)
-        attempt = self._builder.build(work, delay, runs_to_its_end=self._winner_model.runs_to_its_end(trial))
+        attempt = self._builder.build(work, delay, runs_to_its_end=LostModels.runs_to_its_end(trial))
         self._trials.running[trial.number] = RunningAttempt(attempt, source)
         return attempt
 

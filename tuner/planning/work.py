@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -38,7 +37,7 @@ class Turn(Enum):
     LAST = auto()  # once nothing at all is running
 
 
-class WorkSource(ABC):
+class WorkSource:
     """A source of work. The planner asks its sources in order, and the first offer gets the free worker."""
 
     turn = Turn.ANY_TIME
@@ -47,9 +46,9 @@ class WorkSource(ABC):
         """Records what is due and needs no worker. Returns whether it did, since earlier sources may then have work."""
         return False
 
-    @abstractmethod
     def offer(self) -> Offer | None:
         """Returns work for a free worker, if there is any. The offer need not be accepted."""
+        return None
 
     def decide(self, trial: TrialRecord, *, is_asking: bool) -> Decision | None:
         """Returns the order that ends a training which this source handed out, or None if it continues.

@@ -193,6 +193,3 @@ class EndOfTraining(WorkSource):
 
     def advance(self) -> bool:
         return self._training.prune_the_rest()
-
-    def offer(self) -> Offer | None:
-        return None
