@@ -1,4 +1,6 @@
+import json
 import re
+from dataclasses import asdict
 
 import pytest
 
@@ -7,6 +9,8 @@ from tests.support import NOISY, runs_of
 from tests.tracking.conftest import unit_space
 from tests.tracking.test_importance import luck
 from tuner.record.text import score_text, value_text
+from tuner.record.values import as_json
+from tuner.views.model.run import RunView
 from tuner.views.terminal.leaderboard import status_lines, winner_lines
 
 
@@ -97,3 +101,13 @@ def test_a_run_opens_as_data_frames(project):
     curve = run.curves().query("trial == 2")
     assert curve["loss"].tolist() == curve["score"].tolist() == run.trial(2).scores
     assert curve["epochs"].tolist() == [1, 2, 3, 4]
+
+
+def test_the_view_model_is_json_and_agrees_with_the_released_formats(simulated):
+    run = simulated(falling, unit_space("x"), 9, method="random", search={"confirm": True})
+    view = RunView(run)
+    parts = [view.summary, view.trials.details(run.winner()), *view.advice]
+    summary, details, *_ = json.loads(json.dumps([as_json(asdict(part)) for part in parts], allow_nan=False))
+    assert summary["winner"] == details["row"]
+    assert (details["row"]["number"], details["config"]) == (run.best()["number"], run.best()["config"])
+    assert [row.number for row in view.trials.ranked()] == run.trials()["number"].tolist()

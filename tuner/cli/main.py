@@ -18,7 +18,7 @@ from tuner.errors import InputError
 from tuner.views.terminal.streams import say, warn, write
 
 if TYPE_CHECKING:
-    from tuner.record.run import Run
+    from tuner.views.results import RunResults
 
 app = command_line(
     "Check a search file, debug its task, and read its runs. `tune-run FILE` runs it.", no_args_is_help=True
@@ -28,7 +28,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON")]
 STARTER = Path(__file__).parent / "starter"
 
 
-def _open(location: str) -> Run:
+def _open(location: str) -> RunResults:
     from tuner.views.results import open_run
 
     run = open_run(location)
@@ -109,7 +109,7 @@ def train(
         training.train(source, overrides or [], options)
 
 
-def _watch(run: Run, top: int) -> None:
+def _watch(run: RunResults, top: int) -> None:
     from rich.console import Console
     from rich.live import Live
 
@@ -140,7 +140,9 @@ def status(
     """Show a run's leaderboard."""
     collect_garbage_seldom()
     with exit_codes():
-        from tuner.views.terminal.leaderboard import status_lines, write_csv
+        from tuner.views.model.formats import write_csv
+        from tuner.views.model.trials import TrialTable
+        from tuner.views.terminal.leaderboard import status_lines
 
         if as_json + as_csv + watch > 1:
             raise InputError("--json, --csv and --watch exclude each other. Choose one.")
@@ -148,7 +150,7 @@ def status(
         if watch:
             _watch(run, top)
         if as_csv:
-            write_csv(run.state, sys.stdout)
+            write_csv(TrialTable(run.state), sys.stdout)
         elif as_json:
             print_json(run.status())
         else:
@@ -165,15 +167,21 @@ def best(
 ) -> None:
     """Show a run's winner, or export it."""
     with exit_codes():
-        from tuner.views.terminal.front import front_lines, trial_lines
-        from tuner.views.terminal.leaderboard import outcome_lines, warning_lines, winner_lines
+        from tuner.views.terminal.leaderboard import (
+            front_lines,
+            outcome_lines,
+            trial_lines,
+            warning_lines,
+            winner_lines,
+        )
 
         run = _open(location)
         if front:
             if export or trial is not None:
                 raise InputError("--front lists the trials. Leave it out to show or export one with --trial N.")
+            trials = run.front()
             if as_json:
-                print_json({"trials": run.front()})
+                print_json({"trials": trials})
             else:
                 say("\n".join(front_lines(run)))
             return
@@ -192,7 +200,7 @@ def best(
         if as_json:
             print_json(result)
         else:
-            say("\n".join([*lines, *warning_lines(run)]))
+            say("\n".join([*lines, *warning_lines(run.warnings)]))
 
 
 @app.command()

@@ -10,7 +10,6 @@ from tuner.core.states import TrialState
 
 if TYPE_CHECKING:
     from tuner.record.events import RungsChanged
-    from tuner.record.state import RunState
     from tuner.record.trials import TrialRecord
 
 MAX_PLAIN_NUMBER = 1e9  # larger ones are written with an exponent
@@ -98,18 +97,18 @@ def listed(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}"
 
 
-def trials_text(trials: Sequence[TrialRecord]) -> str:
+def numbers_text(numbers: Sequence[int]) -> str:
     """Returns the numbers of trials as `1, 4 and 7`, with a count in the place of all but the first few."""
-    numbers = [str(trial.number) for trial in trials[:MAX_TRIALS_LISTED]]
-    if len(trials) > MAX_TRIALS_LISTED:
-        numbers.append(f"{len(trials) - MAX_TRIALS_LISTED:,} more")
-    return listed(numbers)
+    words = [str(number) for number in numbers[:MAX_TRIALS_LISTED]]
+    if len(numbers) > MAX_TRIALS_LISTED:
+        words.append(f"{len(numbers) - MAX_TRIALS_LISTED:,} more")
+    return listed(words)
 
 
-def counts_text(state: RunState) -> str:
+def counts_text(counts: Mapping[TrialState, int]) -> str:
     """Returns the number of trials, and how many of them are in each state."""
-    total = counted(len(state.trials), "trial")
-    if by_state := [f"{state.counts[name]} {name}" for name in TrialState if state.counts[name]]:
+    total = counted(sum(counts.values()), "trial")
+    if by_state := [f"{counts[state]} {state}" for state in TrialState if counts.get(state)]:
         return f"{total} ({', '.join(by_state)})"
     return total
 

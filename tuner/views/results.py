@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.core.progress import UNITS
 from tuner.record.run import Run
-from tuner.views.terminal.table import trial_rows
+from tuner.views.model.formats import best_json, flat_table, front_json, status_json
+from tuner.views.model.run import RunView
 
 if TYPE_CHECKING:
     import pandas
@@ -28,21 +29,23 @@ class RunResults(Run):
         >>> run.trials().groupby("optimizer")["score"].max()
     """
 
+    def status(self) -> dict[str, Any]:
+        """Returns what `tuner status --json` prints."""
+        return status_json(RunView(self))
+
     def best(self, trial: int | None = None) -> dict[str, Any]:
         """Returns what `tuner best --json` prints, of the winner or of the trial with this number."""
-        result = super().best(trial)
-        if self.state.drivers[-1].command:
-            from tuner.views.model.commands import repeat_command
+        return best_json(RunView(self), trial)
 
-            if command := repeat_command(self, self.model(trial)):
-                result["command"] = command
-        return result
+    def front(self) -> list[dict[str, Any]]:
+        """Returns the Pareto front, best score first. A trial's `checkpoint` is None if its weights were not kept."""
+        return front_json(RunView(self))
 
     def trials(self) -> pandas.DataFrame:
         """Returns a row for each trial, with the best first. The columns are those of `tuner status --csv`."""
         import pandas
 
-        columns, rows = trial_rows(self.state)
+        columns, rows = flat_table(RunView(self).trials)
         return pandas.DataFrame(rows, columns=columns).astype({"score": float, "spread": float})
 
     def curves(self) -> pandas.DataFrame:
@@ -75,9 +78,7 @@ class RunResults(Run):
             >>> run.importance()
             {'lr': 0.81, 'dropout': 0.19}
         """
-        from tuner.views.analysis.summary import Analysis
-
-        importance = Analysis(self.state).importance
+        importance = RunView(self).analysis.importance
         if importance.why_unknown:
             logger.warning(importance.why_unknown)
         return importance.shares

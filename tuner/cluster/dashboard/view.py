@@ -16,8 +16,8 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import counts_text, duration_text, one_line, params_text, score_text
 from tuner.record.trials import TrialRecord
-from tuner.views.analysis.values import TrialValues
-from tuner.views.terminal.table import leaders_and_running, table_lines
+from tuner.views.model.trials import TrialRow, TrialTable
+from tuner.views.terminal.table import table_lines
 
 if TYPE_CHECKING:
     from tuner.planning.status import SearchStatus
@@ -27,7 +27,7 @@ START_AFTER_SECONDS = 3
 # A new name takes a new task, and old ones crowd the dashboard's table. So names change less often as time goes on.
 MIN_RENAME_SECONDS = 3
 MAX_RENAME_SECONDS = 120
-RENAME_SHARE = 0.3  # of the time for which a row has been shown
+RENAME_SHARE = 0.3  # of the time for which a trial has been shown
 MAX_ENDINGS_AT_ONCE = 50
 # Ray keeps metrics for each name of a task for good, in the driver and in Prometheus. So a trial after this many
 # gets a name only if it leads, or runs for longer than a moment.
@@ -39,7 +39,7 @@ TABLE_SECONDS = 10
 
 
 @dataclass
-class _Row:
+class _Task:
     """A running task in the dashboard's table."""
 
     since: float
@@ -48,20 +48,20 @@ class _Row:
     rename_at: float = 0.0
 
 
-def task_name(state: RunState, trial: TrialRecord, values: TrialValues) -> str:
+def _task_name(row: TrialRow, metric: str) -> str:
     """Returns a name such as `trial 4: accuracy 0.93, lr=0.01 depth=3`."""
-    label = trial.label
-    if trial.state.is_finished:
-        label += f" {trial.state}"
-    facts = [params_text(values.shown(trial))]
-    if trial.score is not None:
-        facts.insert(0, f"{state.objective.metric} {score_text(trial.score)}")
+    label = row.label
+    if row.state.is_finished:
+        label += f" {row.state}"
+    facts = [params_text(row.values)]
+    if row.score is not None:
+        facts.insert(0, f"{metric} {score_text(row.score)}")
     return one_line(f"{label}: {', '.join(filter(None, facts))}".removesuffix(": "), MAX_NAME)
 
 
-def named_results(state: RunState, leaders: Iterable[TrialRecord]) -> list[TrialRecord]:
+def named_results(state: RunState, leaders: Iterable[int]) -> list[TrialRecord]:
     """Returns the finished trials that get a task: the first of the run, its leaders, and the retrainings."""
-    trials = [*islice(state.trials.values(), MAX_NAMED_TRIALS), *leaders, *state.retrainings.values()]
+    trials = [*islice(state.trials.values(), MAX_NAMED_TRIALS), *map(state.trial, leaders), *state.retrainings.values()]
     return list({trial.number: trial for trial in trials if trial.state.is_finished}.values())
 
 
@@ -73,58 +73,57 @@ class _TaskTable:
         board: Any = ray.remote(num_cpus=0, max_restarts=-1)(Leaderboard)
         self._board = board.options(max_concurrency=100_000).remote()
         self._tickets = count()
-        self._rows: dict[int, _Row] = {}  # by trial
+        self._tasks: dict[int, _Task] = {}  # by trial
         self._results_shown: set[int] = set()
-        self._leaders: list[TrialRecord] = []
+        self._leaders: list[int] = []
         self._table: list[str] = []
         self._table_due_at = 0.0
         self._board.show.options(name=LEADERBOARD).remote(next(self._tickets))
 
     def update(self, running: set[int]) -> None:
-        values = TrialValues(self._state)
-        for number in self._rows.keys() - running:
-            self._end(self._rows.pop(number))
+        table = TrialTable(self._state)
+        for number in self._tasks.keys() - running:
+            self._end(self._tasks.pop(number))
         for number in running:
             now = time.monotonic()
             delay = 0 if number < MAX_NAMED_TRIALS else MIN_RENAME_SECONDS
-            row = self._rows.setdefault(number, _Row(since=now, rename_at=now + delay))
-            if now >= row.rename_at:
-                self._rename(row, task_name(self._state, self._state.trial(number), values))
+            task = self._tasks.setdefault(number, _Task(since=now, rename_at=now + delay))
+            if now >= task.rename_at:
+                self._rename(task, _task_name(table.row(self._state.trial(number)), table.metric))
         for trial in self._new_results(running)[:MAX_ENDINGS_AT_ONCE]:
-            self._board.show.options(name=task_name(self._state, trial, values)).remote()
+            self._board.show.options(name=_task_name(table.row(trial), table.metric)).remote()
             self._results_shown.add(trial.number)
         if time.monotonic() >= self._table_due_at:
-            self._log_table()
+            self._log_table(table)
 
     def _new_results(self, running: set[int]) -> list[TrialRecord]:
         results = named_results(self._state, self._leaders)
         return [trial for trial in results if trial.number not in self._results_shown and trial.number not in running]
 
-    def _log_table(self) -> None:
-        state = self._state
-        shown = leaders_and_running(state, TOP)
-        self._leaders = shown[:TOP]
-        table = table_lines(state, shown)
-        if table != self._table:
-            heading = f"{counts_text(state)} after {duration_text(state.seconds)}"
-            self._board.log.remote("\n".join(["", heading, *table]))
-            self._table = table
+    def _log_table(self, table: TrialTable) -> None:
+        rows = table.leaders_and_running(TOP)
+        self._leaders = [row.number for row in rows[:TOP]]
+        lines = table_lines(table, rows)
+        if lines != self._table:
+            heading = f"{counts_text(self._state.counts)} after {duration_text(self._state.seconds)}"
+            self._board.log.remote("\n".join(["", heading, *lines]))
+            self._table = lines
             self._table_due_at = time.monotonic() + TABLE_SECONDS
 
-    def _rename(self, row: _Row, name: str) -> None:
-        """Replaces the row's task if there is news, since a task cannot be renamed."""
-        if row.name == name:
+    def _rename(self, task: _Task, name: str) -> None:
+        """Replaces the task if there is news, since a task cannot be renamed."""
+        if task.name == name:
             return
-        self._end(row)
+        self._end(task)
         now = time.monotonic()
-        row.ticket = next(self._tickets)
-        row.name = name
-        row.rename_at = now + min(max(RENAME_SHARE * (now - row.since), MIN_RENAME_SECONDS), MAX_RENAME_SECONDS)
-        self._board.show.options(name=name).remote(row.ticket)
+        task.ticket = next(self._tickets)
+        task.name = name
+        task.rename_at = now + min(max(RENAME_SHARE * (now - task.since), MIN_RENAME_SECONDS), MAX_RENAME_SECONDS)
+        self._board.show.options(name=name).remote(task.ticket)
 
-    def _end(self, row: _Row) -> None:
-        if row.ticket is not None:
-            self._board.end.remote(row.ticket)
+    def _end(self, task: _Task) -> None:
+        if task.ticket is not None:
+            self._board.end.remote(task.ticket)
 
 
 class _Gauges:

@@ -1,4 +1,4 @@
-"""The commands of trials, as `tuner check` and `tuner best` show them."""
+"""The commands that views show: those that run or repeat a trial, and those that get its model."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tuner.core.files import command_folder, trial_folder
 from tuner.core.seeds import derived_seed
+from tuner.core.sources import IN_MEMORY
 from tuner.record.code.origin import search_folder
 from tuner.record.text import one_line, printable
 from tuner.secrets.placeholders import names_in
@@ -158,3 +159,21 @@ def repeat_lines(run: Run, trial: TrialRecord) -> list[str]:
     if names := run.state.last_trainer(trial).settings["environment"]["variables"]:
         heading += f", and with {one_line(', '.join(names))} set"
     return [f"{heading}:", f"  {shell_line(command)}"]
+
+
+class ModelCommands(NamedTuple):
+    """How to get the winner's model: from a shell, and from Python."""
+
+    export: str
+    load: str
+
+
+def model_commands(run: Run, winner: TrialRecord) -> ModelCommands | None:
+    """Returns None if the winner left no model."""
+    if run.state.best_weights(winner) is None and not run.saved_by_command(run.state.model_of(winner)):
+        return None
+    arguments = json.dumps(run.short_location, ensure_ascii=False)
+    source, _, name = run.state.drivers[-1].task.rpartition(":")
+    if source == IN_MEMORY and not run.has_own_loop:
+        arguments += f", task={one_line(name)}"
+    return ModelCommands(f"tuner best {shlex.quote(run.short_location)} --export best", f"tuner.load_best({arguments})")

@@ -1,36 +1,21 @@
-"""Sentences that put a run's winner in context. The terminal and the report both show them."""
+"""Sentences that put a run's winner in context."""
 
 from __future__ import annotations
 
-import json
-import math
-import shlex
-from typing import NamedTuple
-
-from tuner.core.sources import IN_MEMORY
 from tuner.record.confirmation import CONFIDENCE, Confirmation, Estimate
-from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.text import (
     counted,
     listed,
     number_text,
+    numbers_text,
     one_line,
     rungs_text,
     score_text,
     trained_text,
-    trials_text,
 )
 from tuner.record.trials import TrialRecord
-
-SAME_SCORE = 1e-6  # a smaller relative difference is the rounding of 32-bit floats
-
-
-def are_level(first: TrialRecord, second: TrialRecord) -> bool:
-    """Returns whether two trials have the same score, but for rounding."""
-    if first.score is None or second.score is None:
-        return False
-    return math.isclose(first.score, second.score, rel_tol=SAME_SCORE)
+from tuner.views.model.trials import are_level
 
 
 def _signed_text(number: float) -> str:
@@ -47,10 +32,10 @@ def _with_interval(text: str, estimate: Estimate, sign: int = 1) -> str:
 
 def _tie(state: RunState, winner: TrialRecord) -> list[str]:
     rivals = [trial for trial in state.trials.values() if trial.has_every_repeat and not state.unmet(trial)]
-    tied = [trial for trial in rivals if are_level(trial, winner)]
+    tied = [trial.number for trial in rivals if are_level(trial.score, winner.score)]
     if len(tied) < 2:
         return []
-    return [f"{counted(len(tied), 'trial')} tie for first: {trials_text(tied)}."]
+    return [f"{counted(len(tied), 'trial')} tie for first: {numbers_text(tied)}."]
 
 
 def _baseline_label(baseline: TrialRecord) -> str:
@@ -79,7 +64,7 @@ def _against_baseline(state: RunState, winner: TrialRecord) -> list[str]:
             f"The baseline, {label}, is not fully trained ({baseline.state} at {trained_text(baseline)}), "
             "so the gain over it is unknown. search.confirm would measure it."
         ]
-    if are_level(winner, baseline):
+    if are_level(winner.score, baseline.score):
         return [f"Level with {label}, the baseline."]
     gain = _signed_text(winner.score - baseline.score)
     return [f"{gain} against the baseline, {label}, which scored {score_text(baseline.score)}."]
@@ -107,7 +92,7 @@ def _confirmed(state: RunState, confirmation: Confirmation) -> list[str]:
         change = _with_interval(_signed_text(sign * gain.mean), gain, sign)
         sentences.append(f"{change} against the baseline, {_baseline_label(confirmation.baseline.trial)}.")
     if tied := confirmation.tied():
-        leaders = trials_text([winner.trial, *(rival.trial for rival in tied)])
+        leaders = numbers_text([finalist.trial.number for finalist in (winner, *tied)])
         sentences.append(f"Trials {leaders} cannot be told apart on these seeds.")
     return sentences
 
@@ -118,11 +103,10 @@ def _tradeoffs(state: RunState) -> list[str]:
     if breaking:
         conditions = one_line(listed([str(condition) for condition in state.tradeoffs.conditions]))
         sentences.append(f"{counted(len(breaking), 'trial')} cannot win, since a winner has to meet {conditions}.")
-    if state.tradeoffs.also and (front := state.front()):
+    if state.tradeoffs.also and (front := [trial.number for trial in state.front()]):
         metrics = [state.objective.metric, *(objective.metric for objective in state.tradeoffs.also)]
-        sentences.append(
-            f"The Pareto front of {one_line(listed(metrics))} has {counted(len(front), 'trial')}: {trials_text(front)}."
-        )
+        members = f"{counted(len(front), 'trial')}: {numbers_text(front)}"
+        sentences.append(f"The Pareto front of {one_line(listed(metrics))} has {members}.")
     return sentences
 
 
@@ -135,21 +119,3 @@ def outcome_sentences(state: RunState) -> list[str]:
     if confirmation := state.confirmation:
         return [*_confirmed(state, confirmation), *_tradeoffs(state), *rungs]
     return [*_tie(state, winner), *_against_baseline(state, winner), *_tradeoffs(state), *rungs]
-
-
-class ModelCommands(NamedTuple):
-    """How to get the winner's model: from a shell, and from Python."""
-
-    export: str
-    load: str
-
-
-def model_commands(run: Run, winner: TrialRecord) -> ModelCommands | None:
-    """Returns None if the winner left no model."""
-    if run.state.best_weights(winner) is None and not run.saved_by_command(run.state.model_of(winner)):
-        return None
-    arguments = json.dumps(run.short_location, ensure_ascii=False)
-    source, _, name = run.state.drivers[-1].task.rpartition(":")
-    if source == IN_MEMORY and not run.has_own_loop:
-        arguments += f", task={one_line(name)}"
-    return ModelCommands(f"tuner best {shlex.quote(run.short_location)} --export best", f"tuner.load_best({arguments})")

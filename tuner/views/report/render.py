@@ -15,20 +15,17 @@ import jinja2
 
 from tuner.core.files import MediaFile
 from tuner.core.states import SearchState, TrialState
-from tuner.planning.faults import by_cause
-from tuner.record import text as wording
+from tuner.record import text
 from tuner.record.run import Run
-from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.spec.files.writer import as_yaml
-from tuner.views.analysis.advice import advice
 from tuner.views.analysis.summary import Analysis
-from tuner.views.analysis.values import TrialValues
-from tuner.views.model.outcome import are_level, model_commands, outcome_sentences
+from tuner.views.model.commands import model_commands
+from tuner.views.model.run import RunView
+from tuner.views.model.trials import TrialRow, TrialTable, ranks
 from tuner.views.report import REPORT
 from tuner.views.report.charts import choosing, compute, parameters
 from tuner.views.report.charts.common import Chart
-from tuner.views.terminal import table
 
 PAGE = Path(__file__).parent / "page"
 RELOAD_SECONDS = 10
@@ -67,56 +64,45 @@ def _figure(run: Run, name: str, file: MediaFile) -> _Figure | None:
     return _Figure(name, file.kind, f"data:{media_type};base64,{base64.b64encode(content).decode()}")
 
 
-def _about_winner(run: Run, winner: TrialRecord) -> dict[str, Any]:
-    state = run.state
-    model = state.model_of(winner)
-    repeat = model.repeats[state.best_repeat(model)]
+def _winners_figures(run: Run, winner: TrialRecord) -> list[_Figure]:
+    model = run.state.model_of(winner)
+    repeat = model.repeats[run.state.best_repeat(model)]
     files: dict[str, MediaFile] = {}
     for event in filter(None, [*repeat.evaluations, repeat.scored, repeat.final]):
         files |= event.files
     figures = [figure for name, file in files.items() if (figure := _figure(run, name, file))]
+    return figures[:MAX_FIGURES]
+
+
+def _about_winner(view: RunView, winner: TrialRecord) -> dict[str, Any]:
+    details = view.trials.details(winner)
     return {
-        "confirmed": table.confirmed_means(state).get(winner.number),
-        "config": as_yaml(state.config(winner)),
-        "loop_settings": {key: value for key, value in winner.origin.loop.items() if value not in (None, False)},
-        "final": repeat.final and repeat.final.metrics,
-        "figures": figures[:MAX_FIGURES],
-        "commands": model_commands(run, winner),
+        "details": details,
+        "config": as_yaml(details.config),
+        "loop_settings": {key: value for key, value in details.loop.items() if value not in (None, False)},
+        "final": view.trials.details(view.run.state.model_of(winner)).final,
+        "figures": _winners_figures(view.run, winner),
+        "commands": model_commands(view.run, winner),
     }
 
 
-def _savings_text(state: RunState) -> str:
+def _savings_text(rows: list[TrialRow], seconds: float) -> str:
     """Says how long training took, and what finishing the trials that were stopped early would have added."""
-    trained = state.spent["seconds"]
-    text = f"Training took {wording.duration_text(trained)}."
-    stopped = [trial for trial in state.trials.values() if trial.state in (TrialState.PRUNED, TrialState.PLATEAUED)]
+    took = f"Training took {text.duration_text(seconds)}."
+    stopped = [row for row in rows if row.state in (TrialState.PRUNED, TrialState.PLATEAUED)]
     if not stopped:
-        return text
-    measurable = [trial for trial in stopped if trial.progress]
-    saved = sum(trial.spent("seconds") * (1 / trial.progress - 1) for trial in measurable)
+        return took
+    saved = sum(row.seconds * (1 / row.progress - 1) for row in stopped if row.progress)
     if not saved:
-        return f"{text} {wording.counted(len(stopped), 'trial')} stopped early."
+        return f"{took} {text.counted(len(stopped), 'trial')} stopped early."
     return (
-        f"{text} Stopping trials early saved about {wording.duration_text(saved)}, "
-        f"or {saved / (saved + trained):.0%} of what training them all to the end would have taken."
+        f"{took} Stopping trials early saved about {text.duration_text(saved)}, "
+        f"or {saved / (saved + seconds):.0%} of what training them all to the end would have taken."
     )
 
 
-def _ranks(state: RunState) -> list[tuple[int | None, TrialRecord]]:
-    """Returns the trials with the best first. Trials that tie share a rank, and one that cannot win has none."""
-    finalists = table.confirmed_means(state)
-    rows: list[tuple[int | None, TrialRecord]] = []
-    for place, trial in enumerate(state.ranked(), 1):
-        if trial.score is None or state.unmet(trial):
-            rows.append((None, trial))
-        elif rows and rows[-1][1].number not in finalists and are_level(rows[-1][1], trial):
-            rows.append((rows[-1][0], trial))
-        else:
-            rows.append((place, trial))
-    return rows
-
-
-def _result_charts(state: RunState) -> dict[str, Chart]:
+def _result_charts(table: TrialTable) -> dict[str, Chart]:
+    state = table.state
     charts = {}
     if winner := state.winner():
         charts["best"] = compute.best_over_compute(state)
@@ -124,7 +110,7 @@ def _result_charts(state: RunState) -> dict[str, Chart]:
     if confirmation := state.confirmation:
         charts["confirmed"] = choosing.confirmed_scores(state, confirmation)
     if any(trial.score is not None for trial in state.trials.values()):
-        for index, metric in enumerate(table.further_metrics(state)):
+        for index, metric in enumerate(table.further_metrics):
             charts[f"tradeoff-{index}"] = choosing.score_against_metric(state, metric)
     if state.trials:
         charts["timeline"] = compute.timeline(state)
@@ -157,33 +143,27 @@ def render_report(run: Run, *, may_reload: bool = True) -> bytes:
         run: The run.
         may_reload: Whether the page of a running search reloads itself. Only the run's own copy is kept fresh.
     """
-    state = run.state
-    winner = state.winner()
-    analysis = Analysis(state)
-    charts, left_out = _parameter_charts(analysis)
-    charts |= _result_charts(state)
+    view = RunView(run)
+    rows = view.trials.ranked()
+    charts, left_out = _parameter_charts(view.analysis)
+    charts |= _result_charts(view.trials)
     facts = {
-        "run": run,
-        "state": state,
-        "winner": winner,
-        "wording": wording,
+        "text": text,
+        "summary": view.summary,
+        "table": view.trials,
+        "rows": rows,
+        "ranks": ranks(rows),
+        "advice": view.advice,
+        "importance": view.analysis.importance,
+        "has_own_loop": run.has_own_loop,
         "reload_seconds": RELOAD_SECONDS if may_reload and run.phase is SearchState.RUNNING else None,
-        "outcome": outcome_sentences(state),
-        "advice": advice(analysis),
-        "importance": analysis.importance,
-        "left_out": left_out,
-        "savings": _savings_text(state),
-        "failures": by_cause(state.trials.values()),
-        "ranks": _ranks(state),
-        "values": TrialValues(state),
-        "means": table.confirmed_means(state),
-        "further_metrics": table.further_metrics(state),
-        "marks": table.marks(state),
+        "savings": _savings_text(rows, run.state.spent["seconds"]),
         "charts": charts,
+        "left_out": left_out,
         "plotly": _plotly_script() if charts else (),
     }
-    if winner:
-        facts |= _about_winner(run, winner)
+    if winner := run.state.winner():
+        facts |= _about_winner(view, winner)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

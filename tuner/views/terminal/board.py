@@ -1,21 +1,24 @@
-"""The live leaderboard of a running search, as lines of text."""
+"""The live leaderboard of a running search, as lines of text, and its place in a notebook."""
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tuner.record.text import counted, counts_text, duration_text, one_line, score_text
-from tuner.views.terminal.table import leaders_and_running, table_lines
+from tuner.secrets.redaction import redact
+from tuner.views.model.trials import TrialRow, TrialTable
+from tuner.views.terminal.table import table_lines
 
 if TYPE_CHECKING:
     from tuner.planning.status import SearchStatus
 
 TOP = 8
 BAR_WIDTH = 28
-MIN_SHARE_TO_ESTIMATE = 0.03  # of the search, that has to pass before the time left is estimated
-NEARLY_DONE = 0.97
+UNTIMED_SHARE = 0.03  # of the search, at its start and at its end, in which its pace says little of the time left
 
 
 class Board:
@@ -37,14 +40,17 @@ class Board:
         state = self._state
         if not state.trials:
             return [self._timing(), "Starting workers..."]
+        table = TrialTable(state)
         best = "none"
-        if winner := state.winner():
-            best = f"{one_line(winner.label)}, {one_line(state.objective.metric)} {score_text(winner.score)}"
-        lines = [self._timing(), counts_text(state), f"Best so far: {best}"]
+        if winner := table.winner():
+            best = f"{one_line(winner.label)}, {one_line(table.metric)} {score_text(winner.score)}"
+        lines = [self._timing(), counts_text(state.counts), f"Best so far: {best}"]
         if any(not retraining.state.is_finished for retraining in state.retrainings.values()):
             done = sum(retraining.state.is_finished for retraining in state.retrainings.values())
             lines.append(f"Confirming the best few on fresh seeds: {counted(done, 'retraining')} done")
-        return [*lines, "", *table_lines(state, leaders_and_running(state, TOP), self._trained(), width)]
+        rows = table.leaders_and_running(TOP)
+        self._update_progress(rows)
+        return [*lines, "", *table_lines(table, rows, width)]
 
     def _timing(self) -> str:
         seconds = self._state.seconds_at(time.time())
@@ -52,23 +58,40 @@ class Board:
         share = self._status().share_used
         if share is None:
             return text
-        if share - self._share_at_start > MIN_SHARE_TO_ESTIMATE and self._state.winner():
+        if share - self._share_at_start > UNTIMED_SHARE and self._state.winner():
             text += f", {self._time_left(share, seconds)}"
         bar = "#" * round(share * BAR_WIDTH)
         return f"[{bar:.<{BAR_WIDTH}}] {share:.0%}  {text}"
 
     def _time_left(self, share: float, seconds: float) -> str:
-        if share >= NEARLY_DONE:
+        if share >= 1 - UNTIMED_SHARE:
             return "finishing the leaders"
         pace = (seconds - self._seconds_at_start) / (share - self._share_at_start)
         left = min(pace * (1 - share), self._status().seconds_left)
         return f"about {duration_text(max(0, left))} left"
 
-    def _trained(self) -> dict[int, str]:
-        """Returns how far running trials have come, which the record knows only as of their last evaluation."""
-        trained = {}
-        for number, at in self._status().running.items():
-            trial = self._state.trial(number)
-            if at and not trial.is_open_ended:
-                trained[number] = f"{(trial.repeat + at.fraction) / len(trial.repeats):.0%}"
-        return trained
+    def _update_progress(self, rows: list[TrialRow]) -> None:
+        """Says how far running trials have come, which the record knows only as of their last evaluation."""
+        running = self._status().running
+        for row in rows:
+            if (at := running.get(row.number)) and row.progress is not None:
+                trial = self._state.trial(row.number)
+                row.progress = (trial.repeat + at.fraction) / len(trial.repeats)
+                row.trained = f"{row.progress:.0%}"
+
+
+def is_in_notebook() -> bool:
+    """Returns whether this process is a Jupyter kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class NotebookBoard:
+    """One output of the running cell, which is redrawn in place. It is plain text, so it needs no widgets."""
+
+    def __init__(self) -> None:
+        self._handle = import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+
+    def show(self, lines: list[str]) -> None:
+        """Replaces what the output shows."""
+        self._handle.update({"text/plain": redact("\n".join(lines))}, raw=True)

@@ -34,8 +34,7 @@ from tuner.record.trials import TrialRecord
 from tuner.secrets.redaction import redact
 from tuner.views.analysis.values import TrialValues
 from tuner.views.terminal import streams
-from tuner.views.terminal.board import Board
-from tuner.views.terminal.notebook import NotebookBoard, is_in_notebook
+from tuner.views.terminal.board import Board, NotebookBoard, is_in_notebook
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -94,7 +93,7 @@ class ProgressDisplay:
         self._state = state
         self._board = Board(status)
         if state.trials:
-            self.say(f"Resuming from {counts_text(state)}.")
+            self.say(f"Resuming from {counts_text(state.counts)}.")
         if state.series:
             self._show_series(state.series)
         if dashboard:

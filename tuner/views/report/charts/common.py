@@ -13,7 +13,7 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import number_text, one_line, score_text, trained_text
 from tuner.record.trials import TrialRecord
-from tuner.views.model.outcome import SAME_SCORE
+from tuner.views.model.trials import are_level
 
 Chart = dict[str, Any]
 Trace = dict[str, Any]
@@ -56,7 +56,7 @@ def metric_axis(objective: Objective, values: Iterable[float | None]) -> Axis:
     high = max(known, default=0)
     if objective.mode == "min" and low > 0 and high > MAX_LINEAR_RATIO * low:
         return axis(objective.metric, type="log", **log_ticks(low, high))
-    if low and math.isclose(low, high, rel_tol=SAME_SCORE):
+    if low and are_level(low, high):
         return axis(objective.metric, type="linear", range=sorted([0.99 * low, 1.01 * low]))
     return axis(objective.metric, type="linear")
 

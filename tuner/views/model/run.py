@@ -1,0 +1,109 @@
+"""A run as every view shows it: its summary, its trials and its advice.
+
+All three are dataclasses of plain values, so `as_json(asdict(...))` turns any of them into JSON.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tuner.core.objective import Objective
+from tuner.core.series import Series
+from tuner.core.states import SearchState, TrialState
+from tuner.planning.faults import by_cause
+from tuner.record.events import Checked
+from tuner.record.run import Run
+from tuner.record.trials import TrialRecord
+from tuner.views.analysis.advice import Advice, advice
+from tuner.views.analysis.summary import Analysis
+from tuner.views.model.outcome import outcome_sentences
+from tuner.views.model.trials import TrialRow, TrialTable
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Trials that crashed in one way, as the first of them did."""
+
+    trials: list[int]
+    state: TrialState
+    reason: str | None
+    traceback: str | None
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """What there is to say about a run as a whole."""
+
+    name: str
+    state: SearchState
+    reason: str | None  # why it ended
+    seconds: float  # of searching
+    counts: dict[TrialState, int]  # of trials
+    objective: Objective
+    series: Series | None  # that gives a command's scores
+    further_objectives: list[Objective]
+    conditions: list[str]
+    winner: TrialRow | None
+    outcome: list[str]  # sentences on ties, the baseline, a confirmation, conditions and the Pareto front
+    failures: list[Failure]  # the commonest first
+    checks: list[Checked]  # of the safety net
+    warnings: list[str]  # of the checks that failed
+    damage: list[str]  # what could not be read
+
+    @property
+    def state_text(self) -> str:
+        """The state, with the reason for it if that says more."""
+        if self.reason in (None, self.state):
+            return str(self.state)
+        return f"{self.state}: {self.reason}"
+
+
+def _failure(trials: list[TrialRecord]) -> Failure:
+    first = trials[0]
+    return Failure([trial.number for trial in trials], first.state, first.reason, first.traceback)
+
+
+class RunView:
+    """A run at one moment. Each part is worked out once, when it is first asked for.
+
+    Args:
+        run: The run. After its `refresh`, make a new view.
+
+    Example:
+        >>> view = RunView(run)
+        >>> view.summary.winner.score, len(view.trials.ranked()), view.advice
+        (0.98, 20, [])
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.trials = TrialTable(run.state)
+        self.analysis = Analysis(run.state)
+
+    @cached_property
+    def summary(self) -> RunSummary:
+        run = self.run
+        state = run.state
+        return RunSummary(
+            name=run.name,
+            state=run.phase,
+            reason=state.ending.reason if state.ending else None,
+            seconds=state.seconds,
+            counts=dict(state.counts),
+            objective=state.objective,
+            series=state.series,
+            further_objectives=list(state.tradeoffs.also),
+            conditions=[str(condition) for condition in state.tradeoffs.conditions],
+            winner=self.trials.winner(),
+            outcome=outcome_sentences(state),
+            failures=[_failure(group) for group in by_cause(state.trials.values())],
+            checks=[check.event for check in state.checks],
+            warnings=run.warnings,
+            damage=run.damage,
+        )
+
+    @cached_property
+    def advice(self) -> list[Advice]:
+        """What to try next. It is apart from the summary, since it may have to fit a model of the score."""
+        return advice(self.analysis)
