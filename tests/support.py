@@ -18,9 +18,9 @@ from tuner.engine.driver import Driver
 from tuner.engine.inline import InlineBackend
 from tuner.record.events import Event
 from tuner.record.ledger.codec import encode_event
-from tuner.record.run import Run
 from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
+from tuner.views.results import open_run
 from tuner.views.terminal.progress import ProgressDisplay
 
 ROOT = Path(__file__).parents[1]
@@ -149,7 +149,10 @@ class Project:
         return self
 
     def inline(self, *overrides, spy=None, retry_failed=False):
-        return SpiedDriver(load_search(self.file, overrides), spy or (lambda _: None), retry_failed).run()
+        driven = SpiedDriver(load_search(self.file, overrides), spy or (lambda _: None), retry_failed).run()
+        run = open_run(driven.store.location)
+        run.state = driven.state  # as the driver left it
+        return run
 
     def crash_inline(self, when):
         def spy(event):
@@ -188,7 +191,7 @@ class Project:
         return json.loads(self.call("tuner", *arguments, "--json").stdout)
 
     def status(self):
-        return Run(self.run).status() if (self.run / "run.json").exists() else {"trials": []}
+        return open_run(self.run).status() if (self.run / "run.json").exists() else {"trials": []}
 
     def wait_for_scores(self, count):
         wait_for(lambda: sum(len(trial["scores"]) for trial in self.status()["trials"]) >= count)

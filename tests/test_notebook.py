@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+import tuner
 from tests.support import ROOT
-from tuner.record.run import Run
 
 pytestmark = pytest.mark.slow
 
@@ -98,12 +98,12 @@ def test_a_search_shows_progress_survives_an_interrupt_and_can_be_called_again(n
 
     output = notebook.run("tuner.run(slow_search)", error="Interrupted", interrupt_at="Best so far: trial")
     assert "The same call resumes it" in output
-    interrupted = Run(tmp_path / "runs" / "slow").status()
+    interrupted = tuner.open_run(tmp_path / "runs" / "slow").status()
     assert interrupted["state"] == "interrupted"
 
     (tmp_path / "hurry").touch()
     assert "slow is completed" in notebook.run("tuner.run(slow_search)")
-    resumed = Run(tmp_path / "runs" / "slow").status()
+    resumed = tuner.open_run(tmp_path / "runs" / "slow").status()
     assert [trial["state"] for trial in resumed["trials"]] == ["completed", "completed"]
     for before, after in zip(interrupted["trials"], resumed["trials"], strict=False):
         assert after["scores"][: len(before["scores"])] == before["scores"]
@@ -119,5 +119,5 @@ def test_the_example_and_a_task_from_a_cell(notebook, tmp_path, cluster):
 
     assert 'tuner.load_best("runs/Fit", task=Fit)' in notebook.run(TASK)
     notebook.run(LOAD)
-    assert [check["outcome"] for check in Run(tmp_path / "runs" / "Fit").status()["checks"]] == ["passed"]
+    assert [check["outcome"] for check in tuner.open_run(tmp_path / "runs" / "Fit").status()["checks"]] == ["passed"]
     assert "task=Fit" in notebook.run("tuner.load_best(fitted)", error="InputError")

@@ -9,7 +9,6 @@ import tuner
 from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.runners.command.test_searches import COMMAND, files_of, seen_by
 from tests.support import runs_of, wait_for
-from tuner.record.run import Run
 
 HANGING = COMMAND["command"] + " --child --hang-above 0"
 
@@ -66,8 +65,10 @@ def test_a_sweep_runs_as_a_job_without_the_submitters_folder(project, cluster, t
     assert "Submitted the job" in job.stdout.readline()
     shutil.rmtree(project.folder)
     project.finish(job)
-    assert Run(project.run).best()["score"] == 1 + 1 / 9
-    assert Run(project.run).state.drivers[0].overrides["search.concurrency"] == 1  # for the command that widens it
+    assert tuner.open_run(project.run).best()["score"] == 1 + 1 / 9
+    assert (
+        tuner.open_run(project.run).state.drivers[0].overrides["search.concurrency"] == 1
+    )  # for the command that widens it
     assert (files_of(project, 1) / "state").read_text() == "9"
 
 

@@ -14,7 +14,6 @@ import pytest
 import tuner
 from tests.support import NOISY, free_port, outcomes, ray_cluster, runs_of, wait_for
 from tuner.errors import InputError
-from tuner.record.run import Run
 from tuner.storage import lock
 from tuner.storage import store as storage
 
@@ -132,7 +131,7 @@ def test_a_submitted_job_needs_nothing_of_the_submitters_folder(project, cluster
     shutil.rmtree(project.folder)
     shutil.rmtree(library)
     assert re.search(r"trial +score +state +trained +values\n1 +26 +completed", project.finish(process).stdout)
-    run = Run(tmp_path / "shared" / "project")
+    run = tuner.open_run(tmp_path / "shared" / "project")
     assert run.best()["score"] == 26
     assert "torch" in run.state.drivers[0].packages
     unpacked = tmp_path / "shared" / "unpacked"
@@ -180,20 +179,20 @@ def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, b
     location = storage.joined(bucket, "project")
     store = storage.open_store(location)
     process = project.start_on(cluster, "--storage", bucket)
-    wait_for(lambda: store.size("run.json") and len(Run(store).state.trials) > 1)
-    assert Run(store).phase == "running"
+    wait_for(lambda: store.size("run.json") and len(tuner.open_run(store).state.trials) > 1)
+    assert tuner.open_run(store).phase == "running"
     process.send_signal(signal.SIGKILL)
     process.wait()
     project.tune(cluster, "--storage", bucket)
 
     assert outcomes(project.json("status", location)) == expected
     assert [path for path in store.sizes("trials") if path.endswith(".pt")] == [
-        Run(store).weights(Run(store).winner()).path
+        tuner.open_run(store).weights(tuner.open_run(store).winner()).path
     ]
     shutil.rmtree(project.folder)
     monkeypatch.chdir(tmp_path)
     task = tuner.load_best(location)
-    assert task.evaluate(task.trial)["loss"] == Run(store).best()["score"]
+    assert task.evaluate(task.trial)["loss"] == tuner.open_run(store).best()["score"]
 
 
 @pytest.mark.slow

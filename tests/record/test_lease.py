@@ -14,7 +14,6 @@ from tuner.errors import StorageError
 from tuner.record.events import Logged
 from tuner.record.ledger.segments import LedgerReader, LedgerWriter
 from tuner.record.recorder import Recorder
-from tuner.record.run import Run
 from tuner.storage import lock
 from tuner.storage.store import LocalStore, joined, open_store
 
@@ -39,7 +38,7 @@ def test_a_suspended_driver_changes_nothing_once_it_wakes(project, cluster, s3):
     project.write(NOISY, base={"sleep": 0.1}, search={"trials": 3, "concurrency": 1}, keep={"best": 1}, storage=s3)
     store = open_store(joined(s3, "project"))
     first = project.start(sys.executable, "-c", WITH_A_SHORT_LEASE, "search.yaml", "--address", cluster.address)
-    wait_for(lambda: store.size("run.json") and Run(store).state.winner())
+    wait_for(lambda: store.size("run.json") and tuner.open_run(store).state.winner())
     first.send_signal(signal.SIGSTOP)
     expected = outcomes(project.inline().status())
     before = contents(store)
@@ -52,7 +51,7 @@ def test_a_suspended_driver_changes_nothing_once_it_wakes(project, cluster, s3):
     # Requests that were under way at the signal still arrive, and the first driver's worker was never suspended.
     changed = {path for path in before if after.get(path) != before[path]}
     assert len({path for path in changed if not path.endswith(".log")}) <= 1
-    run = Run(store)
+    run = tuner.open_run(store)
     assert outcomes(run.status()) == expected
     assert all("clash" in damage for damage in run.damage)
     task = tuner.load_best(run)
