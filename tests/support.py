@@ -97,6 +97,20 @@ def ray_cluster(**head):
                 process.kill()
 
 
+@contextlib.contextmanager
+def signals_not_ignored():
+    """Keeps a process that starts in the block from inheriting the signals that `nohup` or a shell's `&` ignores."""
+    usual = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+    ignored = [number for number in usual if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler does not pass to a new program
+    try:
+        yield
+    finally:
+        for number in ignored:
+            signal.signal(number, signal.SIG_IGN)
+
+
 class Crash(BaseException):
     """Stands for the driver's death."""
 
@@ -167,9 +181,10 @@ class Project:
 
     def start(self, *command, env=None, **options):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-        process = subprocess.Popen(
-            list(map(str, command)), cwd=self.folder, env=os.environ | (env or {}), **streams | options
-        )
+        with signals_not_ignored():
+            process = subprocess.Popen(
+                list(map(str, command)), cwd=self.folder, env=os.environ | (env or {}), **streams | options
+            )
         self._processes.append(process)
         return process
 
