@@ -75,7 +75,7 @@ def take_secrets(document: Document) -> Secrets:
 
 def _read_again(store: Store, driver: DriverStarted, visited: tuple[str, ...] = ()) -> tuple[Secrets, dict[str, str]]:
     """Returns the secrets of a run as its search file gives them now, and the variables that the file passes on."""
-    from tuner.record.ledger.redacted_events import old_secrets_of  # here, since loading a file reads no ledger
+    from tuner.record.formats.secrets import secrets_in_ledger  # here, since loading a file reads no ledger
 
     if given := given_for(str(store)):
         return given, {}
@@ -96,7 +96,7 @@ def _read_again(store: Store, driver: DriverStarted, visited: tuple[str, ...] = 
             secrets.obstacle = " ".join(map(str, document.faults))
             variables = _passed_on(document.data)
         secrets.key_files = list(filter(rules.is_key_file, file.parent.glob("*")))  # for what saved files held of them
-    secrets.values = old_secrets_of(str(store)).values | secrets.values
+    secrets.values = secrets_in_ledger(str(store)).values | secrets.values
     return secrets, variables
 
 

@@ -40,7 +40,7 @@ class LedgerUpgrade:
         event = self._secrets.take_from(event)
         match event:
             case DriverStarted(command=command) if command:
-                return replace(event, is_source_python_only=True)
+                return replace(event, arguments=_arguments_of(command), is_source_python_only=True)
             case AttemptStarted() if self._old_driver.command:
                 return replace(event, leaves_loose_model=True)
         return event

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tuner.record.values import copied
-from tuner.spec.commands.script_parser import PYTHON, Option, ScriptParser
+from tuner.spec.commands.script_parser import Option, ScriptParser
 from tuner.spec.files.references import MISSING
 from tuner.spec.space.injection import BASE, InjectionTarget, TargetIndex
 
@@ -26,6 +25,7 @@ class Passing:
         left_to_wandb: The tuned keys that no macro passes, so that the script has to read them from `wandb.config`.
         named_paths: The paths in the config that reach the script whatever branch a trial takes. "" is all of it.
         needs_parser: Whether an option that argparse drops is lost, as the script has no other way to its value.
+        passes_base_values: Whether a trial also gets the base's value for each active key that it does not set.
     """
 
     parser: ScriptParser = field(default_factory=ScriptParser)
@@ -33,6 +33,7 @@ class Passing:
     left_to_wandb: list[str] = field(default_factory=list)
     named_paths: list[str] = field(default_factory=list)
     needs_parser: bool = False
+    passes_base_values: bool = True
 
     def as_json(self) -> dict[str, Any]:
         """Returns what the ledger holds."""
@@ -40,10 +41,9 @@ class Passing:
 
     @classmethod
     def of(cls, driver: DriverStarted) -> Passing:
-        """Returns what a driver has recorded. Before format 3, every value was spelt as Python spells it."""
-        if driver.arguments is None:
-            macros = re.findall(r"\$\{([^{}]+)\}", " ".join(driver.command or ()))
-            return cls(ScriptParser(PYTHON), named_paths=[""] if "config_file" in macros else macros)
+        """Returns what a driver has recorded."""
+        if driver.arguments is None:  # there is no command
+            return cls(passes_base_values=False)
         fields = dict(driver.arguments)
         parser = fields.pop("parser")
         options = {key: Option(**option) for key, option in parser["options"].items()}
@@ -104,10 +104,11 @@ def passed_params(driver: DriverStarted, params: Mapping[str, Any], config: dict
     Example:
         For the entry `{allocate|lr: 0.2}` of `runs`, in a space that also tunes `wd`, this gives both `lr` and `wd`.
     """
-    if driver.arguments is None:
+    passing = Passing.of(driver)
+    if not passing.passes_base_values:
         return dict(params)
     active = _ActiveKeys(driver, params, config)
-    keys = [*(dimension["label"] for dimension in active.dimensions({})), *driver.arguments["run_keys"]]
+    keys = [*(dimension["label"] for dimension in active.dimensions({})), *passing.run_keys]
     values = {key: active.value(key) for key in keys}
     if not values.keys() - params.keys():
         return dict(params)
@@ -116,12 +117,13 @@ def passed_params(driver: DriverStarted, params: Mapping[str, Any], config: dict
 
 def config_as_passed(driver: DriverStarted, params: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """Returns a config without the base's values for the branches that the trial did not take and was not told of."""
-    if driver.arguments is None:
+    passing = Passing.of(driver)
+    if not passing.passes_base_values:
         return config
     index = TargetIndex(driver.base)
     passed = passed_params(driver, params, config)
     targets = [_target(index, key) for key in passed]
-    reached = [*driver.arguments["named_paths"], *(name for target in targets if target for name in target.names)]
+    reached = [*passing.named_paths, *(name for target in targets if target for name in target.names)]
     shown: dict[str, Any] = copied(config)
     for key in {dimension["label"] for dimension in driver.space.values() if "branches" not in dimension}:
         target = _target(index, key)

@@ -138,14 +138,14 @@ def _may_read_wandb(command: Command) -> bool:
     return any(is_code(file) and b"wandb" in file.read_bytes().lower() for file in files)
 
 
-def _began_before_format_3(location: str) -> bool:
+def _has_scores(location: str) -> bool:
+    """Returns whether the run has scores. It can then change neither its base nor its command to mend them."""
     from tuner.record.run import Run  # here, since few search files come this far
 
     try:
-        drivers = Run(location).state.drivers
+        return any(trial.scores for trial in Run(location).state.trials.values())
     except (OSError, TunerError):
         return False
-    return bool(drivers) and drivers[0].arguments is None
 
 
 def _report_base_keys(document: Document, paths: list[KeyPath], location: str) -> None:
@@ -155,7 +155,7 @@ def _report_base_keys(document: Document, paths: list[KeyPath], location: str) -
     if len(names) > MAX_NAMED:
         listed += f" and {len(names) - MAX_NAMED:,} more"
     problem = f"nothing passes {listed} on to the command, so the script would use its own default."
-    if _began_before_format_3(location):  # such a run can change neither its base nor its command
+    if _has_scores(location):
         document.warn((BASE, *paths[0]), f"{problem} The run's configs show a value that its trials never had.")
         return
     document.fault(
@@ -213,7 +213,7 @@ def with_passing(
     run_keys = [target.key for target in tuned if target.key not in configs.targets]
     parser = observe_parser(sources, keys, is_sweep=is_sweep)
     for word in dict.fromkeys(_overriding_words(command.words, tuned_keys, parser)):
-        report = document.warn if _began_before_format_3(location) else document.fault
+        report = document.warn if _has_scores(location) else document.fault
         report(KEY, f"{word} sets a tuned key, and would override its value. Remove it.")
     needs_parser = may_drop_options(sources) and not {"config_file", "args_json", "args_json_file"} & set(macros)
     return replace(command, passing=Passing(parser, run_keys, unpassed, named, needs_parser))
