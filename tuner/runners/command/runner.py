@@ -21,13 +21,13 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.command.execution import Launch
 from tuner.runners.command.files import TrialFolders, trial_folders
 from tuner.runners.command.follower import run_command
-from tuner.runners.command.frozen_folder import IMAGE, freeze, new_scratch
 from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.parsed_values import ParsedValues
 from tuner.runners.command.secret_inputs import with_secrets
 from tuner.runners.command.wandb_agent import wandb_agent
-from tuner.runners.command.working_folder import WorkingFolder
 from tuner.runners.reporter import Reporter
+from tuner.runners.working_folder.folder import WorkingFolder
+from tuner.runners.working_folder.image import IMAGE, freeze, new_scratch
 from tuner.secrets.placeholders import reveal
 from tuner.secrets.saved_files import filled_meanwhile
 from tuner.spec.commands.macros import ARGUMENT_FORMS, WANDB_FILE, Macros, macros_in, trial_variables

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tuner.runners.command.leases import MAX_LEASES, end_lease, is_wanted_by_writer, take_lease
+from tuner.runners.working_folder.leases import MAX_LEASES, end_lease, is_wanted_by_writer, take_lease
 
 MAX_LEASED_BYTES = 4_000_000_000  # the kernel waits for 45 s, in which the copy has to be made
 POLL_SECONDS = 0.05

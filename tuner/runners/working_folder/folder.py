@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 
-from tuner.runners.command.copy_on_write import copied_on_write
-from tuner.runners.command.frozen_folder import IMAGE, PROJECT_LINK, inside, is_managed
+from tuner.runners.working_folder.copy_on_write import copied_on_write
+from tuner.runners.working_folder.image import IMAGE, PROJECT_LINK, inside, is_managed
 
 ABOVE = "_parent"  # stands for `..` among the files that are kept
 MAX_WATCHED = 200_000  # entries behind each link, nearest first, which take a second or two to look at

@@ -123,7 +123,7 @@ def test_a_script_above_the_search_file_is_frozen_with_its_modules_and_watched(p
 
 @pytest.mark.parametrize("action", ["echo > $data/new", "echo >> $data/0", "rm $data/0"])
 def test_a_write_to_a_folder_that_is_too_large_to_protect_stops_the_search(project, monkeypatch, action):
-    monkeypatch.setattr("tuner.runners.command.frozen_folder.MAX_FILES", 100)
+    monkeypatch.setattr("tuner.runners.working_folder.image.MAX_FILES", 100)
     write(project, {f"images/train/{number}": "" for number in range(101)})
     run = search(project, f"data=images/train; {action}; echo loss=$1")
     assert (run.phase, scores(run)) == ("failed", [None])
