@@ -46,8 +46,8 @@ class Backbone(tuner.Task):
     def train_step(self, trial):
         if trial.steps == self.config["change_at"]:
             self.backbone[1].weight.data.numpy()[7, 7] += 1  # which no version counter sees
-        if trial.steps == self.config["die_at"] and not Path(".died").exists():
-            Path(".died").touch()
+        if trial.steps == self.config["die_at"] and not (died := Path(__file__).with_name(".died")).exists():
+            died.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         if trial.steps == self.config["raise_at"]:
             raise ValueError("as asked")

@@ -4,10 +4,9 @@ import ctypes
 import errno
 import os
 import time
-from pathlib import Path
 
 from noisy import Noisy
-from notes import note
+from notes import PROJECT, note
 
 ERRORS = {
     "stale": lambda: OSError(errno.ESTALE, os.strerror(errno.ESTALE)),
@@ -18,8 +17,8 @@ ERRORS = {
 
 
 def take_fault(kind):
-    """Whether a fault of this kind is waiting, as a file in the working directory."""
-    for file in Path().glob(f".fault-{kind}-*"):
+    """Whether a fault of this kind is waiting, as a file in the project's folder."""
+    for file in PROJECT.glob(f".fault-{kind}-*"):
         try:
             file.unlink()
         except FileNotFoundError:

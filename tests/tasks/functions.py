@@ -37,11 +37,11 @@ def saving(config):
         first = json.loads(next(folder.rglob("state.json")).read_text())["epoch"] + 1
     for epoch in range(first, config.get("epochs", 12) + 1):
         note("epochs", [config["x"], epoch])
-        if epoch == config.get("flaky_at") and not os.path.exists(".failed"):
-            Path(".failed").touch()
+        if epoch == config.get("flaky_at") and not (failed := Path(__file__).with_name(".failed")).exists():
+            failed.touch()
             raise ConnectionError("the data is away")
-        if epoch == config.get("dies_at") and not os.path.exists(".died"):
-            Path(".died").touch()
+        if epoch == config.get("dies_at") and not (died := Path(__file__).with_name(".died")).exists():
+            died.touch()
             os._exit(1)
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "inner", "state.json")

@@ -5,14 +5,14 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import joblib
 import psutil
-from notes import is_first_time, note
+from notes import PROJECT, is_first_time, note
 
 import tuner
 
+FAMILY = PROJECT / ".family"
 pools = vars(sys).setdefault("pools", [])  # as a library would, since this module is imported anew after a change
 
 
@@ -35,7 +35,7 @@ def start_family():
 
 
 def count_survivors():
-    pids = [int(pid) for pid in Path(".family").read_text().split()] if Path(".family").exists() else []
+    pids = [int(pid) for pid in FAMILY.read_text().split()] if FAMILY.exists() else []
     return sum(psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids)
 
 
@@ -45,13 +45,13 @@ def leave(config):
         while count_survivors() and time.monotonic() < deadline:
             time.sleep(0.05)
     note("survivors", count=count_survivors())
-    if config["ending"] == "kill" and Path(".family").exists():
+    if config["ending"] == "kill" and FAMILY.exists():
         return 1
-    Path(".family").write_text(" ".join(map(str, start_family())))
+    FAMILY.write_text(" ".join(map(str, start_family())))
     if config["ending"] == "kill":
         os.kill(os.getpid(), 9)
     handle = subprocess.Popen(["sleep", "300"])  # which only the traceback holds afterwards
-    with open(".family", "a") as file:
+    with FAMILY.open("a") as file:
         file.write(f" {handle.pid}")
     if config["ending"] == "raise":
         raise ValueError("on purpose")

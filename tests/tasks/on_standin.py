@@ -16,7 +16,7 @@ class OnStandIn(tuner.Task):
     def setup(self, config, trial):
         self.fault = config["fault"]
         self.weight = torch.ones(1, device=trial.device)
-        with Path(".workers").open("a") as notes:
+        with Path(__file__).with_name(".workers").open("a") as notes:
             print([os.getpid(), torch._dynamo.config.recompile_limit], file=notes)
         torch._dynamo.config.recompile_limit = 1
 
