@@ -70,7 +70,7 @@ class Reporter:
         self._plateau = PlateauDetector(settings.plateau) if settings.plateau and not attempt.runs_to_its_end else None
         self._rung = 0
         self._running = RunningScore()
-        for recorded in attempt.recorded:
+        for recorded in attempt.recorded[attempt.inherited :]:  # a fork earns its own score
             self._running.add(self._objective, recorded.score, recorded.at, is_returned=recorded.is_returned)
         self._curve: list[float] = []  # the finite scores, signed so that higher is better
         self._trained = 0  # the evaluations, less those that came first at step 0
@@ -170,7 +170,7 @@ class Reporter:
         self.record(Restarted, reason=reason, seed=self._attempt.seed, is_rescored=True)
         restarts = self._attempt.restarts + 1
         attempt = replace(self._attempt, restarts=restarts, recorded=(), score=None, scored_at=None, weights=None)
-        self._begin(replace(attempt, checkpoint=None))
+        self._begin(replace(attempt, checkpoint=None, inherited=0))
         return self._attempt
 
     def record_model(self, file: SavedFile, evaluation: int, score: float) -> None:

@@ -171,18 +171,18 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         """Writes a checkpoint into a folder, which has to exist."""
-        state = {**self.state_dict(), "setup": self._after_setup}
+        state = self.state_dict()
         if self.ranks.rank == 0:
             save_state(state, folder / CHECKPOINT)
 
     def load(self, folder: Path) -> None:
-        """Resumes from the checkpoint in a folder. Call `set_up` first.
+        """Resumes from the checkpoint in a folder, which may be of another config. Call `set_up` first."""
+        self.load_retuned(load_state(folder / CHECKPOINT))
 
-        It may have been saved under another config. The hyperparameters of this one then take effect.
-        """
-        saved = load_state(folder / CHECKPOINT)
-        old = saved["setup"]
+    def load_retuned(self, saved: dict[str, Any]) -> None:
+        """Resumes from what `state_dict` gave under another config. The hyperparameters of this one take effect."""
         new = self._after_setup
+        old = saved.get("setup", new)
         saved["held"] = retuned(saved["held"], old["hyperparameters"], new["hyperparameters"])
         if old["batches_per_epoch"] and new["batches_per_epoch"]:
             for of_rank in saved["ranks"]:
@@ -193,7 +193,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns everything that a resume needs. Its tensors are the task's own, and not copies."""
-        return self.parts.training_state.state_dict()
+        return {**self.parts.training_state.state_dict(), "setup": self._after_setup}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Resumes from what `state_dict` gave."""

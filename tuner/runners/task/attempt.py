@@ -128,7 +128,10 @@ class TaskAttempt(TrainerCallback):
         self._checks.note_setup(trainer.task)
         if checkpoint := self._attempt.checkpoint:
             saved = self.artifacts.read_weights(checkpoint)
-            trainer.load_state_dict(saved)
+            if self._attempt.is_forked:
+                trainer.load_retuned(saved)
+            else:
+                trainer.load_state_dict(saved)
             if self._checks.has_lost_state(trainer, checkpoint, saved):
                 return INCOMPLETE
             self._reporter.skip_to(trainer.parts.counters.evaluations)
