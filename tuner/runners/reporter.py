@@ -51,6 +51,7 @@ class Reporter:
 
     def __init__(self, attempt: Attempt, settings: Settings, link: Link) -> None:
         self.counts_to_an_end = False  # the code prints how far it has to go, as in `epoch 3/400`
+        self.on_checkpoint: Callable[[], None] = lambda: None  # is called before a checkpoint goes on record
         self._settings = settings
         self._link = link
         self._outbox = Outbox(link)
@@ -162,6 +163,8 @@ class Reporter:
 
     def record(self, kind: type[RepeatEvent], /, **fields: Any) -> None:
         """Records an event of this attempt, such as `record(CheckpointSaved, file=file, at=at)`."""
+        if kind is CheckpointSaved:
+            self.on_checkpoint()
         attempt = self._attempt
         self._outbox.send(kind(trial=attempt.number, repeat=attempt.repeat, restarts=attempt.restarts, **fields))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -38,9 +39,16 @@ class TrialCache:
     Args:
         entries: The worker's entries by key, which outlive the trial.
         registry: The task's state, from which cached data is left out.
+        while_caching: Returns the context in which a value is made.
     """
 
-    def __init__(self, entries: dict[Hashable, Any], registry: StateRegistry) -> None:
+    def __init__(
+        self,
+        entries: dict[Hashable, Any],
+        registry: StateRegistry,
+        while_caching: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._while_caching = while_caching
         self._entries = entries
         self._registry = registry
         self._taken: set[Hashable] = set()
@@ -79,7 +87,7 @@ class TrialCache:
         self._make(key, make, copies_weights=copies_weights)
 
     def _make(self, key: Hashable, make: Callable[[], Any], *, copies_weights: bool) -> None:
-        with seeded(0):  # whichever trial comes first draws no more numbers than the rest
+        with self._while_caching(), seeded(0):  # whichever trial comes first draws no more numbers than the rest
             value = make()
         modules = PristineModules(value, copies_weights=copies_weights)
         self._entries[key] = _Entry(value, modules, Contents(value, modules.ids), copies_weights)

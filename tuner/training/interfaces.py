@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,6 +27,7 @@ class TrainerConfig:
     folds: int = 1
     is_loading: bool = False  # whether the task is only set up to be given trained weights
     total_steps: int | None = None  # as recorded with those weights, since `setup` may then skip its data
+    while_caching: Callable[[], AbstractContextManager[None]] = nullcontext  # entered while `trial.cached` works
 
 
 @dataclass(frozen=True)

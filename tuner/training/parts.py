@@ -146,7 +146,7 @@ class TrainerParts:
             counters=self.counters,
             requests=self.requests,
             gates=gates,
-            cache=TrialCache(cache, self.registry),
+            cache=TrialCache(cache, self.registry, config.while_caching),
             modules=modules,
             loaders=self.loaders,
             optimization=self.optimization,

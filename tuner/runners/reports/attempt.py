@@ -20,7 +20,6 @@ from tuner.planning.attempts import Attempt
 from tuner.record.lengths import with_fraction
 from tuner.runners.base import WorkerContext
 from tuner.runners.reporter import Reporter
-from tuner.runners.reports.checkpoint_paths import CheckpointPath
 from tuner.runners.reports.checkpoints import check_checkpoint, checkpoint_stem, store_checkpoint, unpack_checkpoint
 from tuner.runners.reports.spare_checkpoints import SpareCheckpoints, is_same_score, is_too_large
 from tuner.runners.resume.state import ResumeState, is_exact, store_resume_state, unpack_resume_state
@@ -85,7 +84,6 @@ class ReportedAttempt:
         self._latest_checkpoint: SavedFile | None = None  # of the latest report, if the trial can resume from it
         self._unpacked: tempfile.TemporaryDirectory[str] | None = None
         self._spares = SpareCheckpoints(context.settings.objective.primary) if may_return else None
-        self._checkpoint_path = CheckpointPath(since=self._began_at)
         self._models_saved = 0
         self._model: tuple[SavedFile, Evaluation] | None = None  # the latest that `save_model` stored
 
@@ -93,7 +91,6 @@ class ReportedAttempt:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._checkpoint_path.release()
         if self._unpacked:
             self._unpacked.cleanup()
         if self._spares:
@@ -159,8 +156,6 @@ class ReportedAttempt:
         source = Path(checkpoint) if checkpoint else None
         if source:
             check_checkpoint(self._store, source)
-            if clash := self._checkpoint_path.claim(str(source)):
-                return Outcome(TrialState.FAILED, clash, Cause.BAD_SETUP, at=self._at)
         heard_at = heard_at or time.time()
         score = metrics[self._settings.objective.metric]
         if self._reporter.is_replaying and not self._unpacked and (outcome := self._leave_replay(metrics, step)):

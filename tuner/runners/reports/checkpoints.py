@@ -60,8 +60,8 @@ def store_checkpoint(store: Store, attempt: Attempt, reports: int, source: Path)
             shutil.copyfile(source, file)
         if _stamps(source) != before:
             raise ReportError(
-                f"The checkpoint {source} changed while it was being copied. Trials share their working directory, "
-                "so save it in a tempfile.TemporaryDirectory()."
+                f"The checkpoint {source} changed while it was being copied. Report it once it is whole, "
+                "at a path that no other trial writes to."
             )
         return SavedFile(path, file.stat().st_size, checksum(file))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,7 @@ class TaskContext:
     cache: dict[Hashable, Any] = field(default_factory=dict)
     shares_frozen_tensors: bool = False  # in a run, whose driver deletes the shared files that are no longer needed
     intact_shared_files: set[SharedFile] = field(default_factory=set)  # that this worker has written or read through
+    while_caching: Callable[[], AbstractContextManager[None]] = nullcontext  # entered while `trial.cached` works
 
     def trainer_for(
         self, attempt: Attempt, files: TrialFiles, callback: TrainerCallback | None = None, **options: Any
@@ -45,6 +47,7 @@ class TaskContext:
             number=attempt.number,
             fold=attempt.repeat if folds else 0,
             folds=folds or 1,
+            while_caching=self.while_caching,
             **options,
         )
         return Trainer(
