@@ -18,12 +18,14 @@ class SafetyNet:
     Args:
         state: The run.
         is_on: Whether checks run, and whether their failures count.
+        is_task: Whether the code is a `Task`. Code with its own loop is only compared with its checkpoint at a resume.
     """
 
-    def __init__(self, state: RunState, *, is_on: bool) -> None:
+    def __init__(self, state: RunState, *, is_on: bool, is_task: bool = True) -> None:
         self.is_on = is_on
         self.checking: int | None = None  # the trial whose resume is being checked
         self._state = state
+        self._runs_checks = is_on and is_task
 
     @property
     def allows_pauses(self) -> bool:
@@ -34,13 +36,13 @@ class SafetyNet:
         return not (self.is_on and has_failed_check(self._state, checkpoint.driver))
 
     def can_compare(self, checkpoint: KeptFile) -> bool:
-        """Returns whether a task restored from the checkpoint should match it, which edited code need not."""
+        """Returns whether a trial restored from the checkpoint should match it, which edited code need not."""
         drivers = self._state.drivers
         return self.is_on and drivers[checkpoint.driver].source == drivers[-1].source
 
     def claim_resume_check(self, trial: TrialRecord) -> bool:
         """Returns whether this trial's pause is the one to check, and if so notes that the check is under way."""
-        if not self.is_on or self.checking is not None or not self._owes_resume_check():
+        if not self._runs_checks or self.checking is not None or not self._owes_resume_check():
             return False
         self.checking = trial.number
         return True
@@ -53,7 +55,7 @@ class SafetyNet:
     def owes_winner_check(self, winner: TrialRecord) -> bool:
         """Returns whether the winner's weights were saved for a check that has not run yet."""
         weights = self._state.best_weights(winner)
-        if not self.is_on or weights is None:
+        if not self._runs_checks or weights is None:
             return False
         if not self._state.drivers[weights.driver].settings["search"].get("verify"):
             return False
