@@ -54,7 +54,8 @@ def test_a_run_of_each_released_format_opens_and_goes_on(project, version):
     after = project.inline(("search.budget", "20 epochs")).status()
     assert Run(project.run).format == FORMAT
     assert [trial["state"] for trial in after["trials"]] == ["completed"] * 5
-    assert min(step["step"] for step in project.notes("steps") if step["trial"] == 2) > 0
+    steps = [json.loads(line) for file in project.folder.rglob(".steps") for line in file.read_text().splitlines()]
+    assert min(step["step"] for step in steps if step["trial"] == 2) > 0
 
 
 @pytest.mark.slow

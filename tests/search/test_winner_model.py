@@ -10,10 +10,10 @@ import os, pathlib, tempfile, tuner
 
 def train(config):
     # A trial's second training is worse than its first, as if by chance.
-    mark = pathlib.Path(f".trained-{config['x']}-{config.get('fold')}")
+    mark = pathlib.Path(__file__).with_name(f".trained-{config['x']}-{config.get('fold')}")
     is_again = mark.exists()
     mark.touch()
-    if is_again and os.path.exists(".broken"):
+    if is_again and mark.with_name(".broken").exists():
         raise RuntimeError("the data is gone")
     for epoch in (2, 1, 0):
         metrics = {"loss": config["x"] + 0.2 * is_again + epoch / 100, "latency": 10 - config["x"]}

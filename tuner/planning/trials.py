@@ -73,7 +73,7 @@ class Trials:
         search = spec.settings.search
         keep = spec.settings.keep
         kept = max(keep.best, search.confirm.top) if search.confirm else keep.best
-        script_files = ScriptFiles(state, store) if store and isinstance(spec.task, Command) else None
+        script_files = ScriptFiles(state, store, counts_trial_dir=isinstance(spec.task, Command)) if store else None
         self.state = state
         self.write = write
         self.limits = Limits(search, state, clock or time.time, Reserve(spec.settings, state))

@@ -57,7 +57,7 @@ class DriverStarted(Event):
     settings: dict[str, Any]
     overrides: dict[str, Any] = field(default_factory=dict)  # from the command line, by their dotted keys
     arguments: dict[str, Any] | None = None  # how a command is given its values, as `Passing` has it
-    scratch: str = ""  # the temporary folder, on the driver's machine, with the frozen state of a command's folder
+    scratch: str = ""  # the temporary folder, on the driver's machine, with the frozen state of the user's folder
     # Where the code came from. A simulation has none.
     folder: str = ""
     search_file: str = ""

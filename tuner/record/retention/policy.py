@@ -61,7 +61,7 @@ class Retention:
         best: How many finished trials keep their weights.
         disk: The bytes that weights, checkpoints and scripts' files may take together.
         checkpoints: How many checkpoints each of those trials keeps.
-        script_files: What the trials of a command have written by themselves.
+        script_files: What the trials have written by themselves. A simulation has none.
     """
 
     def __init__(

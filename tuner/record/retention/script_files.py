@@ -1,4 +1,4 @@
-"""What commands have left in `${trial_dir}` and in their working folders, and which of it may go for lack of room."""
+"""What trials have left in their working folders and in `${trial_dir}`, and which of it may go for lack of room."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tuner.record.trials import TrialRecord
 from tuner.storage.store import LocalStore, Store
 
 _SCRIPT_FILE = re.compile(
-    r"trials/(?P<trial>\d+)/(files|work)(-repeat\d+)?(?P<set_aside>-before-[^/]+)?/(?P<name>[\s\S]+)"
+    r"trials/(?P<trial>\d+)/(?P<folder>files|work)(-repeat\d+)?(?P<set_aside>-before-[^/]+)?/(?P<name>[\s\S]+)"
 )
 _LOG = re.compile(
     r"tfevents|\.(log(\.\d+)?|out|err|csv|tsv|jsonl|ndjson|wandb)$|(^|/)(log|stdout|stderr|mlflow\.db)$"
@@ -59,13 +59,15 @@ class ScriptFiles:
     Args:
         state: The run.
         store: Its storage.
+        counts_trial_dir: Whether `files/` counts. That of a task holds the figures which the ledger names.
     """
 
-    def __init__(self, state: RunState, store: Store) -> None:
+    def __init__(self, state: RunState, store: Store, *, counts_trial_dir: bool = True) -> None:
         self.size = 0
         self.largest_trial = 0
         self._state = state
         self._store = store
+        self._folders = ("files", "work") if counts_trial_dir else ("work",)
         self._of_trial: dict[int, dict[str, _Content]] = defaultdict(dict)
         self._names: dict[_Content, dict[str, int]] = {}  # each path of the content, with its trial
         self._expendable: list[_Content] = []  # all but logs and the like, smallest first
@@ -122,7 +124,8 @@ class ScriptFiles:
     def _add_files_under(self, folder: str) -> None:
         sizes: dict[int, int] = defaultdict(int)
         for path, content in _listing(self._store, folder):
-            if not (found := _SCRIPT_FILE.fullmatch(path)):
+            found = _SCRIPT_FILE.fullmatch(path)
+            if not found or found["folder"] not in self._folders:
                 continue
             trial = int(found["trial"])
             self._of_trial[trial][path] = content
