@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,13 @@ _IN_WANDB_RUN = re.compile(
     r"(?:.*/)?wandb/(?:offline-)?run-[^/]+/files/"
     r"(?!wandb-|config\.yaml|requirements\.txt|output\.log|conda-env|diff.*\.patch|code/|media/)(.+)"
 )
+
+FileStamp = tuple[int, int, int]
+
+
+def file_stamp(status: os.stat_result) -> FileStamp:
+    """Returns what changes whenever a local file is written or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class SharedFile(NamedTuple):

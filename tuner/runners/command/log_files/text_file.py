@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from tuner.core.files import file_stamp
 from tuner.errors import TaskError
 from tuner.runners.command.inbox import Message
 from tuner.runners.command.log_files.new_rows import NewRows
@@ -18,11 +19,6 @@ JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
 ENDINGS = (".csv", ".tsv", ".json", ".log", ".txt", *JSON_LINES_ENDINGS)
 CHUNK_BYTES = 1 << 18  # also the longest line that is read
 COMPARED_BYTES = 1024  # at each end of what has been read, to tell a rewritten file from one that has grown
-
-
-def version_of(status: os.stat_result) -> tuple[int, int, int]:
-    """Returns what changes whenever a file is written."""
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _open_without_following(path: str, flags: int) -> int:
@@ -49,7 +45,7 @@ class TextFile:
         self._objective = objective
         self._names = names
         self._new_rows = NewRows(objective)
-        self._version = (0, 0, 0)
+        self._stamp = (0, 0, 0)
         self._is_skipping = False
         self._has_scores = False
         self._unreadable = ""
@@ -74,7 +70,7 @@ class TextFile:
     def read(self) -> list[Message]:
         """Returns the new rows among the next lines."""
         rows = []
-        if self.is_behind or version_of(os.lstat(self._path)) != self._version:
+        if self.is_behind or file_stamp(os.lstat(self._path)) != self._stamp:
             with open(self._path, "rb", opener=_open_without_following) as file:
                 rows = self._parse(self._read_chunk(file))
         if not self.is_behind:
@@ -114,7 +110,7 @@ class TextFile:
             file.seek(0)
         # Reading no further than the version's size keeps a later append from looking like a rewrite.
         data = file.read(min(CHUNK_BYTES, status.st_size - self._offset))
-        self._version = version_of(status)
+        self._stamp = file_stamp(status)
         self._offset += len(data)
         self._head += data[: COMPARED_BYTES - len(self._head)]
         self._tail = (self._tail + data)[-COMPARED_BYTES:]

@@ -15,8 +15,8 @@ from tuner.record.code.snapshot import MAX_FILE_BYTES
 from tuner.runners.command.models import kinds
 from tuner.runners.command.models.pairing import Pairing
 from tuner.runners.command.models.versions import Version
-from tuner.runners.command.working_folder import kept_name
 from tuner.runners.reports.archive import add_file, add_link
+from tuner.runners.working_folder.folder import kept_name
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from tuner.runners.command.leases import end_lease, is_wanted_by_writer
+from tuner.core.files import file_stamp
 from tuner.runners.command.models.kinds import family_of
-
-Stamp = tuple[int, int, int]
-
-
-def stamp_of(status: os.stat_result) -> Stamp:
-    """Returns what changes when a file is written or replaced."""
-    return status.st_ino, status.st_size, status.st_mtime_ns
+from tuner.runners.working_folder.leases import end_lease, is_wanted_by_writer
 
 
 class LostVersion(Exception):
@@ -130,5 +124,5 @@ class Version:
             self.lease = None
 
     def _check(self, descriptor: int) -> None:
-        if self.status is None or stamp_of(os.fstat(descriptor)) != stamp_of(self.status):
+        if self.status is None or file_stamp(os.fstat(descriptor)) != file_stamp(self.status):
             raise LostVersion(self.path)

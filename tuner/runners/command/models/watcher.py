@@ -13,10 +13,11 @@ from pathlib import Path
 
 import psutil
 
-from tuner.runners.command.leases import MAX_LEASES, end_lease, take_lease
+from tuner.core.files import file_stamp
 from tuner.runners.command.models import kinds
-from tuner.runners.command.models.versions import LostVersion, Version, stamp_of
+from tuner.runners.command.models.versions import LostVersion, Version
 from tuner.runners.command.models.write_counter import WriteCounter
+from tuner.runners.working_folder.leases import MAX_LEASES, end_lease, take_lease
 
 SMALL_BYTES = 1 << 20  # such a file is copied at once, which costs less than holding its writer up later
 
@@ -94,7 +95,7 @@ class FileWatcher:
         self._counter = WriteCounter()
         self._known_folders: set[str] = set()
         self._looked_at = time.time()
-        self._stamps = {path: stamp_of(status) for path, status in self._scan()}
+        self._stamps = {path: file_stamp(status) for path, status in self._scan()}
 
     @property
     def has_leases(self) -> bool:
@@ -119,7 +120,7 @@ class FileWatcher:
         self._open_elsewhere = None
         present = dict(self._scan())
         for path, status in present.items():
-            if self._stamps.get(path) != stamp_of(status) and path not in self.logs:
+            if self._stamps.get(path) != file_stamp(status) and path not in self.logs:
                 with suppress(FileNotFoundError):
                     self._take(path, status, scores, is_in_step=is_in_step)
         for path in (self._stamps.keys() | self._open.keys()) - present.keys():
@@ -173,7 +174,7 @@ class FileWatcher:
     def _take(self, path: str, status: os.stat_result, scores: int, *, is_in_step: bool) -> None:
         name = self._name_of(path)
         if name is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
-            self._stamps[path] = stamp_of(status)
+            self._stamps[path] = file_stamp(status)
             return
         if kinds.is_log(name) and stat.S_ISREG(status.st_mode):
             self.logs.add(path)
@@ -217,7 +218,7 @@ class FileWatcher:
 
     def _accept(self, version: Version, scores: int) -> None:
         assert version.status
-        self._stamps[version.path] = stamp_of(version.status)
+        self._stamps[version.path] = file_stamp(version.status)
         self._released_at.pop(version.path, None)
         was_open = self._open.pop(version.path, None)
         if was_open and scores <= was_open.scores_at_start + 1:  # a save in the background may outlast a score
