@@ -15,6 +15,7 @@ from tuner.runners.command.inbox import Inbox, Message
 from tuner.runners.command.log_files.watcher import LogFiles
 from tuner.runners.command.process import CHUNK_BYTES, GRACE_SECONDS, ProcessTree
 from tuner.runners.command.startup.tuner_connection import (
+    METRIC_VARIABLE,
     OTHER_RANKS_VARIABLE,
     RANK_VARIABLES,
     SOCKET_VARIABLE,
@@ -95,7 +96,7 @@ class Execution:
 
             variables = _with_our_variables(launch.environment)
             variables |= {SOCKET_VARIABLE: str(self._inbox.path), OTHER_RANKS_VARIABLE: str(fifo)}
-            variables["TUNER_METRIC"] = metric
+            variables[METRIC_VARIABLE] = metric
             self._tree = ProcessTree(launch.arguments, launch.folder, variables, grace_seconds)
             stack.callback(self._tree.close)
             self._cleanup = stack.pop_all()

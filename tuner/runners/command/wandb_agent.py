@@ -14,7 +14,6 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.command import startup
 from tuner.runners.command.startup.tuner_connection import (
     MLFLOW_STORE_VARIABLE,
-    OBJECTIVE_VARIABLE,
     SLURM_RANK_VARIABLE,
     WANDB_DIR_VARIABLE,
     WANDB_OFFLINE_VARIABLE,
@@ -80,7 +79,6 @@ def wandb_agent(
         "WANDB_SWEEP_PARAM_PATH": str(file),
         WANDB_DIR_VARIABLE: str(trial_dir),
         WANDB_RUN_VARIABLE: run_id,
-        OBJECTIVE_VARIABLE: context.settings.objective.metric,
     }
     if SLURM_RANK_VARIABLE in environment:  # the worker's own rank must not silence the command
         variables[SLURM_RANK_VARIABLE] = "0"

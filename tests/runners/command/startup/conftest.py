@@ -9,7 +9,12 @@ import pytest
 
 from tuner.runners.command import startup
 from tuner.runners.command.inbox import Inbox
-from tuner.runners.command.startup.tuner_connection import OTHER_RANKS_VARIABLE, SOCKET_VARIABLE, WAITING
+from tuner.runners.command.startup.tuner_connection import (
+    METRIC_VARIABLE,
+    OTHER_RANKS_VARIABLE,
+    SOCKET_VARIABLE,
+    WAITING,
+)
 from tuner.runners.command.wandb_agent import wandb_agent
 
 
@@ -36,6 +41,7 @@ class Script:
         ours = {
             "PWD": str(self.folder),
             "PYTHONPATH": os.pathsep.join([*startup.__path__, *filter(None, [os.environ.get("PYTHONPATH")])]),
+            METRIC_VARIABLE: "loss",
             SOCKET_VARIABLE: str(inbox.path),
             OTHER_RANKS_VARIABLE: str(self.fifo),
         }

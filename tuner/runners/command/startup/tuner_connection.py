@@ -9,7 +9,7 @@ import time
 
 SOCKET_VARIABLE = "TUNER_TRIAL_SOCKET"
 OTHER_RANKS_VARIABLE = "TUNER_OTHER_RANKS"  # the path of a FIFO, for the output of every rank but the first
-OBJECTIVE_VARIABLE = "TUNER_OBJECTIVE"
+METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name
 
 # Scripts change and delete the variables of W&B and MLflow, so the hooks are told in variables of their own.
 WANDB_OFFLINE_VARIABLE = "TUNER_WANDB_OFFLINE"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tuner_connection import OBJECTIVE_VARIABLE, WANDB_LOG, WANDB_RUN_VARIABLE, WANDB_SUMMARY, send
+from tuner_connection import METRIC_VARIABLE, WANDB_LOG, WANDB_RUN_VARIABLE, WANDB_SUMMARY, send
 
 from .context import phase_words
 from .scalars import as_number, numbers_in
@@ -49,7 +49,7 @@ class _History:
         row, self._row = self._row, {}
         phases, self._phases = self._phases, {}
         self._latest.update(row)
-        objective = os.environ.get(OBJECTIVE_VARIABLE, "")
+        objective = os.environ.get(METRIC_VARIABLE, "")
         names = [objective] if objective in row else row
         step_metric = next(filter(None, map(self._step_metric, names)), "")
         self.send(WANDB_LOG, row, self._latest.get(step_metric, step), " ".join(phases.values()))
