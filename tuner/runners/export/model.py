@@ -45,11 +45,11 @@ def score_line(run: Run, trial: int | None = None) -> str:
     if len(result.training.repeats) > 1:
         origin += f", repeat {result.repeat}"
     metric = one_line(statement["metric"])
-    if result.weights is None and result.training.repeats[result.repeat].source:
+    if result.weights is None and not result.training.repeats[result.repeat].has_loose_model:
         return f"These are the files that {origin} left, with no model. It scored {metric} {score_text(result.score)}."
     if "last_score" in statement:
         return (
-            f"These are the files that {origin} left. An earlier release ran it, and did not record whether they "
+            f"These are the files that {origin} left. The run did not record whether they "
             f"earned its best {metric}, {score_text(result.score)}, or its last, {score_text(statement['last_score'])}."
         )
     return f"This model is from {origin}, and scored {metric} {score_text(result.score)}."
@@ -71,8 +71,8 @@ def _statement(run: Run, result: Result) -> dict[str, Any]:
         "params": as_json(result.training.params),
     }
     repeat = result.training.repeats[result.repeat]
-    # Of a command in an older format, only the files that it left at its end are known.
-    if result.weights is None and repeat.source is None and repeat.scores and repeat.scores[-1] != result.score:
+    # Which score earned the files that the command left at its end is unknown.
+    if result.weights is None and repeat.has_loose_model and repeat.scores and repeat.scores[-1] != result.score:
         statement |= {"score": None, "metrics": None, "best_score": result.score, "last_score": repeat.scores[-1]}
     return statement
 
