@@ -23,7 +23,7 @@ from tuner.runners.command.listener import Listener
 from tuner.runners.command.models.keeper import ModelKeeper
 from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.scorer import Scorer
-from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, REPORT, TERMINATED, WAITING
+from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, NEXT_PASS, REPORT, TERMINATED, WAITING
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.secrets.redaction import LineRedactor
@@ -108,7 +108,7 @@ class _Follower:
     def _on_message(self, message: Message) -> None:
         if message.source == GET_CHECKPOINT:
             message.answer(str(self._reported.resume() or ""))
-        elif message.source == REPORT and message.metrics is not None:
+        elif message.source == NEXT_PASS or (message.source == REPORT and message.metrics is not None):
             self._on_report(message)
         elif message.source == WAITING:
             self._on_waiting(message)
@@ -119,9 +119,12 @@ class _Follower:
             self._listener.on_message(message)
 
     def _on_report(self, message: Message) -> None:
-        assert message.metrics is not None
         had_ended = self._scorer.outcome is not None
-        self._scorer.on_report(message.metrics, message.checkpoint, message.resume_state)
+        if message.metrics is None:
+            self._scorer.on_next_pass(message.resume_state or {})
+        else:
+            self._scorer.on_report(message.metrics, message.checkpoint, message.resume_state)
+            self._has_just_reported = True
         outcome = self._scorer.outcome
         # A script that saves by itself may still have to, after the report that reaches its length.
         is_last = outcome and outcome.state is TrialState.COMPLETED and not self._reported.has_checkpoints
@@ -130,7 +133,6 @@ class _Follower:
             if not goes_on and not self._was_stopped:
                 self._note_stop(is_between_saves=True)
                 self._stop_in(UNWINDING_SECONDS)
-        self._has_just_reported = True
         message.answer(goes_on)
 
     def _on_waiting(self, message: Message) -> None:

@@ -87,6 +87,11 @@ class Scorer:
         if not self.outcome and self._is_reporting:
             self.outcome = self._reported.report(metrics, checkpoint, resume_state=resume_state)
 
+    def on_next_pass(self, resume_state: ResumeState) -> None:
+        """Takes the news that a script which reports has begun its loop's next pass."""
+        if not self.outcome and self._is_reporting:
+            self.outcome = self._reported.on_next_pass(resume_state)
+
     def update(self) -> None:
         """Records the scores that the chooser has gained."""
         if self.outcome or self._is_reporting:

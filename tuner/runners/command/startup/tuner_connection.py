@@ -50,6 +50,7 @@ WANDB_SUMMARY = "wandb.summary"
 MLFLOW = "mlflow.log_metric"
 LIGHTNING = "lightning.log"
 GET_CHECKPOINT = "tuner.get_checkpoint"
+NEXT_PASS = "tuner.next_pass"  # the training loop has come round to its top, where it can be paused
 WAITING = "tuner.waiting"  # the process may have given a score, and waits until the worker has looked at its files
 TERMINATED = "tuner.terminated"  # the process that waits has had a SIGTERM
 
@@ -85,6 +86,10 @@ class Connection:
         goes_on = bool(self._ask(message))
         pacer.wait()  # so that it can tell of a SIGTERM
         return goes_on
+
+    def next_pass(self, resume_state: object) -> bool:
+        """Sends what a resume from the latest report needs, and returns whether the trial continues."""
+        return bool(self._ask({"source": NEXT_PASS, "resume_state": resume_state}))
 
     def get_checkpoint(self) -> str | None:
         """Returns the folder to resume from, if there is one."""
