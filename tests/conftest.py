@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 import sys
@@ -34,6 +35,8 @@ def pytest_configure(config):
         OMP_NUM_THREADS="1",
         RAY_TMPDIR=str(home),  # or `ray start` would leave its address behind as the user's current cluster
         RAY_worker_niceness="0",  # or workers would starve beside the tests that run at the same time
+        RAY_enable_worker_prestart="0",  # a search cannot use the workers that a node starts in advance
+        RAY_prestart_worker_first_driver="0",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         COMET_URL_OVERRIDE="http://127.0.0.1:9/clientlib/",
@@ -48,10 +51,28 @@ def pytest_configure(config):
     )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the libraries that the tests import, since a search collects after each trial."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"cluster", "browser", "s3"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+    # A test that runs alone comes first, when it has nothing to wait for. Quick files come last, to even out the end.
+    def files_with(marker):
+        return {item.path for item in items if item.get_closest_marker(marker)}
+
+    alone, slow = files_with("alone"), files_with("slow")
+    items.sort(key=lambda item: (item.path not in alone, item.path not in slow, not item.get_closest_marker("alone")))
 
 
 @contextmanager
@@ -114,9 +135,11 @@ def cluster(shared_cluster):
 def browser():
     from playwright.sync_api import sync_playwright
 
+    from tests.support import lacks
+
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
-        pytest.fail("needs Chromium") if os.environ.get("CI") else pytest.skip("needs Chromium")
+        lacks("Chromium")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
     quiet.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with sync_playwright() as playwright:

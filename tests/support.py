@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tuner.core.decisions import Outcome
 from tuner.engine.driver import Driver
@@ -55,10 +56,20 @@ def runs_of(*entries):
 
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        before = time.process_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return result
+        cost = time.process_time() - before
+        time.sleep(min(0.05 + 10 * cost, 0.5))  # a costly look must not take the CPU from what it waits for
+
+
+def lacks(program):
+    """Skips the test, but fails it under .ci/run, which installs the program."""
+    if os.environ.get("CI"):
+        pytest.fail(f"needs {program}")
+    pytest.skip(f"needs {program}")
 
 
 def free_port():
@@ -83,14 +94,13 @@ def ray_cluster(**head):
 
     Path(tempfile.gettempdir(), "ray").mkdir(exist_ok=True)
     before = set(psutil.Process().children())
-    cluster = Cluster(
-        initialize_head=True, head_node_args={"object_store_memory": 10**8, "include_dashboard": False, **head}
-    )
+    small = {"object_store_memory": 10**8, "include_dashboard": False, "include_log_monitor": False}
+    cluster = Cluster(initialize_head=True, head_node_args=small | head)
     own = set(psutil.Process().children()) - before
     try:
         yield cluster
     finally:
-        family = [each for child in own if is_alive(child) for each in child.children(recursive=True)]
+        family = [process for child in own if is_alive(child) for process in child.children(recursive=True)]
         cluster.shutdown()
         for process in family:
             with contextlib.suppress(psutil.Error):
