@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import ROOT, is_alive, runs_of, wait_for
+from tests.support import ROOT, is_alive, lacks, runs_of, wait_for
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "unshare", "nsenter", "ip")
 # Slurm resolves no name where 127.0.0.1 is the only address.
@@ -61,9 +61,9 @@ def processes_with(variable, value):
 def slurm(project):
     """Gives a function that runs one of Slurm's commands in the project's folder, and returns its output."""
     if not all(map(shutil.which, PROGRAMS)):
-        pytest.skip("needs Slurm and munge")
+        lacks("Slurm and munge")
     if os.geteuid() or subprocess.run(["unshare", "--net", "true"]).returncode:
-        pytest.skip("needs root, for Slurm's daemons and a network of their own")
+        lacks("root, for Slurm's daemons and a network of their own")
     folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # short, since it holds sockets
     (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
     (folder / "munge.key").write_bytes(os.urandom(128))
