@@ -8,10 +8,8 @@ from tuner.cli.check import samples
 from tuner.spec.space.constraints import Constraint
 
 
-def results(text, **values):
-    """What the constraint gives when it is evaluated, and when it is compiled."""
-    constraint = Constraint(text)
-    return {constraint.holds(values.get), constraint.compiled()(*map(values.get, constraint.names))}
+def holds(text, **values):
+    return Constraint(text).holds(values.get)
 
 
 def test_a_grid_of_tenths_has_every_mix_that_sums_to_one(load):
@@ -43,7 +41,7 @@ def test_a_grid_of_tenths_has_every_mix_that_sums_to_one(load):
     ],
 )
 def test_arithmetic_gives_what_it_would_on_paper(text):
-    assert results(text) == {True}
+    assert holds(text)
 
 
 @given(
@@ -57,4 +55,4 @@ def test_comparisons_of_decimals_agree_with_exact_fractions(numerators, denomina
     exact["tie"] = eval(left, {}, exact)
     floats = {name: float(value) for name, value in exact.items()}
     for text in (f"{left} {comparison} d", f"{left} {comparison} tie"):
-        assert results(text, **floats) == {eval(text, {}, exact)}
+        assert holds(text, **floats) == eval(text, {}, exact)

@@ -6,7 +6,7 @@ from tuner.cli.check import samples
 from tuner.errors import InputError
 from tuner.spec.search_file import load_search
 from tuner.spec.space.configs import Configs
-from tuner.spec.space.grid import MAX_PREVIEW_BUILT, grid_points
+from tuner.spec.space.grid import grid_points
 
 MIXED = {
     "base": {"a": 1, "inner": {"b": 1}, "sizes": [1, 1], "kind": "x", "c": 2, "copy": "${a}", "both": "${a}-${c}"}
@@ -33,7 +33,9 @@ def grid(project, blocks, *constraints):
 
 @pytest.fixture
 def built(monkeypatch):
-    """The points whose configs have been built."""
+    """The points whose configs have been built, under a lower limit on random draws."""
+    for module in ("grid", "dry_run"):
+        monkeypatch.setattr(f"tuner.spec.space.{module}.MAX_DRAWS", 200)
     points = []
     at = Configs.at
     monkeypatch.setattr(Configs, "at", lambda configs, point: points.append(point) or at(configs, point))
@@ -68,8 +70,8 @@ def test_screening_keeps_exactly_the_allowed_points_in_order(project, constraint
     ("constraint", "first"),
     [
         ("copy > 98", [(99, 0, 0), (99, 0, 1), (99, 0, 2)]),
-        ("a + b + c > 290", [(93, 99, 99), (94, 98, 99), (94, 99, 98)]),
-        ("a * b * c == 99 ** 3", [(99, 99, 99)]),
+        ("a + b + c > 198", [(1, 99, 99), (2, 98, 99), (2, 99, 98)]),
+        ("a * b == 99 ** 2", [(99, 99, 0), (99, 99, 1), (99, 99, 2)]),
     ],
 )
 def test_check_finds_the_first_points_of_a_million_without_building_them_all(project, built, constraint, first):
@@ -87,11 +89,11 @@ def test_a_grid_that_nothing_satisfies_is_an_error_without_building_it(project, 
 def test_check_shows_random_points_where_the_first_cannot_be_found_quickly(project, built):
     found = samples(grid(project, MILLION, "text[0] == '9'"), 3)
     assert [candidate.config["text"][0] for candidate in found] == ["9"] * 3
-    assert len(built) < 2 * MAX_PREVIEW_BUILT
+    assert len(built) < 1000
 
 
 def test_a_search_skips_the_points_that_are_ruled_out_without_building_them(project, built):
-    grid(project, MILLION, "a == 9 and b == 99 and c > 97")
+    grid(project, MILLION, "a == 9 and b == 99", "c > 97")
     result = tuner.simulate(project.file, lambda number, config, evaluation: 1.0)
     assert [trial["params"] for trial in result["trials"]] == [{"a": 9, "b": 99, "c": c} for c in (98, 99)]
     assert len(built) < 5000

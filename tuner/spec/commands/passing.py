@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.record.values import copied
 from tuner.spec.commands.script_parser import Option, ScriptParser
-from tuner.spec.files.references import MISSING
+from tuner.spec.files.references import MISSING, overlaps  # noqa: F401
 from tuner.spec.space.injection import BASE, InjectionTarget, TargetIndex
 
 if TYPE_CHECKING:
@@ -48,11 +48,6 @@ class Passing:
         parser = fields.pop("parser")
         options = {key: Option(**option) for key, option in parser["options"].items()}
         return cls(ScriptParser(parser["overrides"], options, parser["is_sweep"]), **fields)
-
-
-def overlaps(path: str, other: str) -> bool:
-    """Returns whether two dotted paths are the same, or one lies within the other. "" is the whole config."""
-    return not path or not other or f"{path}.".startswith(f"{other}.") or f"{other}.".startswith(f"{path}.")
 
 
 def _target(index: TargetIndex, key: str) -> InjectionTarget | None:
@@ -127,7 +122,7 @@ def config_as_passed(driver: DriverStarted, params: Mapping[str, Any], config: d
     shown: dict[str, Any] = copied(config)
     for key in {dimension["label"] for dimension in driver.space.values() if "branches" not in dimension}:
         target = _target(index, key)
-        if target is None or any(overlaps(name, other) for name in target.names for other in reached):
+        if target is None or target.overlaps_any(reached):
             continue
         for block, *path in target.paths:
             if block == BASE:

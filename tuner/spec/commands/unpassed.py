@@ -11,37 +11,20 @@ from typing import Any
 
 from tuner.errors import InputError, TunerError
 from tuner.record.code.snapshot import is_code, take_snapshot
-from tuner.record.values import KeyPath, dotted, walk
+from tuner.record.values import KeyPath, dotted
 from tuner.spec.commands.command import FROM_SWEEP, KEY, Command
 from tuner.spec.commands.macros import ARGUMENT_FORMS, ENVVAR, OPTION_FORMS, TEXT_MACROS, macros_in
-from tuner.spec.commands.passing import Passing, overlaps
+from tuner.spec.commands.passing import Passing
 from tuner.spec.commands.script_parser import ScriptParser, may_drop_options, observe_parser
 from tuner.spec.commands.scripts import python_sources
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import read_file
-from tuner.spec.files.references import LOOP_ROOT, look_up, referenced_names
+from tuner.spec.files.references import LOOP_ROOT, look_up, overlaps, references_in, with_referenced
 from tuner.spec.space.configs import Candidate, Configs
 from tuner.spec.space.distributions import Choice
 from tuner.spec.space.injection import BASE, LOOP, Assignment, InjectionTarget
 
 MAX_NAMED = 10
-
-
-def _references(value: Any, path: KeyPath) -> Iterator[str]:
-    for inner, item in [((), value), *walk(value)]:
-        if isinstance(item, str):
-            yield from referenced_names(item, (*path, *inner))
-
-
-def _with_references(names: Sequence[str], base: dict[str, Any]) -> list[str]:
-    """Returns these paths, and all that the base's values at them refer to, directly or not."""
-    texts = [(path, value) for path, value in walk(base) if isinstance(value, str) and "${" in value]
-    found = list(dict.fromkeys(names))
-    for name in found:
-        for path, text in texts:
-            if overlaps(name, dotted(path)):
-                found += [other for other in dict.fromkeys(referenced_names(text, path)) if other not in found]
-    return found
 
 
 def _referenced_by_injected(configs: Configs, runs: list[Candidate], target: InjectionTarget) -> list[str]:
@@ -50,7 +33,7 @@ def _referenced_by_injected(configs: Configs, runs: list[Candidate], target: Inj
     for dimension in configs.space.dimensions.values():
         if dimension.label == target.key and isinstance(dimension.distribution, Choice):
             values += dimension.distribution.options
-    return [name for value in values for name in _references(value, target.paths[0][1:])]
+    return [reference.target for value in values for reference in references_in(value, target.paths[0][1:])]
 
 
 def _leaves(base: dict[str, Any]) -> Iterator[tuple[KeyPath, Any]]:
@@ -125,7 +108,7 @@ def check_added_keys(command: Command, configs: Configs, assignments: list[Assig
     if _passes_every_key(command) or command.passing.left_to_wandb:
         return
     for target in (assignment.target for assignment in assignments):
-        is_named = any(overlaps(name, path) for name in target.names for path in command.passing.named_paths)
+        is_named = target.overlaps_any(command.passing.named_paths)
         if not is_named and target.key not in configs.targets and target.paths[0][0] != LOOP:
             raise InputError(f"the command does not pass {target.key}, so the script would never see it. Leave it out.")
 
@@ -188,22 +171,24 @@ def with_passing(
     named = [name for name in macros if name not in (*ARGUMENT_FORMS, *TEXT_MACROS) and not name.startswith(ENVVAR)]
     if "config_file" in macros:
         named.append("")
-    named = _with_references(named, configs.base)
+    in_base = list(references_in(configs.base))
+    named = with_referenced(named, in_base)
     # A value that sets the loop has its effect, whether or not the script hears of it.
-    used = _with_references([*named, *_references(configs.loop, LOOP_ROOT)], configs.base)
+    in_loop = [reference.target for reference in references_in(configs.loop, LOOP_ROOT)]
+    used = with_referenced([*named, *in_loop], in_base)
     referenced = [name for target in targets for name in _referenced_by_injected(configs, runs, target)]
     tuned = [target for target in targets if target.paths[0][0] != LOOP]
 
     unpassed = []
     if not _passes_every_key(command):
         through = [*used, *referenced]
-        unpassed = [each.key for each in tuned if not any(overlaps(a, b) for a in each.names for b in through)]
+        unpassed = [target.key for target in tuned if not target.overlaps_any(through)]
     if unpassed and not is_sweep and not _may_read_wandb(command):
         fix = f"Add ${{args}} or ${{config_file}}, or name each value, as in ${{{unpassed[0].removeprefix('/')}}}."
         document.fault(KEY, f"this does not pass {', '.join(unpassed)}, so the script would never see it. {fix}")
 
     tuned_paths = [name for target in tuned for name in target.names]
-    reached = _with_references([*used, *referenced, *tuned_paths], configs.base)
+    reached = with_referenced([*used, *referenced, *tuned_paths], in_base)
     if paths := _unpassed_base_keys(command, configs.base, reached):
         _report_base_keys(document, paths, location)
 

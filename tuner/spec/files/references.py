@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.errors import suggest
 from tuner.record.values import KeyPath, children, dotted, walk
@@ -18,6 +18,13 @@ LOOP_ROOT = ("<loop>",)  # the path of the loop settings, which may refer to the
 MAX_SUGGESTIONS = 20  # each takes a search through the base's keys
 MAX_SUGGESTED_PATHS = 5000
 _BRACES = re.compile(r"\$\{|\}")
+
+
+class Reference(NamedTuple):
+    """The dotted path of a key that holds a `${...}`, and the full path that this names."""
+
+    holder: str
+    target: str
 
 
 class BadReference(ValueError):
@@ -92,9 +99,27 @@ def _full_name(reference: str, holder: KeyPath) -> str:
     return dotted([*holder[:-levels_up], without_dots])
 
 
-def referenced_names(text: str, holder: KeyPath) -> list[str]:
-    """Returns the full dotted paths that the text at the key `holder` refers to."""
-    return [_full_name(text[start:end], holder) for start, end in _reference_spans(text)]
+def references_in(value: Any, path: KeyPath = ()) -> Iterator[Reference]:
+    """Yields the references anywhere in the value at a path."""
+    for holder, text in [(path, value), *walk(value, path)]:
+        if isinstance(text, str):
+            for start, end in _reference_spans(text):
+                yield Reference(dotted(holder), _full_name(text[start:end], holder))
+
+
+def overlaps(path: str, other: str) -> bool:
+    """Returns whether two dotted paths are the same, or one lies within the other. "" is the whole config."""
+    return not path or not other or f"{path}.".startswith(f"{other}.") or f"{other}.".startswith(f"{path}.")
+
+
+def with_referenced(paths: Iterable[str], references: list[Reference]) -> list[str]:
+    """Returns these dotted paths, and all that the values at them refer to, directly or not."""
+    found = list(dict.fromkeys(paths))
+    for path in found:
+        for holder, target in references:
+            if overlaps(path, holder) and target not in found:
+                found.append(target)
+    return found
 
 
 class Resolver:

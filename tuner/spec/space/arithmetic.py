@@ -72,8 +72,8 @@ def _int(value: Any, *base: int) -> int:
     return int(_nearest_if_close(value), *base)
 
 
-# The operators that differ from Python's own.
-OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
+OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    **simpleeval.DEFAULT_OPERATORS,
     ast.Add: _add,
     ast.Sub: _subtract,
     ast.FloorDiv: _floor_divide,
@@ -86,8 +86,6 @@ OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.GtE: lambda left, right: left >= right or _equal(left, right),
     ast.In: _contains,
     ast.NotIn: lambda item, container: not _contains(item, container),
-    # simpleeval's versions of these raise an error instead of filling the memory.
-    **{kind: simpleeval.DEFAULT_OPERATORS[kind] for kind in (ast.Pow, ast.Mult, ast.LShift, ast.RShift)},
 }
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ast
-import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import simpleeval
@@ -22,43 +21,7 @@ _ALLOWED_SYNTAX = (
     *(ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Subscript),
     *(ast.Name, ast.Constant, ast.List, ast.Tuple, ast.Load, ast.boolop, ast.operator, ast.unaryop, ast.cmpop),
 )
-_INTEGER_SYNTAX = (
-    *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Name, ast.Constant, ast.Load),
-    *(ast.boolop, ast.unaryop, ast.cmpop, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod),
-)
 _EVALUATION_ERRORS = (ArithmeticError, TypeError, ValueError, LookupError, RecursionError, simpleeval.InvalidExpression)
-_ALL_OPERATORS = simpleeval.DEFAULT_OPERATORS | OPERATORS
-
-
-def _operator_call(operator: ast.AST, left: ast.expr, right: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(type(operator).__name__, ast.Load()), [left, right], [])
-
-
-class _OperatorsToCalls(ast.NodeTransformer):
-    """Rewrites `a + b` as `Add(a, b)`, so that compiled code uses the operators of constraints."""
-
-    def __init__(self) -> None:
-        self._variable_count = 0
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        self.generic_visit(node)
-        if type(node.op) not in OPERATORS:
-            return node
-        return _operator_call(node.op, node.left, node.right)
-
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        """Rewrites `a < b < c` as `Lt(a, v := b) and Lt(v, c)`."""
-        self.generic_visit(node)
-        tests: list[ast.expr] = []
-        left = node.left
-        for operator, right in zip(node.ops, node.comparators, strict=True):
-            self._variable_count += 1
-            variable = f"v{self._variable_count}"
-            tests.append(_operator_call(operator, left, ast.NamedExpr(ast.Name(variable, ast.Store()), right)))
-            left = ast.Name(variable, ast.Load())
-        if len(tests) == 1:
-            return tests[0]
-        return ast.BoolOp(ast.And(), tests)
 
 
 class Constraint:
@@ -113,51 +76,21 @@ class Constraint:
         Raises:
             ValueError: If it cannot be worked out, such as in a division by zero.
         """
-        names = {f"_{index}": value_of(name) for index, name in enumerate(self.names)}
-        evaluator = simpleeval.EvalWithCompoundTypes(operators=_ALL_OPERATORS, functions=dict(FUNCTIONS), names=names)
-        try:
-            result = evaluator.eval("", self._tree)
-        except _EVALUATION_ERRORS as error:
-            raise ValueError(str(error)) from None
-        if not isinstance(result, bool):
-            raise ValueError(f"it gives {result!r:.40}, not true or false")
-        return result
+        return self.evaluator()(map(value_of, self.names))
 
-    def _keeps_integers(self) -> bool:
-        """Returns whether integers for all names give only integers of a modest size along the way."""
-        for node in ast.walk(self._tree):
-            if not isinstance(node, _INTEGER_SYNTAX):
-                return False
-            if isinstance(node, ast.Constant) and not isinstance(node.value, int):
-                return False
-        return True
+    def evaluator(self) -> Callable[[Iterable[Any]], bool]:
+        """Returns `holds` as a function of a value for each of `names`, which is faster for many configs."""
+        numbered_names = [f"_{index}" for index in range(len(self.names))]
+        interpreter = simpleeval.EvalWithCompoundTypes(operators=OPERATORS, functions=dict(FUNCTIONS))
 
-    def compiled(self, *, for_integers: bool = False) -> Callable[..., bool]:
-        """Returns a fast test for screening many configs, which takes a value for each of `names`.
-
-        It is false only where `holds` is false or raises. Compiling is safe, since the tree holds nothing but the
-        syntax in `_ALLOWED_SYNTAX`, numbered names and `FUNCTIONS`, and runs without Python's builtins.
-
-        Args:
-            for_integers: Whether every value will be an int. Python's own operators then often give the same result,
-                and are several times as fast.
-        """
-        parameters = ", ".join(f"_{index}" for index in range(len(self.names)))
-        function: Any = ast.parse(f"lambda {parameters}: None", mode="eval")
-        try:
-            function.body.body = self._tree
-            if not (for_integers and self._keeps_integers()):
-                function.body.body = _OperatorsToCalls().visit(copy.deepcopy(self._tree))
-            code = compile(ast.fix_missing_locations(function), "<constraint>", "eval")
-        except RecursionError:
-            return lambda *values: True
-        operators = {kind.__name__: operator for kind, operator in _ALL_OPERATORS.items()}
-        condition = eval(code, {"__builtins__": {}, **FUNCTIONS, **operators})
-
-        def test(*values: Any) -> bool:
+        def evaluate(values: Iterable[Any]) -> bool:
+            interpreter.names = dict(zip(numbered_names, values, strict=True))
             try:
-                return condition(*values) is True
-            except _EVALUATION_ERRORS:
-                return False
+                result = interpreter.eval("", self._tree)
+            except _EVALUATION_ERRORS as error:
+                raise ValueError(str(error)) from None
+            if not isinstance(result, bool):
+                raise ValueError(f"it gives {result!r:.40}, not true or false")
+            return result
 
-        return test
+        return evaluate

@@ -66,7 +66,7 @@ def _all_dimensions(dimensions: list[Dimension]) -> Iterator[Dimension]:
 
 
 class _Step(NamedTuple):
-    """A dimension that `Space.every_point` is part of the way through."""
+    """A dimension that `Space.walk` is part of the way through."""
 
     point_before: Point
     dimension: Dimension
@@ -107,6 +107,14 @@ class Space:
 
     def every_point(self) -> Iterator[Point]:
         """Yields each point of a finite space, in the file's order with the last key changing fastest."""
+        return (point for point in self.walk(lambda *_: True) if point is not None)
+
+    def walk(self, is_viable: Callable[[Point, Dimension, Dimension | None], bool]) -> Iterator[Point | None]:
+        """Yields the points as `every_point` does, but one None for all that begin in a way that is not viable.
+
+        Args:
+            is_viable: Gets the beginning of a point, the dimension that was set last, and the next one if any is left.
+        """
         if not self.roots:
             yield {}
             return
@@ -120,7 +128,10 @@ class Space:
                 stack.pop()
                 continue
             point = {**step.point_before, step.dimension.id: position}
-            if waiting := step.dimension.opened_at(position) + step.later_dimensions:
+            waiting = step.dimension.opened_at(position) + step.later_dimensions
+            if not is_viable(point, step.dimension, waiting[0] if waiting else None):
+                yield None
+            elif waiting:
                 first, *later = waiting
                 stack.append(_Step(point, first, first.distribution.positions(), later))
             else:

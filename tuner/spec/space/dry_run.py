@@ -16,17 +16,17 @@ from tuner.record.values import KeyPath, dotted, walk
 from tuner.spec.files.document import Document
 from tuner.spec.files.references import LOOP_ROOT, MAX_SUGGESTED_PATHS, MISSING, BadReference, reference_warnings
 from tuner.spec.settings.blocks import Loop, validated
-from tuner.spec.space.configs import Candidate, Configs, Violation
+from tuner.spec.space.configs import MAX_DRAWS, Candidate, Configs, Violation
 from tuner.spec.space.constraints import Constraint
 from tuner.spec.space.dimensions import ALLOCATE, Dimension, Point, Space
-from tuner.spec.space.grid import preview_points
+from tuner.spec.space.grid import grid_points
 from tuner.spec.space.injection import BASE, LOOP
 from tuner.spec.space.runs import RunEntry
 
 MAX_SAMPLES = 100
 MAX_VALUES_TRIED = 8  # a dimension with more is tried at its two ends only
 MAX_SEARCH_SECONDS = 10  # spent looking for a config that satisfies the constraints
-FIRST_GRID_DRAWS = 200
+MAX_GRID_STEPS = 2_000_000
 MIDDLE = 0.5
 
 
@@ -107,8 +107,8 @@ def _points_to_try(configs: Configs, method: str | None) -> Iterator[Point]:
     rng = random.Random(0)
     if method != "grid" or configs.space.size == math.inf:
         return configs.random_points(rng)
-    # The first draws settle most files at once, and show which constraint rules out the most.
-    return chain(islice(configs.random_points(rng), FIRST_GRID_DRAWS), preview_points(configs, 1, rng))
+    # The draws settle most files at once, and show which constraint rules out the most.
+    return chain(islice(configs.random_points(rng), MAX_DRAWS), grid_points(configs, MAX_GRID_STEPS))
 
 
 def _check_satisfiable(

@@ -9,7 +9,7 @@ from typing import Any
 
 from tuner.errors import suggest
 from tuner.record.values import KeyPath, dotted, replaced, walk
-from tuner.spec.files.references import MAX_SUGGESTED_PATHS, look_up
+from tuner.spec.files.references import MAX_SUGGESTED_PATHS, look_up, overlaps
 from tuner.spec.files.scalars import is_number
 
 BASE = "base"
@@ -43,6 +43,10 @@ class InjectionTarget:
     def names(self) -> list[str]:
         """The places as a user writes them, such as `optimizer.lr` or `loop.accumulate`."""
         return [dotted(path).removeprefix(f"{BASE}.") for path in self.paths]
+
+    def overlaps_any(self, paths: list[str]) -> bool:
+        """Returns whether it sets any of these dotted paths, or something within or around one."""
+        return any(overlaps(name, path) for name in self.names for path in paths)
 
     def value_in(self, config: dict[str, Any], loop: dict[str, Any]) -> Any:
         """Returns the value that a config or its loop settings have in the first of the places, or MISSING."""
