@@ -45,10 +45,16 @@ class _Call:
         return self._metric in metrics
 
     def on_report(self, metrics: Any, checkpoint: str | None, resume_state: ResumeState | None) -> None:
+        self._pass_on(lambda: self._reported.report(as_metrics(metrics), checkpoint, resume_state=resume_state))
+
+    def on_next_pass(self, resume_state: ResumeState) -> None:
+        self._pass_on(lambda: self._reported.on_next_pass(resume_state))
+
+    def _pass_on(self, tell: Callable[[], Outcome | None]) -> None:
         with self._lock:
             if not self._has_ended:
                 try:
-                    self._outcome = self._reported.report(as_metrics(metrics), checkpoint, resume_state=resume_state)
+                    self._outcome = tell()
                 except Exception as error:
                     self._error = error
             if self._has_ended:
