@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from tuner.runners.working_folder.folder import kept_name as kept_name
