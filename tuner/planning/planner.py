@@ -69,7 +69,9 @@ class Planner:
         self._write = write
         self._trials = trials
         self._proposer = Proposer(spec, state, trials.method.sampler, trials.method.history)
-        self._safety_net = SafetyNet(state, is_on=search.verify and clock is None and spec.capabilities.leaves_model)
+        self._safety_net = SafetyNet(
+            state, is_on=search.verify and clock is None, is_task=spec.capabilities.leaves_model
+        )
         self._builder = AttemptBuilder(spec, state, self._safety_net, trials.method.scheduler)
         self._fail_fast = FailFast(search, state)
         self._training = Training(spec, trials, self._proposer, self._safety_net)
