@@ -35,7 +35,7 @@ from tuner.planning.status import SearchStatus
 from tuner.record.code.archive import store_snapshot
 from tuner.record.code.snapshot import Snapshot
 from tuner.record.events import Event, SearchEnded
-from tuner.record.ledger.redacted_events import old_secrets_of
+from tuner.record.formats.secrets import secrets_in_ledger
 from tuner.record.recorder import Recorder
 from tuner.record.run import Run, is_run
 from tuner.runners.code.in_memory import PICKLE, store_pickled
@@ -199,9 +199,10 @@ class Driver:
             self._display.warn(warning)
 
     def _gather_secrets(self) -> None:
-        """Gives this process all that its workers will need. The search file's values win over an old ledger's."""
+        """Gives this process all that its workers will need. The search file's values win over those in the ledger."""
         secrets = self._spec.secrets
-        found = [old_secrets_of(str(self._store)).values, job_secrets(), self._snapshot.secrets.values, secrets.values]
+        in_ledger = secrets_in_ledger(str(self._store))
+        found = [in_ledger.values, job_secrets(), self._snapshot.secrets.values, secrets.values]
         secrets.values = {name: value for values in found for name, value in values.items()}
         secrets.key_files = self._snapshot.secrets.key_files
         activate(secrets, str(self._store))

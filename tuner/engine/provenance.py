@@ -84,7 +84,7 @@ def source_digest(spec: SearchFile, snapshot: Snapshot) -> str:
 
 def has_code_changed(spec: SearchFile, snapshot: Snapshot, earlier: DriverStarted) -> bool:
     """Returns whether the code has been edited since an earlier driver started."""
-    if earlier.command and earlier.arguments is None:  # formats 1 and 2 took a command's Python files alone
+    if earlier.is_source_python_only:
         return earlier.source != snapshot.source_digest()
     return earlier.source != source_digest(spec, snapshot)
 
