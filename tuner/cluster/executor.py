@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tuner.cluster.runtime.connection import Connection, connected, import_ray
-from tuner.cluster.runtime.environment import STARTED_BY_TUNER
+from tuner.cluster.runtime.environment import STARTED_BY_TUNER, collector_paused
 from tuner.engine.loop import DriverLoop
 from tuner.engine.provenance import check_pip_has_no_secret, declared_variables, import_checked
 from tuner.engine.worker_config import WorkerConfig
@@ -70,7 +70,7 @@ class RayBackend:
         """Checks that the task imports, and does the driver's own slow imports during the wait."""
         if self._address and STARTED_BY_TUNER not in os.environ:
             check_pip_has_no_secret(self._spec)
-        with import_checked(self._spec, has_other_nodes=self._address is not None):
+        with import_checked(self._spec, has_other_nodes=self._address is not None), collector_paused():
             meanwhile()
             import_ray(self._address)
             if self._spec.settings.search.method == "auto":

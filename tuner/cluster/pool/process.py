@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from dataclasses import replace
 
 import ray
 
+from tuner.cluster.runtime.environment import collector_paused
 from tuner.core.decisions import Decision
 from tuner.core.states import Cause, TrialState
 from tuner.engine.interruption import WorkerSignals
@@ -31,11 +31,8 @@ class WorkerProcess:
         os.environ.update(config.variables)
         self._node = ray.get_runtime_context().get_node_id()
         self._signals = WorkerSignals(self._pause)  # first, since the training thread inherits the signal mask
-        gc.disable()  # a fifth of the time that importing torch takes goes to collections that find nothing
-        try:
+        with collector_paused():
             self._worker = Worker(config, rank)
-        finally:
-            gc.enable()
 
     def start(self, attempt: Attempt) -> None:
         """Begins the attempt, and returns at once."""

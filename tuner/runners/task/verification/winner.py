@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import cast
 
 import torch
+from torch.optim import Optimizer
 
 from tuner.core.states import CheckOutcome
 from tuner.planning.attempts import Attempt
-from tuner.runners.code.task_code import code_of_run
 from tuner.runners.task.isolation import isolated
 from tuner.runners.task.loading import load_trainer
 from tuner.runners.task.verification.findings import (
@@ -40,6 +40,8 @@ from tuner.training.trainer import Trainer
 HASH_SEED = "PYTHONHASHSEED"
 OTHER_HASH_SEED = "1729"
 POLL_SECONDS = 0.05
+# Collections find nothing in an import, and take a fifth of its time.
+PROGRAM = f"import gc; gc.disable(); import {__name__} as check; gc.freeze(); gc.enable(); check.main()"
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def check_winner(
     with tempfile.TemporaryDirectory(prefix="tuner-check-") as folder:
         request = Request(location, attempt, str(device), torch.get_num_threads(), Path(folder, "result"))
         environment.update(TUNER_SCRATCH=folder, TMPDIR=folder)  # so that whatever it leaves goes with this folder
-        command = [sys.executable, "-P", "-c", f"import {__name__} as check; check.main()"]
+        command = [sys.executable, "-P", "-c", PROGRAM]
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as process:
             assert process.stdin
             try:
@@ -119,7 +121,6 @@ def _check_here(request: Request) -> Finding:
     with isolated(attempt.loop), redacted_streams():
         store = open_store(request.location)
         activate(request.secrets, str(store))
-        os.chdir(code_of_run(store, attempt.driver).working_folder)
         trainer, weights = load_trainer(store, attempt, attempt.weights, request.device, is_read_only=True)
         workers = attempt.driver.settings["resources"]["workers"]
         with closing(trainer):
@@ -135,6 +136,8 @@ def main() -> None:
     """The fresh process: reads a request from its input, and writes the result to the file that it names."""
     request = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # The wrapper only hides this method from the compiler, and imports all of that to do so, which takes a second.
+    Optimizer.add_param_group = inspect.unwrap(Optimizer.add_param_group)  # type: ignore[method-assign]
     request.result.write_bytes(pickle.dumps(_check_here(request)))
     sys.stdout.flush()
     os._exit(0)  # unloading torch takes longer than most checks
