@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Timed(tuner.Task):
             began, matrix = time.time(), torch.ones(200, 200)
             while time.time() - began < seconds:
                 matrix @ matrix
-            with open(f"busy-{os.getpid()}.txt", "a") as file:
+            with open(Path(__file__).with_name(f"busy-{os.getpid()}.txt"), "a") as file:
                 print(began, time.time(), file=file)
 
     def evaluate(self, trial: tuner.Trial) -> dict[str, Any]:

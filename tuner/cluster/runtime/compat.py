@@ -72,6 +72,7 @@ ACTOR_VARIABLES = PrivateName("ray.tune.execution.class_cache", "DEFAULT_ENV_VAR
 TAG_CALLBACKS = PrivateName("ray.air._internal.usage", "tag_callbacks")
 GLOBAL_WORKER = PrivateName("ray._private.worker", "global_worker")
 KILL_PROCESSES = PrivateName("ray._private.node", "Node.kill_all_processes")
+START_PROCESS = PrivateName("ray._private.services", "start_ray_process")
 COUNT_CPUS = PrivateName("ray._private.utils", "get_num_cpus")
 UV_HOOK_SWITCH = PrivateName("ray._private.ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 CLUSTER_STATE = PrivateName("ray.autoscaler.v2.sdk", "get_cluster_resource_state")
@@ -81,6 +82,8 @@ BIND_TO_LOOPBACK: dict[str, Any] = {"_node_ip_address": "127.0.0.1"}
 # Tune's actors cannot use the workers that Ray starts in advance, and `ray.init` would wait for them. A Ray that does
 # not know these variables only starts more slowly.
 NO_SPARE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+DASHBOARD_SERVICES = ("dashboard", "monitor")  # the second gives it the cluster's status
+LOG_MONITOR = "log_monitor"  # sends workers' output to drivers, which a search turns off
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 MEMORY_OPTION = "_memory"  # of `ray.init`: what `ray start` calls `--memory`
 HEAD_ADDRESS_FLAG = "--gcs-address="  # on a raylet's command line
@@ -95,7 +98,7 @@ def prevent_cloud_probes(home: Path) -> None:
 
 
 def detected_cpus() -> int:
-    """Returns the cores that Ray would count, which heeds a container's quota. Without it, all of them count."""
+    """Returns the cores that Ray would count, which respects a container's quota. Without it, all of them count."""
     count = COUNT_CPUS.find()
     if count is None:
         return os.cpu_count() or 1
@@ -142,6 +145,26 @@ def job_titled(title: str) -> AbstractContextManager[None]:
     Without the patch it is listed under its command line, which does not tell one search from another.
     """
     return ENTRYPOINT_NAME.patched(lambda original: lambda: title)
+
+
+def only_essential_services(left_out: dict[str, list[str]]) -> AbstractContextManager[None]:
+    """Keeps `ray.init` from starting the dashboard and the log monitor, and puts their commands in `left_out`.
+
+    Ray sees them exit at once, and goes on. Without the patch they start as usual, and Ray waits seconds for them.
+    """
+
+    def wrap(start: Callable[..., Any]) -> Callable[..., Any]:
+        def start_if_essential(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
+            if process_type not in (*DASHBOARD_SERVICES, LOG_MONITOR):
+                return start(command, process_type, *arguments, **options)
+            left_out[process_type] = command
+            stand_in = start(["true"], process_type, *arguments, **options)
+            stand_in.process.wait()
+            return stand_in
+
+        return start_if_essential
+
+    return START_PROCESS.patched(wrap)
 
 
 def stopping_without_sigterm() -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ import shutil
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,14 @@ from tuner.cluster.runtime.environment import (
     suppressed_stderr,
     token_authentication,
 )
-from tuner.cluster.runtime.network import free_port
+from tuner.cluster.runtime.late_dashboard import LateDashboard
+from tuner.cluster.runtime.network import LOOPBACK, free_port
 from tuner.engine.interruption import children_shielded
 from tuner.errors import SearchFailed
 from tuner.runners.processes.reaper import Reaper, kill_all, marked_with, with_descendants
 
 logger = logging.getLogger(__name__)
 
-DASHBOARD_PORT = 8265
 MAX_TEMP_PATH_BYTES = 25  # a socket's path has at most 103, and Ray adds up to 78
 
 
@@ -144,17 +144,19 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
     variables = own_ray_variables(scratch) | LOOPBACK_ONLY
     variables |= stack.enter_context(short_temp_paths())
     roots: set[psutil.Process] = set()
+    left_out: dict[str, list[str]] = {}
+    dashboard_port = free_port()
     with children_shielded():
         stack.enter_context(reaped_afterwards(scratch))
         stack.callback(_stop, roots)
         others = set(psutil.Process().children())
         try:
-            with changed_environment(variables), suppressed_stderr():
+            with changed_environment(variables), suppressed_stderr(), compat.only_essential_services(left_out):
                 context: Any = ray.init(
                     "local",
-                    include_dashboard=has_dashboard,
-                    dashboard_host="127.0.0.1",
-                    dashboard_port=free_port(DASHBOARD_PORT),
+                    include_dashboard=None if has_dashboard else False,  # True would insist that it is up
+                    dashboard_host=LOOPBACK,
+                    dashboard_port=dashboard_port,
                     **compat.BIND_TO_LOOPBACK,
                     **_resource_options(),
                     **options,
@@ -169,4 +171,9 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
     logger.debug("Started an embedded Ray, with its home in %s", scratch)
     if not has_dashboard:
         return None, scratch
-    return context.dashboard_url, scratch
+    if context.dashboard_url:  # this Ray has started it anyway
+        return context.dashboard_url, scratch
+    commands = [left_out[name] for name in compat.DASHBOARD_SERVICES if name in left_out]
+    with children_shielded():  # its thread inherits the mask
+        dashboard = stack.enter_context(closing(LateDashboard(commands, os.environ | variables, dashboard_port)))
+    return dashboard.address, scratch

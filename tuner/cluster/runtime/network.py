@@ -10,6 +10,7 @@ import psutil
 from tuner.errors import InputError
 
 CONNECT_SECONDS = 5
+LOOPBACK = "127.0.0.1"
 
 
 def check_reachable(host: str, port: int, address: str) -> None:
@@ -27,7 +28,7 @@ def check_reachable(host: str, port: int, address: str) -> None:
 def free_port(preferred: int = 0) -> int:
     """Returns the preferred port if nothing listens on it, and otherwise any free port."""
     try:
-        with socket.create_server(("127.0.0.1", preferred)) as probe:
+        with socket.create_server((LOOPBACK, preferred)) as probe:
             return int(probe.getsockname()[1])
     except OSError:
         if not preferred:
