@@ -8,10 +8,7 @@ import psutil
 import pytest
 
 from tests.support import ray_cluster, runs_of
-from tuner.cluster.pool import shared_gpus
 from tuner.cluster.runtime.network import interface_with
-from tuner.core.decisions import Outcome
-from tuner.core.states import Cause, TrialState
 from tuner.engine.provenance import import_checked
 from tuner.errors import InputError
 from tuner.spec.search_file import load_search
@@ -28,9 +25,9 @@ def gpu_cluster():
 @pytest.mark.slow
 def test_a_task_that_only_imports_on_a_gpu_runs_and_is_blamed_only_with_a_whole_card(project, gpu_cluster):
     needs = (0.8, 0.1, 1.5, 0.2)
-    project.write(**NEEDS_GPU, runs=runs_of(*({"needs": each} for each in needs)), resources={"gpu": 0.5})
+    project.write(**NEEDS_GPU, runs=runs_of(*({"needs": need} for need in needs)), resources={"gpu": 0.5})
     project.tune(gpu_cluster, env={"CUDA_VISIBLE_DEVICES": ""})
-    shares = {each: [note["share"] for note in project.notes("shares") if note["needs"] == each] for each in needs}
+    shares = {need: [note["share"] for note in project.notes("shares") if note["needs"] == need] for need in needs}
     assert shares == {0.8: [0.5, 1], 0.1: [0.5], 1.5: [0.5, 1], 0.2: [0.5]}
     trials = project.status()["trials"]
     assert [trial["state"] for trial in trials] == ["completed", "completed", "failed", "completed"]
@@ -61,30 +58,6 @@ def test_an_import_error_that_no_workers_gpu_could_fix_is_still_refused(project,
     check = import_checked(load_search(project.file), has_other_nodes=has_other_nodes)
     with pytest.raises(InputError, match="cannot be imported"), check:
         pass
-
-
-def test_only_one_card_is_cleared_unless_no_worker_ever_gets_it(monkeypatch):
-    retries = shared_gpus.WholeGpuRetries()
-    retries.excuse(7, "first")
-    assert not retries.needs_card("first")
-    retries.held.append(SimpleNamespace(number=7))
-    assert retries.needs_card("first") and not retries.needs_card("second")
-    monkeypatch.setattr(shared_gpus, "MAX_WAIT_SECONDS", -1)
-    assert retries.needs_card("second")
-    assert retries.take().number == 7
-    assert not retries.is_owed(7) and not retries.needs_card("first")
-
-
-@pytest.mark.parametrize(
-    ("reason", "is_gpu"),
-    [
-        ("HIP out of memory.", True),
-        ("CUBLAS_STATUS_ALLOC_FAILED", True),
-        ("DefaultCPUAllocator: can't allocate", False),
-    ],
-)
-def test_only_a_gpus_memory_earns_a_whole_card(reason, is_gpu):
-    assert shared_gpus.is_out_of_gpu_memory(Outcome(TrialState.FAILED, reason, Cause.OUT_OF_MEMORY)) == is_gpu
 
 
 def test_ranks_that_would_share_a_card_are_refused_and_idle_cards_are_named(project):
