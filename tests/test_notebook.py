@@ -16,11 +16,12 @@ from helper import parabola
 def slow(config):
     for epoch in range(1, 10_000):
         tuner.report({"accuracy": parabola(config["eta0"]) + epoch})
-        if epoch >= 3 and os.path.exists("hurry"):
+        if epoch >= 3 and os.path.exists(HURRY):
             return
         time.sleep(0.05)
 
-slow_search = search | {"task": slow, "search": {"method": "random", "trials": 2, "halving": False}, "plateau": False}
+one_at_a_time = {"method": "random", "trials": 2, "halving": False, "concurrency": 1}
+slow_search = search | {"task": slow, "search": one_at_a_time, "plateau": False}
 """
 TASK = """
 import torch
@@ -93,7 +94,8 @@ def notebook(tmp_path):
 def test_a_search_shows_progress_survives_an_interrupt_and_can_be_called_again(notebook, tmp_path):
     (tmp_path / "helper.py").write_text("def parabola(x):\n    return -x * x\n")
     *definitions, _, _ = notebook.cells
-    for cell in [*definitions, "search['tracking'] = {'dashboard': False}", SLOW_FUNCTION]:
+    settings = f"search['tracking'] = {{'dashboard': False}}; HURRY = {str(tmp_path / 'hurry')!r}"
+    for cell in [*definitions, settings, SLOW_FUNCTION]:
         notebook.run(cell)
 
     output = notebook.run("tuner.run(slow_search)", error="Interrupted", interrupt_at="Best so far: trial")
