@@ -2,7 +2,7 @@
 
 from tuner.planning.attempts import Attempt
 from tuner.runners.command.execution import Output
-from tuner.runners.command.listener import Listener
+from tuner.runners.command.scores.listener import Listener
 from tuner.spec.settings.blocks import Loop, Objective
 
 

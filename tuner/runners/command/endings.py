@@ -11,17 +11,11 @@ from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.errors import suggest
-from tuner.record.text import counted
-from tuner.runners.command.scores.candidate import Candidate
-from tuner.runners.command.scores.choice import selected
-from tuner.runners.command.scores.readings import Kind, Phase
 from tuner.runners.failures import FULL_DISK_TEXT, MAX_TRACEBACK_LENGTH, outcome_of
 from tuner.spec.settings.blocks import Objective
 
 SHOWN_LINES = 30
 MAX_NAMES = 30
-MAX_CANDIDATES = 12
-SHOWN_VALUES = 3
 SHELL_SIGNAL_OFFSET = 128  # a shell exits with this plus the signal that ended its child
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _ERROR_LINE = re.compile(r"\w(?:Error|Exception)\b|\b(?i:error|fatal):|(?i:out of memory)|bad_alloc")
@@ -86,35 +80,6 @@ def no_score(objective: Objective, chosen: Series | None, names: Sequence[str], 
     if last_lines:
         output = f"Its last lines:\n{_shown(last_lines)}"
     return Outcome(TrialState.FAILED, reason, Cause.BAD_REPORT, f"{output}\n\n{reason}\n{fix}")
-
-
-def _what_it_is(candidate: Candidate) -> str:
-    numbers = [f"{value.number:g}" for value in candidate.values[:SHOWN_VALUES]]
-    notes = [f"{counted(len(candidate.values), 'value')}, from {' '.join(numbers)}"]
-    if candidate.phase is Phase.TRAINING:
-        notes.append("labelled as training")
-    if candidate.varied:
-        notes.append("several of the above together")
-    elif candidate.kind is Kind.PART:
-        notes.append("for a part of the data, or from several passes")
-    return ", ".join(notes)
-
-
-def undecided(objective: Objective, finalists: Sequence[Candidate], candidates: Sequence[Candidate]) -> Outcome:
-    """Returns the outcome of a command that gave the objective's name, but no series that is clearly the score."""
-    reason = f"no rule says which series of {objective.metric!r} is the score"
-    if objective.series and not selected(list(candidates), objective.series):
-        reason = f"the command gave no series of {objective.metric!r} that objective.series names"
-    listed = [*finalists, *(candidate for candidate in candidates if candidate not in finalists)]
-    lines = ["The candidates are:", ""]
-    for candidate in listed[:MAX_CANDIDATES]:
-        lines.append(f'  objective.series="{candidate.name}"    ({_what_it_is(candidate)})')
-        lines.append(f"      {candidate.as_series().sample}")
-    if len(listed) > MAX_CANDIDATES:
-        lines.append(f"  and {len(listed) - MAX_CANDIDATES} more")
-    fix = "Add one of these settings to the command line, or put it under `objective` in the file."
-    lines += ["", f"{fix} If the score is on only some of a series' lines, or on several kinds, set objective.pattern."]
-    return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, "\n".join(lines))
 
 
 def cannot_start(error: OSError) -> Outcome:

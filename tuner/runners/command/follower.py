@@ -19,10 +19,10 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.command import endings
 from tuner.runners.command.execution import Execution, Launch, Output
 from tuner.runners.command.inbox import Message
-from tuner.runners.command.listener import Listener
 from tuner.runners.command.models.keeper import ModelKeeper
 from tuner.runners.command.models.packing import Folders
-from tuner.runners.command.scorer import Scorer
+from tuner.runners.command.scores.listener import Listener
+from tuner.runners.command.scores.scorer import Scorer
 from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, NEXT_PASS, REPORT, TERMINATED, WAITING
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt

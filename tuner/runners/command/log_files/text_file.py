@@ -10,8 +10,15 @@ from tuner.core.files import file_stamp
 from tuner.errors import TaskError
 from tuner.runners.command.inbox import Message
 from tuner.runners.command.log_files.new_rows import NewRows
-from tuner.runners.command.log_files.rows import COUNTER_COLUMN, Objective, as_message, as_number
-from tuner.runners.command.log_files.text_formats import FIRST_LINES, Table, json_cells
+from tuner.runners.command.log_files.rows import (
+    COUNTER_COLUMN,
+    FIRST_LINES,
+    Objective,
+    Table,
+    as_message,
+    as_number,
+    json_cells,
+)
 
 CSV = "csv"
 JSON_LINES = "jsonl"

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuner.runners.command.inbox import Message
-from tuner.runners.command.log_files.old_logs import OldLogs
 from tuner.runners.command.log_files.rows import Objective
 from tuner.runners.command.log_files.text_file import CSV, ENDINGS, JSON_LINES, TextFile
 
+COMPARED_BYTES = 4096  # at each end of a file
+TIMESTAMP_SECONDS = 2  # the coarsest that a file system keeps
 if TYPE_CHECKING:
     from tuner.runners.command.log_files.event_folder import EventFolder
 
@@ -27,6 +28,35 @@ SKIPPED_FOLDERS = ("mlruns", "mlartifacts", ".git", "__pycache__")
 PAUSE_SECONDS = 0.05  # the least time between two looks at the files
 SEARCH_SHARE = 0.05  # of the time, for finding new logs among a folder's other files
 MAX_NAMES = 200
+
+
+def _ends(path: str, size: int) -> bytes:
+    with open(path, "rb") as file:
+        head = file.read(COMPARED_BYTES)
+        file.seek(max(0, size - COMPARED_BYTES))
+        return head + file.read(COMPARED_BYTES)
+
+
+class OldLogs:
+    """Remembers the logs that were there before the command. Make it just before the command starts."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._ends_by_size: dict[int, set[bytes]] = {}
+
+    def add(self, path: str) -> None:
+        """Remembers a log."""
+        size = os.lstat(path).st_size
+        self._ends_by_size.setdefault(size, set()).add(_ends(path, size))
+
+    def has_copy_at(self, path: str) -> bool:
+        """Returns whether a new file has kept a time from before the command, or has an old log's content."""
+        status = os.lstat(path)
+        # Both times are the file system's, whose clock may differ from ours.
+        if status.st_ctime - status.st_mtime > time.monotonic() - self._began + TIMESTAMP_SECONDS:
+            return True
+        known = self._ends_by_size.get(status.st_size)
+        return known is not None and _ends(path, status.st_size) in known
 
 
 def _is_event_file(name: str) -> bool:

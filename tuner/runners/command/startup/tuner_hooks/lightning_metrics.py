@@ -10,7 +10,7 @@ from typing import Any
 
 from tuner_connection import LIGHTNING, send
 
-from .scalars import numbers_in
+from .cells import numbers_in
 from .wrapping import wrap
 
 

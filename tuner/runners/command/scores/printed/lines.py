@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from tuner.runners.command.scores.fields import (
+from tuner.runners.command.scores.labels import index_in, kind_of, phase_of, stable_words, words_of_name
+from tuner.runners.command.scores.printed.fields import (
     ANY_FIELD,
     Field,
     FieldFinder,
@@ -15,7 +16,6 @@ from tuner.runners.command.scores.fields import (
     number_at,
     second_value,
 )
-from tuner.runners.command.scores.labels import index_in, kind_of, phase_of, stable_words, words_of_name
 from tuner.runners.command.scores.readings import INDEX, PATTERN, PRINTED, Kind, Phase, Reading
 
 _CLOCK = re.compile(r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?")

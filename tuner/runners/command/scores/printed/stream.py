@@ -1,4 +1,4 @@
-"""Turns one stream of a program's output into readings, in constant memory."""
+"""Turns a program's output into readings, and keeps its two ends for error messages, in constant memory."""
 
 from __future__ import annotations
 
@@ -8,17 +8,20 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tuner.core.steps import step_name
-from tuner.runners.command.scores.bars import Bars
-from tuner.runners.command.scores.headings import Headings
-from tuner.runners.command.scores.lines import LineReader
+from tuner.runners.command.scores.printed.bars import Bars
+from tuner.runners.command.scores.printed.fields import metrics_in
+from tuner.runners.command.scores.printed.headings import Headings
+from tuner.runners.command.scores.printed.lines import LineReader
+from tuner.runners.command.scores.printed.tables import Columns, Rows
+from tuner.runners.command.scores.printed.terminal import Line, Terminal, lines_of, plain_text
 from tuner.runners.command.scores.readings import PRINTED, Kind, Others, Phase, Reading
-from tuner.runners.command.scores.tables import Columns, Rows
-from tuner.runners.command.scores.terminal import Line, Terminal, lines_of
 from tuner.secrets.placeholders import PLACEHOLDER
 from tuner.secrets.redaction import redact
 
 # Output without any of these, or the name of a metric, holds neither a heading nor a table's section.
 _CUES = (b"train", b"val", b"test", b"dev", b"epoch", b"fold", b"seed", b"run", b"split", b"repeat", b"/ ", b"sanity")
+KEPT_BYTES = 1 << 16  # at each end
+MAX_SHOWN_LINE = 400
 
 
 class PrintedStream:
@@ -122,3 +125,31 @@ def _in_phase_of(meter: Reading, reading: Reading) -> Reading:
     if reading.phase is not Phase.UNLABELLED or step_name(reading.metrics):
         return reading
     return replace(reading, phase=meter.phase)
+
+
+class Transcript:
+    """The two ends of all that a command has written."""
+
+    def __init__(self) -> None:
+        self._start = bytearray()
+        self._end = bytearray()
+
+    def add(self, data: bytes) -> None:
+        """Takes the next piece of output."""
+        self._start += data[: KEPT_BYTES - len(self._start)]
+        self._end += data
+        del self._end[:-KEPT_BYTES]
+
+    def last_lines(self, count: int) -> list[str]:
+        """Returns the end of the output, as a terminal would show it."""
+        lines = []
+        for line in redact(plain_text(self._end)).split("\n"):
+            drawings = [drawing for drawing in re.split(r"[\r\x08]+", line) if drawing.strip()]
+            if drawings:
+                lines.append(drawings[-1].rstrip()[:MAX_SHOWN_LINE])
+        return lines[-count:]
+
+    def names(self) -> list[str]:
+        """Returns the names of the numbers near the output's end and start, the latest first."""
+        lines = redact(plain_text(self._start + b"\n" + self._end)).splitlines()
+        return list(dict.fromkeys(name for line in reversed(lines) for name in metrics_in(line)))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tuner.core.steps import step_name
-from tuner.runners.command.scores.fields import MAX_OTHER_METRICS, Number, number_in_cell
 from tuner.runners.command.scores.labels import index_in, kind_of, phase_of, stable_words, words_of_name
+from tuner.runners.command.scores.printed.fields import MAX_OTHER_METRICS, Number, number_in_cell
 from tuner.runners.command.scores.readings import INDEX, PRINTED, Phase, Reading
 
 _BORDER = re.compile(r"[|│┃║]")

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tuner.core.steps import step_name
 from tuner.runners.command.scores.labels import index_in, phase_of, stable_words
+from tuner.runners.command.scores.printed.terminal import Line
 from tuner.runners.command.scores.readings import BEFORE, HEADING, INDEX, LATER, Phase, Reading
-from tuner.runners.command.scores.terminal import Line
 
 MAX_WORDS = 8
 MAX_KINDS_OF_LINE = 20

@@ -7,28 +7,32 @@ first validation does after an epoch of training losses. So the choice is settle
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.planning.attempts import Attempt
-from tuner.runners.command import endings
-from tuner.runners.command.curve import Curve
+from tuner.record.text import counted
 from tuner.runners.command.scores.candidate import Candidate
+from tuner.runners.command.scores.choice import selected
 from tuner.runners.command.scores.chooser import Chooser
+from tuner.runners.command.scores.curve import Curve
+from tuner.runners.command.scores.readings import Kind, Phase
 from tuner.runners.command.startup.tuner_connection import REPORT
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.resume.state import ResumeState
-from tuner.spec.settings.blocks import Settings
+from tuner.spec.settings.blocks import Objective, Settings
 
 # Before an unlabelled series ends a first trial, the command runs on for this many times as long, to show any better.
 WATCH_FACTOR = 5
 MIN_WATCH_SECONDS = 2.0
 MAX_WATCH_SECONDS = 600.0
 MAX_LINES_IN_EPOCH = 1000
+SHOWN_CANDIDATES = 12
+SHOWN_VALUES = 3
 
 
 @dataclass(frozen=True)
@@ -217,4 +221,33 @@ class Scorer:
 
     def _give_up(self, field: list[Candidate]) -> None:
         self._switch(None)
-        self.outcome = endings.undecided(self._settings.objective, field, self._chooser.candidates.with_wholes)
+        self.outcome = _undecided(self._settings.objective, field, self._chooser.candidates.with_wholes)
+
+
+def _what_it_is(candidate: Candidate) -> str:
+    numbers = [f"{value.number:g}" for value in candidate.values[:SHOWN_VALUES]]
+    notes = [f"{counted(len(candidate.values), 'value')}, from {' '.join(numbers)}"]
+    if candidate.phase is Phase.TRAINING:
+        notes.append("labelled as training")
+    if candidate.varied:
+        notes.append("several of the above together")
+    elif candidate.kind is Kind.PART:
+        notes.append("for a part of the data, or from several passes")
+    return ", ".join(notes)
+
+
+def _undecided(objective: Objective, finalists: Sequence[Candidate], candidates: Sequence[Candidate]) -> Outcome:
+    """Returns the outcome of a command that gave the objective's name, but no series that is clearly the score."""
+    reason = f"no rule says which series of {objective.metric!r} is the score"
+    if objective.series and not selected(list(candidates), objective.series):
+        reason = f"the command gave no series of {objective.metric!r} that objective.series names"
+    listed = [*finalists, *(candidate for candidate in candidates if candidate not in finalists)]
+    lines = ["The candidates are:", ""]
+    for candidate in listed[:SHOWN_CANDIDATES]:
+        lines.append(f'  objective.series="{candidate.name}"    ({_what_it_is(candidate)})')
+        lines.append(f"      {candidate.as_series().sample}")
+    if len(listed) > SHOWN_CANDIDATES:
+        lines.append(f"  and {len(listed) - SHOWN_CANDIDATES} more")
+    fix = "Add one of these settings to the command line, or put it under `objective` in the file."
+    lines += ["", f"{fix} If the score is on only some of a series' lines, or on several kinds, set objective.pattern."]
+    return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, "\n".join(lines))

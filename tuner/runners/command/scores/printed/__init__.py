@@ -1,0 +1,1 @@
+"""Reads the objective from what a command prints: lines, tables and progress bars. `stream.py` is the way in."""
