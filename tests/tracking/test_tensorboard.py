@@ -5,7 +5,6 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tests.support import NOISY
 from tuner.record.run import Run
-from tuner.views.trackers.journal import Journal
 from tuner.views.trackers.tensorboard_files import TensorBoardFiles
 
 
@@ -13,9 +12,7 @@ def test_everything_is_there_once_after_a_resume(project, cluster):
     loop = {"checkpoint_every": "9 steps", "log_every": "2 steps", "histograms": True}
     project.write(NOISY, task="draws.py:Draws", search={"trials": 1}, loop=loop, tracking={"tensorboard": True})
     project.crash_inline(lambda event: event["event"] == "log" and event["at"]["steps"] == 16)
-    journal = Journal(Run(project.run).store)
-    journal.refresh()
-    TensorBoardFiles(journal).catch_up()
+    TensorBoardFiles(Run(project.run), True).catch_up(is_last=False)
     warnings = project.tune(cluster).stderr.splitlines()
     assert [line for line in warnings if "Waiting for a worker" not in line] == []  # which a busy machine causes
 

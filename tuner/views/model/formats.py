@@ -118,6 +118,8 @@ def _trial_json(table: TrialTable, trial: TrialRecord) -> Json:
         "confirmed": details.fresh_seeds and _fresh_seeds_json(details.fresh_seeds),
     }
     fields |= {key: value for key, value in optional.items() if value}
+    if row.parent is not None:
+        fields["parent"] = row.parent
     if len(details.repeats) > 1:
         fields |= {"spread": row.spread, "repeats": [asdict(repeat) for repeat in details.repeats]}
     if table.state.tradeoffs:

@@ -26,6 +26,7 @@ class TrialRow:
     number: int
     name: str | None
     label: str  # such as `trial 4 (baseline)`
+    parent: int | None  # the trial from whose checkpoint it started
     state: TrialState
     reason: str | None
     score: float | None
@@ -40,7 +41,7 @@ class TrialRow:
     seconds: float  # of training
     is_on_front: bool
     unmet: list[str]  # the conditions of `objective.subject_to` that it fails
-    note: str  # a few words, if it is on the Pareto front or cannot win
+    note: str  # a few words, if it cannot win, is on the Pareto front or has a parent
 
 
 @dataclass(slots=True)
@@ -177,6 +178,7 @@ class TrialTable:
             number=trial.number,
             name=trial.name,
             label=trial.label,
+            parent=trial.origin.parent,
             state=trial.state,
             reason=trial.reason,
             score=trial.score,
@@ -219,7 +221,9 @@ class TrialTable:
             return one_line(_why_unmet(trial, unmet))
         if trial.passed_over:
             return "has no model"
-        return "on the front" if trial.number in self._front else ""
+        if trial.number in self._front:
+            return "on the front"
+        return "" if trial.origin.parent is None else f"from trial {trial.origin.parent}"
 
     def _fresh_seed_scores(self, trial: TrialRecord) -> FreshSeedScores | None:
         confirmation = self._last_round

@@ -1,1 +1,1 @@
-"""Keeps Comet and TensorBoard up to date with a run."""
+"""Keeps other tools, and the live report, up to date with a run."""

@@ -5,18 +5,20 @@ from __future__ import annotations
 import subprocess
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from tuner.storage.store import Store
+if TYPE_CHECKING:
+    from tuner.storage.store import Store
 
 
-def start_helper(module: str, store: Store) -> subprocess.Popen[str]:
+def start_helper(module: str, store: Store, *arguments: str) -> subprocess.Popen[str]:
     """Runs a module as a process that Ctrl-C does not reach.
 
     The helper reads the run's location from its input, and ends when that closes. The location is not an argument,
     since a URI may hold credentials.
     """
     process = subprocess.Popen(
-        [sys.executable, "-m", module],
+        [sys.executable, "-m", module, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""Each trial's events in order, as TensorBoard and Comet want them: no step twice, whatever was replayed."""
+"""Each trial's events in order, as trackers want them: no step twice, whatever was replayed."""
 
 from __future__ import annotations
 
@@ -38,6 +38,15 @@ class Cursor(NamedTuple):
     logs: int = 0
 
 
+@dataclass(frozen=True, order=True)
+class Batch:
+    """The entries of one trial from `start` up to `end`."""
+
+    trial: int
+    start: Cursor
+    end: Cursor
+
+
 @dataclass(frozen=True)
 class Entry:
     """An event, with what the run knew of its trial at that moment."""
@@ -70,7 +79,7 @@ class Journal:
         self.events: dict[int, list[Entry]] = defaultdict(list)
         self.logs: dict[int, list[Entry]] = defaultdict(list)
         self.last_ending: Entry | None = None  # a search that is resumed or extended ends several times
-        self.speakers: set[int] = set()  # the trials whose entries hold an ending
+        self.winners: set[int] = set()  # at each of those endings
         self._ledger = LedgerReader(store)
         self._curves = LedgerReader(store, CURVES)
         self._logged_to: dict[tuple[int, str], int] = {}
@@ -88,14 +97,23 @@ class Journal:
             if isinstance(event, events.Logged):
                 self._add_log(event)
 
-    def end_of(self, trial: int) -> Cursor:
-        """Returns the place after a trial's latest entry."""
-        return Cursor(len(self.events[trial]), len(self.logs[trial]))
+    def batches_after(self, cursors: Mapping[int, Cursor]) -> list[Batch]:
+        """Returns a batch for each trial that has entries beyond its cursor."""
+        batches = []
+        for trial in self.state.all_trials():
+            number = trial.number
+            start = cursors.get(number, Cursor())
+            # A crash can take lines from the ledger that a tracker has already had.
+            end = Cursor(max(start.events, len(self.events[number])), max(start.logs, len(self.logs[number])))
+            if end != start:
+                batches.append(Batch(number, start, end))
+        return batches
 
-    def between(self, trial: int, start: Cursor, end: Cursor) -> list[Entry]:
-        """Returns a trial's entries from one place up to another, in the order of their times."""
-        entries = self.events[trial][start.events : end.events] + self.logs[trial][start.logs : end.logs]
-        return sorted(entries, key=lambda entry: entry.time)
+    def entries(self, batch: Batch) -> list[Entry]:
+        """Returns a batch's entries, in the order of their times."""
+        recorded = self.events[batch.trial][batch.start.events : batch.end.events]
+        logged = self.logs[batch.trial][batch.start.logs : batch.end.logs]
+        return sorted(recorded + logged, key=lambda entry: entry.time)
 
     def last_active(self, trial: int) -> float:
         """Returns the time of a trial's latest entry, apart from the end of the search."""
@@ -136,12 +154,12 @@ class Journal:
         return prefix
 
     def _add_ending(self, event: events.SearchEnded) -> None:
-        # A search has no experiment of its own, so its winner speaks for it.
-        speaker = self.state.winner() or next(reversed(self.state.trials.values()))
-        entry = Entry(event, score=speaker.score, weights=self.state.best_weights(speaker))
-        self.events[speaker.number].append(entry)
+        # A search has no experiment of its own, so its ending goes into its winner's.
+        winner = self.state.winner() or next(reversed(self.state.trials.values()))
+        entry = Entry(event, score=winner.score, weights=self.state.best_weights(winner))
+        self.events[winner.number].append(entry)
         self.last_ending = entry
-        self.speakers.add(speaker.number)
+        self.winners.add(winner.number)
 
     def _add(self, event: events.TrialEvent) -> None:
         trial = self.state.trial(event.trial)

@@ -18,8 +18,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from tuner.record.events import TrialCreated
+from tuner.record.run import Run
 from tuner.storage.store import LocalStore
-from tuner.views.trackers.journal import Cursor, Entry, Journal
+from tuner.views.model.trials import TrialDetails
+from tuner.views.trackers.base import Tracker
+from tuner.views.trackers.journal import Batch, Entry
 
 FOLDER = "tensorboard"
 THRESHOLDS = 101
@@ -72,66 +75,49 @@ def _media(name: str, kind: str, content: bytes) -> Summary.Value:
     return Summary.Value(tag=name, metadata=text.create_summary_metadata(name, ""), tensor=make_tensor_proto(verbatim))
 
 
-def _hyperparameters(event: TrialCreated) -> Summary:
-    values: dict[str, Any] = {"trial": event.trial}
-    for key, value in event.params.items():
+def _hyperparameters(trial: TrialDetails) -> Summary:
+    values: dict[str, Any] = {"trial": trial.row.number}
+    for key, value in trial.row.params.items():
         values[key] = value if isinstance(value, bool | int | float | str) else str(value)
-    return hparams_pb(values, start_time_secs=event.time)
+    return hparams_pb(values, start_time_secs=trial.created_at)
 
 
-class TensorBoardFiles:
-    """Writes a folder of event files for each trial. It starts from nothing, so a resume doubles no steps.
+class TensorBoardFiles(Tracker):
+    """Writes a folder of event files for each trial. It starts from nothing, so a resume doubles no steps."""
 
-    Args:
-        journal: The run's entries, which the caller keeps up to date.
-    """
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._store = journal.store
-        self._written: dict[int, Cursor] = {}
+    def __init__(self, run: Run, settings: Any) -> None:
+        super().__init__(run, settings)
+        self._store = run.store
         self._started_at = int(time.time())
         for path in self._store.sizes(FOLDER):
             self._store.delete(path)
 
-    def catch_up(self, *, is_last: bool = False) -> None:
-        """Writes the journal's new entries."""
-        for trial in self._journal.state.all_trials():
-            number = trial.number
-            start = self._written.get(number, Cursor())
-            end = self._journal.end_of(number)
-            if start != end:
-                self._append(number, start, self._records(self._journal.between(number, start, end)))
-                self._written[number] = end
-
-    def _records(self, entries: list[Entry]) -> bytes:
-        buffer = io.BytesIO()
-        writer = RecordWriter(buffer)
-        for entry in entries:
-            summary = self._summary(entry)
+    def deliver(self, trial: TrialDetails, batch: Batch) -> None:
+        records = io.BytesIO()
+        writer = RecordWriter(records)
+        for entry in self.journal.entries(batch):
+            summary = _hyperparameters(trial) if isinstance(entry.event, TrialCreated) else self._summary(entry)
             if summary.value:
                 writer.write(BoardEvent(wall_time=entry.time, step=entry.step, summary=summary).SerializeToString())
-        return buffer.getvalue()
+        self._append(batch, records.getvalue())
 
     def _summary(self, entry: Entry) -> Summary:
-        if isinstance(entry.event, TrialCreated):
-            return _hyperparameters(entry.event)
         values = []
-        for name, number in self._journal.metrics(entry):
+        for name, number in self.journal.metrics(entry):
             values.append(Summary.Value(tag=name, simple_value=number))
-        for name, histogram in self._journal.histograms(entry):
+        for name, histogram in self.journal.histograms(entry):
             values.append(Summary.Value(tag=name, histo=_histogram(histogram)))
-        for name, file in self._journal.files(entry):
+        for name, file in self.journal.files(entry):
             if file.kind in SHOWN_KINDS and self._store.size(file.path):
                 values.append(_media(name, file.kind, self._store.read(file.path)))
         return Summary(value=values)
 
-    def _append(self, number: int, start: Cursor, records: bytes) -> None:
-        path = f"{FOLDER}/trial-{number:04d}/events.out.tfevents.{self._started_at}"
+    def _append(self, batch: Batch, records: bytes) -> None:
+        path = f"{FOLDER}/trial-{batch.trial:04d}/events.out.tfevents.{self._started_at}"
         if isinstance(self._store, LocalStore):
             file = self._store.root / path
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("ab") as stream:
                 stream.write(records)
         elif records:  # an object store cannot append, so each batch of records is a file of its own
-            self._store.write(f"{path}.{sum(start):09d}", records)
+            self._store.write(f"{path}.{sum(batch.start):09d}", records)

@@ -1,4 +1,4 @@
-"""The archives in a run's `comet` folder, each of which holds one part of a trial's entries.
+"""The archives in a run's `comet` folder, each of which holds one batch of a trial's entries.
 
 An archive's name says which entries it holds. Once it is sent, an empty marker of the same name takes its place, so the
 folder alone tells what Comet still lacks.
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.storage.store import Store
-from tuner.views.trackers.journal import Cursor
+from tuner.views.trackers.journal import Batch, Cursor
 
 FOLDER = "comet"
 SENT = ".sent"
@@ -32,12 +32,9 @@ Message = dict[str, Any]
 
 
 @dataclass(frozen=True, order=True)
-class Part:
-    """The entries of one trial from `start` up to `end`."""
+class Archive(Batch):
+    """The file that holds a batch, or the marker that has taken its place."""
 
-    trial: int
-    start: Cursor
-    end: Cursor
     is_sent: bool = False
 
     @property
@@ -47,20 +44,21 @@ class Part:
         return f"{FOLDER}/trial-{self.trial:04d}-{events}-{logs}.zip"
 
 
-def parts_in(store: Store) -> list[Part]:
-    """Returns the parts that have an archive or a marker, in order."""
-    found: dict[str, Part] = {}
+def archives_in(store: Store) -> list[Archive]:
+    """Returns the archives, sent or not, in order."""
+    found: dict[str, Archive] = {}
     for path in sorted(store.sizes(FOLDER)):  # a marker sorts after its archive, and so replaces it
         if match := _NAME.fullmatch(path):
             trial, first_event, last_event, first_log, last_log = map(int, match.groups()[:5])
-            part = Part(trial, Cursor(first_event, first_log), Cursor(last_event, last_log), is_sent=bool(match[6]))
-            found[part.path] = part
+            start = Cursor(first_event, first_log)
+            archive = Archive(trial, start, Cursor(last_event, last_log), is_sent=bool(match[6]))
+            found[archive.path] = archive
     return sorted(found.values())
 
 
 def count_unsent(store: Store) -> int:
     """Returns the number of archives that wait to be sent."""
-    return sum(not part.is_sent for part in parts_in(store))
+    return sum(not archive.is_sent for archive in archives_in(store))
 
 
 def read_messages(text: bytes) -> list[Message]:
@@ -73,10 +71,10 @@ def write_messages(messages: Iterable[Message]) -> str:
     return "".join(f"{json.dumps(message)}\n" for message in messages)
 
 
-def with_files(archive: Path, files: Mapping[str, str]) -> bytes:
-    """Returns a copy of an archive in which these files are added or replaced."""
+def with_files(file: Path, files: Mapping[str, str]) -> bytes:
+    """Returns a copy of an archive's file in which these files are added or replaced."""
     copy = io.BytesIO()
-    with zipfile.ZipFile(archive) as original, zipfile.ZipFile(copy, "w", zipfile.ZIP_DEFLATED) as zipped:
+    with zipfile.ZipFile(file) as original, zipfile.ZipFile(copy, "w", zipfile.ZIP_DEFLATED) as zipped:
         for member in original.infolist():
             if member.filename not in files:
                 zipped.writestr(member, original.read(member))

@@ -7,20 +7,33 @@ import io
 import json
 import tempfile
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tuner.record.events import SearchEnded, StateChanged
+from tuner.record.run import Run
 from tuner.record.text import score_text
 from tuner.record.trials import TrialRecord
 from tuner.spec.settings.blocks import Comet
-from tuner.views.trackers.comet import archive_files
-from tuner.views.trackers.comet.archive_files import Message, Part
+from tuner.views.model.trials import TrialDetails, TrialRow
+from tuner.views.trackers.base import Tracker
+from tuner.views.trackers.comet.archive_files import (
+    BEST_TAG,
+    EXPERIMENT,
+    FORMER_WINNERS,
+    MESSAGES,
+    NOTIFICATIONS,
+    Archive,
+    Message,
+    archives_in,
+    read_messages,
+    with_files,
+    write_messages,
+)
 from tuner.views.trackers.comet.experiment import ExperimentWriter
 from tuner.views.trackers.comet.sdk import import_comet
-from tuner.views.trackers.journal import Cursor, Entry, Journal
+from tuner.views.trackers.journal import Batch, Cursor, Entry
 
 _AUTOMATIC_LOGGING = (
     "auto_log_co2",
@@ -71,52 +84,31 @@ def _is_over(trial: TrialRecord) -> bool:
     return all(repeat.final for repeat in trial.repeats if repeat.weights)
 
 
-class CometArchives:
-    """Writes a run's entries to archives. Every archive of a trial has the same experiment key.
+class CometArchives(Tracker):
+    """Writes a run's entries to archives. Every archive of a trial has the same experiment key."""
 
-    Args:
-        journal: The run's entries.
-        name: The run's name.
-        run_id: The run's id, from which the experiment keys are derived.
-        settings: The search file's `tracking.comet`.
-    """
+    settings: Comet
 
-    def __init__(self, journal: Journal, name: str, run_id: str, settings: Comet) -> None:
-        self._journal = journal
-        self._store = journal.store
-        self._name = name
-        self._run_id = run_id
-        self._settings = settings
-        self._archived: dict[int, Cursor] = defaultdict(Cursor)
-        for part in archive_files.parts_in(self._store):
-            if part.is_sent or self._is_usable(part):
-                self._archived[part.trial] = part.end
+    def __init__(self, run: Run, settings: Any) -> None:
+        super().__init__(run, Comet.model_validate(settings))
+        self._store = run.store
+        for archive in archives_in(self._store):
+            if archive.is_sent or self._is_usable(archive):
+                self.delivered[archive.trial] = archive.end
             else:
-                self._store.delete(part.path)
+                self._store.delete(archive.path)
 
-    def missing(self, *, unfinished_too: bool) -> list[Part]:
-        """Returns the parts that have no archive yet."""
-        # The leader counts as unfinished, since the end of the search may yet be added to its experiment.
-        leader = self._journal.state.winner()
-        missing = []
-        for trial in self._journal.state.all_trials():
-            number = trial.number
-            start = self._archived[number]
-            recorded = self._journal.end_of(number)
-            # A crash can take lines from the ledger that an archive already holds.
-            end = Cursor(max(start.events, recorded.events), max(start.logs, recorded.logs))
-            is_settled = _is_over(trial) and trial is not leader
-            if end != start and (unfinished_too or is_settled):
-                missing.append(Part(number, start, end))
-        return missing
+    def due(self, batches: list[Batch]) -> list[Batch]:
+        """A trial waits for its end, and so has one archive. The leader's may yet have to hold the search's end."""
+        state = self.journal.state
+        leader = state.winner()
+        return [batch for batch in batches if (trial := state.trial(batch.trial)) is not leader and _is_over(trial)]
 
-    def build(self, part: Part) -> None:
-        """Writes the part's archive to the run."""
-        trial = self._journal.state.trial(part.trial)
-        entries = self._journal.between(part.trial, part.start, part.end)
+    def deliver(self, trial: TrialDetails, batch: Batch) -> None:
+        entries = self.journal.entries(batch)
         with tempfile.TemporaryDirectory() as folder:
-            experiment = self._start_experiment(trial, folder)
-            writer = ExperimentWriter(experiment, self._journal, trial, self._name, self._settings)
+            experiment = self._start_experiment(batch.trial, folder)
+            writer = ExperimentWriter(experiment, self.journal, trial, self.run.name, self.settings)
             try:
                 for entry in entries:
                     experiment.log_other(_TIME_KEY, _milliseconds(entry.time))
@@ -124,36 +116,36 @@ class CometArchives:
                 experiment.log_other(_TIME_KEY, _NO_MORE_ENTRIES)
             finally:
                 experiment.end()
-            (archive,) = Path(folder).glob("*.zip")
+            (file,) = Path(folder).glob("*.zip")
             former_winners = set()
-            if any(entry is self._journal.last_ending for entry in entries):
-                former_winners = self._journal.speakers - {trial.number}
+            if any(entry is self.journal.last_ending for entry in entries):
+                former_winners = self.journal.winners - {batch.trial}
                 self._untag_unsent(former_winners)
-            self._store.write(part.path, self._completed(archive, trial, entries, former_winners))
-        self._archived[part.trial] = part.end
+            archive = Archive(batch.trial, batch.start, batch.end)
+            self._store.write(archive.path, self._completed(file, trial, entries, former_winners))
 
     def _untag_unsent(self, trials: set[int]) -> None:
         """Takes what these trials' waiting archives say about the winner out of them."""
-        for part in archive_files.parts_in(self._store):
-            if part.trial not in trials or part.is_sent:
+        for archive in archives_in(self._store):
+            if archive.trial not in trials or archive.is_sent:
                 continue
-            with self._store.reading(part.path) as archive:
-                with zipfile.ZipFile(archive) as zipped:
-                    experiment = json.loads(zipped.read(archive_files.EXPERIMENT))
-                experiment["tags"] = [tag for tag in experiment["tags"] if tag != archive_files.BEST_TAG]
-                files = {archive_files.EXPERIMENT: json.dumps(experiment), archive_files.FORMER_WINNERS: "[]"}
-                self._store.write(part.path, archive_files.with_files(archive, files))
+            with self._store.reading(archive.path) as file:
+                with zipfile.ZipFile(file) as zipped:
+                    experiment = json.loads(zipped.read(EXPERIMENT))
+                experiment["tags"] = [tag for tag in experiment["tags"] if tag != BEST_TAG]
+                files = {EXPERIMENT: json.dumps(experiment), FORMER_WINNERS: "[]"}
+                self._store.write(archive.path, with_files(file, files))
 
     def _experiment_key(self, trial: int) -> str:
-        return hashlib.sha1(f"{self._run_id} {trial}".encode()).hexdigest()
+        return hashlib.sha1(f"{self.run.id} {trial}".encode()).hexdigest()
 
-    def _is_usable(self, part: Part) -> bool:
+    def _is_usable(self, archive: Archive) -> bool:
         """Returns whether an archive is whole, and follows on from the ones before it."""
-        if part.start != self._archived[part.trial]:
+        if archive.start != self.delivered.get(archive.trial, Cursor()):
             return False
-        return zipfile.is_zipfile(io.BytesIO(self._store.read(part.path)))
+        return zipfile.is_zipfile(io.BytesIO(self._store.read(archive.path)))
 
-    def _start_experiment(self, trial: TrialRecord, folder: str) -> Any:
+    def _start_experiment(self, trial: int, folder: str) -> Any:
         comet = import_comet()
         config = comet.ExperimentConfig(
             offline_directory=folder, display_summary_level=0, **dict.fromkeys(_AUTOMATIC_LOGGING, False)
@@ -161,39 +153,37 @@ class CometArchives:
         experiment = comet.start(
             online=False,
             mode="get_or_create",
-            experiment_key=self._experiment_key(trial.number),
-            project=self._settings.project or comet.config.get_config("comet.project_name") or self._name,
-            workspace=self._settings.workspace,
+            experiment_key=self._experiment_key(trial),
+            project=self.settings.project or comet.config.get_config("comet.project_name") or self.run.name,
+            workspace=self.settings.workspace,
             experiment_config=config,
         )
         experiment.streamer.queue_timeout = 0.02  # ending waits one of these out, and it is a second by default
         return experiment
 
-    def _completed(self, archive: Path, trial: TrialRecord, entries: list[Entry], former_winners: set[int]) -> bytes:
+    def _completed(self, file: Path, trial: TrialDetails, entries: list[Entry], former_winners: set[int]) -> bytes:
         """Returns the archive with the events' own times, and with the notifications that the SDK drops offline."""
-        with zipfile.ZipFile(archive) as zipped:
-            messages = archive_files.read_messages(zipped.read(archive_files.MESSAGES))
-            experiment = json.loads(zipped.read(archive_files.EXPERIMENT))
-        started = _milliseconds(trial.origin.time)
+        with zipfile.ZipFile(file) as zipped:
+            messages = read_messages(zipped.read(MESSAGES))
+            experiment = json.loads(zipped.read(EXPERIMENT))
+        started = _milliseconds(trial.created_at)
         experiment["start_time"] = started
-        experiment["stop_time"] = _milliseconds(self._journal.last_active(trial.number))
-        notifications = filter(None, (self._notification(trial, entry) for entry in entries))
+        experiment["stop_time"] = _milliseconds(self.journal.last_active(trial.row.number))
+        notifications = filter(None, (self._notification(trial.row, entry) for entry in entries))
         files = {
-            archive_files.MESSAGES: archive_files.write_messages(_with_own_times(messages, started)),
-            archive_files.EXPERIMENT: json.dumps(experiment),
-            archive_files.NOTIFICATIONS: json.dumps(list(notifications)),
-            archive_files.FORMER_WINNERS: json.dumps(
-                [self._experiment_key(number) for number in sorted(former_winners)]
-            ),
+            MESSAGES: write_messages(_with_own_times(messages, started)),
+            EXPERIMENT: json.dumps(experiment),
+            NOTIFICATIONS: json.dumps(list(notifications)),
+            FORMER_WINNERS: json.dumps([self._experiment_key(number) for number in sorted(former_winners)]),
         }
-        return archive_files.with_files(archive, files)
+        return with_files(file, files)
 
-    def _notification(self, trial: TrialRecord, entry: Entry) -> dict[str, Any] | None:
+    def _notification(self, trial: TrialRow, entry: Entry) -> dict[str, Any] | None:
         event = entry.event
-        name = f"{self._name}: {trial.label}"
-        if isinstance(event, SearchEnded) and self._settings.notify != "none":
-            title = f"{self._name} {event.state}"
-        elif isinstance(event, StateChanged) and event.state.is_finished and self._settings.notify == "trial":
+        name = f"{self.run.name}: {trial.label}"
+        if isinstance(event, SearchEnded) and self.settings.notify != "none":
+            title = f"{self.run.name} {event.state}"
+        elif isinstance(event, StateChanged) and event.state.is_finished and self.settings.notify == "trial":
             title = f"{name} {event.state}"
         else:
             return None

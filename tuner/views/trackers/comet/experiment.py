@@ -13,9 +13,9 @@ from tuner.core.files import MediaFile, SavedFile
 from tuner.core.states import SearchState
 from tuner.record.events import ModelBuilt, SearchEnded, StateChanged, TrialCreated
 from tuner.record.retention.shared_files import missing_part
-from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json, flattened
 from tuner.spec.settings.blocks import Comet
+from tuner.views.model.trials import TrialDetails
 from tuner.views.trackers.comet.archive_files import BEST_TAG
 from tuner.views.trackers.journal import Entry, Journal
 
@@ -35,7 +35,7 @@ class ExperimentWriter:
         settings: The search file's `tracking.comet`.
     """
 
-    def __init__(self, experiment: Any, journal: Journal, trial: TrialRecord, search: str, settings: Comet) -> None:
+    def __init__(self, experiment: Any, journal: Journal, trial: TrialDetails, search: str, settings: Comet) -> None:
         self._experiment = experiment
         self._journal = journal
         self._store = journal.store
@@ -70,22 +70,23 @@ class ExperimentWriter:
                 self._log_file(name, file, step)
 
     def _log_config(self) -> None:
-        trial = self._trial
+        trial = self._trial.row
         tags = [self._search, f"trial-{trial.number}"]
         if trial.name:
             tags.append(trial.name)
-        loop = {key: value for key, value in trial.origin.loop.items() if value}
-        config = {"loop": loop, **self._journal.state.config(trial)}
+        loop = {key: value for key, value in self._trial.loop.items() if value}
+        config = {"loop": loop, **self._trial.config}
         self._experiment.set_name(f"{self._search}: {trial.label}")
         self._experiment.add_tags(tags)
         self._experiment.log_parameters(flattened(as_json(config)))
-        self._experiment.log_others({"search": self._search, "trial": trial.number, "seed": trial.origin.seeds[0]})
+        seed = self._trial.repeats[0].seed
+        self._experiment.log_others({"search": self._search, "trial": trial.number, "seed": seed})
 
     def _log_weights(self, ending: Entry) -> None:
         """Logs the winner's weights, unless an earlier end of the search has."""
         if ending.weights is None or missing_part(self._store, ending.weights.saved):
             return
-        earlier = takewhile(lambda entry: entry is not ending, self._journal.events[self._trial.number])
+        earlier = takewhile(lambda entry: entry is not ending, self._journal.events[self._trial.row.number])
         if any(_completes_the_search(entry) and entry.weights == ending.weights for entry in earlier):
             return
         with self._standing_alone(ending.weights.saved) as file:

@@ -1,23 +1,17 @@
-"""The process that talks to Comet. It is a process of its own, since only that can be stopped when Comet stalls.
-
-For each line of its input it sends the unsent archives, and answers with one line. Between these rounds it keeps the
-experiments of running trials alive. See `uploader.py` for the other side.
-"""
+"""Sends archives to Comet in rounds, and keeps the experiments of running trials alive between them."""
 
 from __future__ import annotations
 
 import json
 import os
-import queue
 import re
-import sys
 import tempfile
 import threading
 import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -25,38 +19,66 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import requests
 
 from tuner.record.text import one_line
-from tuner.storage.lock import follow_lease
-from tuner.storage.store import Store, open_store
-from tuner.views.trackers.comet import archive_files
-from tuner.views.trackers.comet.archive_files import Message, Part
-from tuner.views.trackers.comet.sdk import api_key, import_comet
-from tuner.views.trackers.comet.uploader import Request, Result
+from tuner.storage.store import Store
+from tuner.views.trackers.comet.archive_files import (
+    FORMER_WINNERS,
+    MESSAGES,
+    NOTIFICATIONS,
+    SENT,
+    Archive,
+    Message,
+    archives_in,
+    read_messages,
+    with_files,
+    write_messages,
+)
+from tuner.views.trackers.comet.sdk import import_comet
 from tuner.views.trackers.journal import Cursor
 
 if TYPE_CHECKING:
     from tuner.views.trackers.comet.sender import ArchiveSender
 
 ANSWER_SECONDS = 5
-HEARTBEAT_SECONDS = 10  # as Comet's server asks of its own SDK
+HEARTBEAT_SECONDS = 10  # as Comet's server asks of its archives SDK
 STALL_SECONDS = 60
 MIN_BYTES_A_SECOND = 100_000
 MAX_ASSET_TRIES = 3  # for an asset at which the server itself fails
 TRIES = "tuner_tries"  # the key under which a message counts them
 
 
-def _answer(result: Result) -> None:
+@dataclass(frozen=True)
+class Request:
+    """Asks for every unsent archive to be sent. The experiments of trials that are not `running` are ended."""
+
+    running: list[int]
+    project: str | None
+    workspace: str | None
+
+
+@dataclass
+class Result:
+    """How a round of sending went."""
+
+    failure: str | None = None  # why something is still to be sent
+    is_reachable: bool = True
+    skipped: list[str] = field(default_factory=list)  # the assets that Comet refuses for good
+
+
+def answer(result: Result) -> None:
+    """Ends a round, with a line for the `Uploader` that asked for it."""
     print(json.dumps(asdict(result)), flush=True)
 
 
-def _give_up(reason: str) -> NoReturn:
-    _answer(Result(failure=reason, is_reachable=False))
+def give_up(reason: str) -> NoReturn:
+    """Ends the round and the process, which is the only way out of a call that has stalled."""
+    answer(Result(failure=reason, is_reachable=False))
     os._exit(1)
 
 
 @contextmanager
 def _time_limit(size: int = 0) -> Iterator[None]:
     """Ends the process if sending this many bytes takes too long."""
-    timer = threading.Timer(STALL_SECONDS + size / MIN_BYTES_A_SECOND, _give_up, ["it stalled"])
+    timer = threading.Timer(STALL_SECONDS + size / MIN_BYTES_A_SECOND, give_up, ["it stalled"])
     timer.start()
     try:
         yield
@@ -71,9 +93,9 @@ def _check_server() -> None:
     try:
         status = requests.get(f"{address.rstrip('/')}/isAlive/ver", timeout=ANSWER_SECONDS).status_code
     except requests.RequestException as error:
-        _give_up(f"no answer from {address} ({type(error).__name__})")
+        give_up(f"no answer from {address} ({type(error).__name__})")
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        _give_up(f"{address} answered with status {status}")
+        give_up(f"{address} answered with status {status}")
 
 
 def _status_of(error: Exception) -> int | None:
@@ -114,7 +136,7 @@ class _Experiment:
         self.sender.connection.update_experiment_status(self.handshake.run_id, self.handshake.project_id, is_alive)
 
 
-class _Session:
+class Session:
     """Sends archives, and keeps each experiment open for as long as its trial runs."""
 
     def __init__(self, store: Store, key: str) -> None:
@@ -139,74 +161,72 @@ class _Session:
         _check_server()
         self._running = request.running
         result = Result()
-        by_trial: dict[int, list[Part]] = {number: [] for number in self._open}
-        for part in archive_files.parts_in(self._store):
-            by_trial.setdefault(part.trial, []).append(part)
-        for number, own in by_trial.items():
+        by_trial: dict[int, list[Archive]] = {number: [] for number in self._open}
+        for archive in archives_in(self._store):
+            by_trial.setdefault(archive.trial, []).append(archive)
+        for number, archives in by_trial.items():
             try:
-                self._send_trial(own, request, result)
+                self._send_trial(archives, request, result)
                 if number in self._open and number not in request.running:
                     self._end(number)
             except (CometRestApiException, ExperimentNotFound) as error:
                 result.failure = f"trial {number}: {self.explain(error)}"
         return result
 
-    def _send_trial(self, own: list[Part], request: Request, result: Result) -> None:
+    def _send_trial(self, archives: list[Archive], request: Request, result: Result) -> None:
         markers = []
-        for part in own:
-            if part.is_sent:
-                markers.append(part)
+        for archive in archives:
+            if archive.is_sent:
+                markers.append(archive)
                 continue
-            is_whole = self._send(part, request, result)
+            is_whole = self._send(archive, request, result)
             if is_whole:
-                self._store.write(part.path + archive_files.SENT, b"")
-                self._store.delete(part.path)
-                markers.append(part)
-            elif self._open[part.trial].sender.errors:
+                self._store.write(archive.path + SENT, b"")
+                self._store.delete(archive.path)
+                markers.append(archive)
+            elif self._open[archive.trial].sender.errors:
                 return  # the trial's later states have to arrive after this one's
-        if len(markers) == len(own):
-            for part in markers[:-1]:  # the last marker says how far the trial has been sent
-                self._store.delete(part.path + archive_files.SENT)
+        if len(markers) == len(archives):
+            for archive in markers[:-1]:  # the last marker says how far the trial has been sent
+                self._store.delete(archive.path + SENT)
 
-    def _send(self, part: Part, request: Request, result: Result) -> bool:
+    def _send(self, archive: Archive, request: Request, result: Result) -> bool:
         """Sends an archive, and returns whether that is done with. If not, it keeps only what is still to be sent."""
         from tuner.views.trackers.comet.sender import ArchiveSender
 
-        with self._store.reading(part.path) as archive, tempfile.TemporaryDirectory() as name:
+        with self._store.reading(archive.path) as file, tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            with zipfile.ZipFile(archive) as zipped:
+            with zipfile.ZipFile(file) as zipped:
                 zipped.extractall(folder)
-            with _time_limit(archive.stat().st_size):
+            with _time_limit(file.stat().st_size):
                 sender = ArchiveSender(folder, self._key, request.project, request.workspace)
-                self._deliver(part, sender)
-                if (folder / archive_files.FORMER_WINNERS).exists():  # earlier releases wrote none
-                    for key in json.loads((folder / archive_files.FORMER_WINNERS).read_text()):
+                self._deliver(archive, sender)
+                if (folder / FORMER_WINNERS).exists():
+                    for key in json.loads((folder / FORMER_WINNERS).read_text()):
                         sender.untag(key)
-                notifications = self._notify(
-                    sender, json.loads((folder / archive_files.NOTIFICATIONS).read_text()), result
-                )
-            messages = archive_files.read_messages((folder / archive_files.MESSAGES).read_bytes())
-            left = self._left_to_send(part.trial, sender, messages, result)
+                notifications = self._notify(sender, json.loads((folder / NOTIFICATIONS).read_text()), result)
+            messages = read_messages((folder / MESSAGES).read_bytes())
+            left = self._left_to_send(archive.trial, sender, messages, result)
             if not left and not notifications and not sender.errors:
                 return True
             files = {
-                archive_files.MESSAGES: archive_files.write_messages(left),
-                archive_files.NOTIFICATIONS: json.dumps(notifications),
+                MESSAGES: write_messages(left),
+                NOTIFICATIONS: json.dumps(notifications),
             }
-            self._store.write(part.path, archive_files.with_files(archive, files))
+            self._store.write(archive.path, with_files(file, files))
             return False
 
-    def _deliver(self, part: Part, sender: ArchiveSender) -> None:
-        if part.trial in self._open:
-            experiment = self._open[part.trial]
+    def _deliver(self, archive: Archive, sender: ArchiveSender) -> None:
+        if archive.trial in self._open:
+            experiment = self._open[archive.trial]
             experiment.sender = sender
         else:
             experiment = _Experiment(sender.open_experiment(), sender)
-            self._open[part.trial] = experiment
-            if part.trial in self._running:
+            self._open[archive.trial] = experiment
+            if archive.trial in self._running:
                 experiment.set_alive(True)
         sender.send_to(experiment.handshake)
-        if part.start == Cursor():
+        if archive.start == Cursor():
             try:
                 sender.set_times(sender.start_time, None)
             except Exception as error:
@@ -254,28 +274,3 @@ class _Session:
     def explain(self, error: Exception) -> str:
         """Returns an error as one line without the API key."""
         return one_line(f"{type(error).__name__}: {error}".replace(self._key, "<key>"), 300)
-
-
-def _read_requests(requested: queue.Queue[Request]) -> NoReturn:
-    for line in sys.stdin:
-        requested.put(Request(**json.loads(line)))
-    os._exit(0)  # the parent is gone
-
-
-def main() -> None:
-    """Serves the requests on standard input, after a first line with the run's location."""
-    store = open_store(sys.stdin.readline().rstrip("\n"))
-    follow_lease(store)
-    requested: queue.Queue[Request] = queue.Queue()
-    threading.Thread(target=_read_requests, args=(requested,), daemon=True).start()
-    session = _Session(store, api_key() or "")
-    threading.Thread(target=session.keep_alive, daemon=True).start()
-    try:
-        while True:
-            _answer(session.send_round(requested.get()))
-    except Exception as error:
-        _give_up(session.explain(error))
-
-
-if __name__ == "__main__":
-    main()

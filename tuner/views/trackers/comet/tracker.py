@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 import time
 from contextlib import closing
+from typing import Any
 
 from tuner.core.states import TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.run import Run
 from tuner.record.text import counted
-from tuner.spec.settings.blocks import Comet
 from tuner.views.trackers.comet.archive_files import FOLDER, count_unsent
 from tuner.views.trackers.comet.archives import CometArchives
 from tuner.views.trackers.comet.sdk import api_key
 from tuner.views.trackers.comet.uploader import Uploader
-from tuner.views.trackers.journal import Journal
+from tuner.views.trackers.journal import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -32,48 +32,43 @@ def _skipped_lines(assets: list[str]) -> list[str]:
     return lines
 
 
-class CometFollower:
-    """Sends a running search's news to Comet, or keeps them in archives while that is not possible.
+class CometTracker(CometArchives):
+    """Sends a running search's archives to Comet, or keeps them while that is not possible."""
 
-    Args:
-        journal: The run's entries, which the caller keeps up to date.
-        run: The run.
-        settings: The search file's `tracking.comet`.
-    """
-
-    def __init__(self, journal: Journal, run: Run, settings: Comet) -> None:
-        self._state = journal.state
-        self._store = run.store
-        self._archives = CometArchives(journal, run.name, run.id, settings)
-        self._uploader = Uploader(run.store, settings)
-        self._may_send = not settings.offline and bool(api_key())
+    def __init__(self, run: Run, settings: Any) -> None:
+        super().__init__(run, settings)
+        self._uploader = Uploader(run.store, self.settings)
+        self._may_send = not self.settings.offline and bool(api_key())
         self._is_reachable = self._may_send
         self._has_warned = False
         self._skipped: list[str] = []
         self._running: list[int] = []  # as Comet last heard
-        self._due_at = 0.0
-        if not self._may_send and not settings.offline:
+        self._send_at = 0.0
+        if not self._may_send and not self.settings.offline:
             self._warn_once(NO_KEY)
 
+    def due(self, batches: list[Batch]) -> list[Batch]:
+        """While Comet listens, it hears of running trials too."""
+        if self._is_reachable and time.monotonic() > self._send_at:
+            return batches
+        return super().due(batches)
+
     def catch_up(self, *, is_last: bool) -> None:
-        """Archives the new entries, and sends them if that is due."""
-        is_due = is_last or time.monotonic() > self._due_at
-        # While nothing can be sent, a trial waits for its end, and so has one archive.
-        for part in self._archives.missing(unfinished_too=is_last or (is_due and self._is_reachable)):
-            self._archives.build(part)
-        if self._may_send and is_due:
+        is_time_to_send = is_last or time.monotonic() > self._send_at
+        super().catch_up(is_last=is_last)
+        if self._may_send and is_time_to_send:
             self._send(is_last=is_last)
 
     def _send(self, *, is_last: bool) -> None:
         running = []
         if not is_last:
-            running = [trial.number for trial in self._state.all_trials() if trial.state is TrialState.RUNNING]
+            running = [trial.number for trial in self.journal.state.all_trials() if trial.state is TrialState.RUNNING]
         if self._is_reachable and running == self._running and not count_unsent(self._store):
             return
         result = self._uploader.send(running)
         self._running = running
         self._is_reachable = result.is_reachable
-        self._due_at = time.monotonic() + (RETRY_SECONDS if result.failure else SEND_SECONDS)
+        self._send_at = time.monotonic() + (RETRY_SECONDS if result.failure else SEND_SECONDS)
 
         told = len(_skipped_lines(self._skipped))
         self._skipped += result.skipped
@@ -104,19 +99,15 @@ def sync_run(run: Run) -> str:
         raise InputError(
             f"{run.store}: this search is running, and keeps Comet up to date itself. Sync it once it has stopped."
         )
-    settings = Comet.model_validate(written or {})
-    journal = Journal(run.store)
-    journal.refresh()
-    archives = CometArchives(journal, run.name, run.id, settings)
-    for part in archives.missing(unfinished_too=True):
-        archives.build(part)
+    archives = CometArchives(run, written or {})
+    archives.catch_up(is_last=True)
 
     waiting = count_unsent(run.store)
     if not waiting:
         return "Comet has all of this run already."
     if not api_key():
         return f"{NO_KEY}, so nothing was sent. Waiting in {run.store.address(FOLDER)}: {counted(waiting, 'archive')}."
-    with closing(Uploader(run.store, settings)) as uploader:
+    with closing(Uploader(run.store, archives.settings)) as uploader:
         result = uploader.send()
     skipped = _skipped_lines(result.skipped)
     if result.failure:

@@ -1,0 +1,79 @@
+"""What trackers share. The first test follows the recipe of docs/design.md, in a copy of the package."""
+
+import inspect
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, runs_of
+from tuner.spec.settings.blocks import Tracking
+from tuner.views.trackers.base import Tracker
+
+TRACKER = """
+from pathlib import Path
+
+from tuner.views.trackers.base import Tracker
+
+
+class ScoreLines(Tracker):
+    def deliver(self, trial, batch):
+        points = [(entry.step, dict(self.journal.metrics(entry)).get("score")) for entry in self.journal.entries(batch)]
+        with Path(self.settings).open("a") as file:
+            for step, score in points:
+                if score is not None:
+                    print(trial.row.label, trial.config["x"], step, score, file=file)
+"""
+TASK = """
+import tuner
+
+def train(config):
+    for epoch in (1, 2):
+        tuner.report({"score": config["x"] * epoch})
+"""
+
+
+def add_line(file, line, *, after):
+    text = file.read_text()
+    assert text.count(after) == 1
+    file.write_text(text.replace(after, f"{after}{line}\n"))
+
+
+@pytest.mark.slow
+def test_a_tracker_takes_three_files(project, tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copytree(ROOT / "tuner", copy / "tuner")
+    (copy / "tuner/views/trackers/score_lines.py").write_text(TRACKER)
+    entry = '    "lines": KnownTracker("The file of scores", "tuner.views.trackers.score_lines:ScoreLines"),'
+    add_line(copy / "tuner/views/trackers/follower.py", entry, after="\nTRACKERS = {\n")
+    settings = copy / Path(inspect.getfile(Tracking)).relative_to(ROOT)
+    add_line(settings, "    lines: str | None = None", after=f'"""{Tracking.__doc__}"""\n')
+
+    (project.folder / "linear.py").write_text(TASK)
+    lines = tmp_path / "scores.txt"
+    runs = [{"name": "first", "allocate|x": 1}, {"allocate|x": 3}]
+    project.write(task="linear.py:train", loop=None, runs=runs, tracking={"lines": str(lines)})
+    shown = project.call("tune-run", "search.yaml", "--address", "inline", env={"PYTHONPATH": str(copy)})
+    assert shown.stderr == ""
+    assert sorted(lines.read_text().splitlines()) == [
+        "trial 0 (first) 1 1 1.0",
+        "trial 0 (first) 1 2 2.0",
+        "trial 1 3 1 3.0",
+        "trial 1 3 2 6.0",
+    ]
+
+
+def test_a_delivery_that_fails_comes_again_and_no_other_does(project):
+    class Flaky(Tracker):
+        def deliver(self, trial, batch):
+            tried.append(trial.row.number)
+            if tried == [0, 1]:
+                raise ConnectionError
+
+    tried = []
+    tracker = Flaky(project.write(runs=runs_of({"x": 1}, {"x": 2}, {"x": 3})).inline(), True)
+    with pytest.raises(ConnectionError):
+        tracker.catch_up(is_last=False)
+    tracker.catch_up(is_last=False)
+    tracker.catch_up(is_last=True)
+    assert tried == [0, 1, 1, 2]
