@@ -7,13 +7,8 @@ import os
 import shutil
 from pathlib import Path
 
-from tuner.core.files import LINKS_FILE
+from tuner.core.files import LINKS_FILE, FileStamp, file_stamp
 from tuner.storage.store import Store
-
-
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def download_file(store: Store, path: str, file: Path) -> None:
@@ -36,14 +31,14 @@ class FolderMirror:
         self._folder = folder
         self._store = store
         self._prefix = prefix
-        self._stamps: dict[Path, tuple[int, int]] = {}  # of each file when it was last copied
+        self._stamps: dict[Path, FileStamp] = {}  # of each file when it was last copied
 
     def download(self) -> None:
         """Copies every stored file into the local folder."""
         for path in self._store.sizes(self._prefix):
             file = self._folder / path.removeprefix(f"{self._prefix}/")
             download_file(self._store, path, file)
-            self._stamps[file] = _stamp(file)
+            self._stamps[file] = file_stamp(file.stat())
         links = self._folder / LINKS_FILE
         for name, target in (json.loads(links.read_bytes()) if links.exists() else {}).items():
             link = self._folder / name
@@ -66,7 +61,7 @@ class FolderMirror:
         for file in self._folder.rglob("*"):
             if not file.is_file() or (file.is_symlink() and not follows_links):
                 continue
-            stamp = _stamp(file)
+            stamp = file_stamp(file.stat())
             if self._stamps.get(file) == stamp:
                 continue
             with self._store.writing(f"{self._prefix}/{file.relative_to(self._folder).as_posix()}") as stored:
