@@ -30,9 +30,9 @@ MAX_NAMED = 10
 def _referenced_by_injected(configs: Configs, runs: list[Candidate], target: InjectionTarget) -> list[str]:
     """Returns the paths that the values of one key refer to, as in `allocate|width: ${depth}`."""
     values = [run.params.get(target.key) for run in runs]
-    for dimension in configs.space.dimensions.values():
-        if dimension.label == target.key and isinstance(dimension.distribution, Choice):
-            values += dimension.distribution.options
+    for distribution in configs.space.distributions_of(target.key):
+        if isinstance(distribution, Choice):
+            values += distribution.options
     return [reference.target for value in values for reference in references_in(value, target.paths[0][1:])]
 
 

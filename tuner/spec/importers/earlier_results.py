@@ -59,7 +59,8 @@ def _from_run(location: str | Path, configs: Configs, objective: Objective) -> l
         candidate = Candidate(trial.params, state.config(trial), trial.origin.loop)
         params = {key: trial.params.get(key, candidate.value_at(target)) for key, target in configs.targets.items()}
         if value is not None:
-            results.append(EarlierResult({key: each for key, each in params.items() if each is not MISSING}, value))
+            given = {key: param for key, param in params.items() if param is not MISSING}
+            results.append(EarlierResult(given, value))
     return results
 
 
@@ -95,10 +96,11 @@ def _unknown_options(results: list[EarlierResult], configs: Configs) -> dict[str
     """Returns, for each key that has any, an example of a text that none of the key's choices holds."""
     unknown = {}
     for key in configs.targets:
-        own = [each.distribution for each in configs.space.dimensions.values() if each.label == key]
+        own = configs.space.distributions_of(key)
         texts = {value for result in results if isinstance(value := result.params.get(key), str)}
+        is_tuned = any(distribution.size > 1 for distribution in own)
         for text in sorted(texts):
-            if any(each.size > 1 for each in own) and all(each.position_of(text) is None for each in own):
+            if is_tuned and all(distribution.position_of(text) is None for distribution in own):
                 unknown[key] = text
     return unknown
 

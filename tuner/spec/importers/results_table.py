@@ -24,11 +24,11 @@ from tuner.spec.space.distributions import Choice, Distribution
 MAX_BYTES = 20_000_000
 MAX_TITLE_ROWS = 50
 DELIMITERS = ",;\t|"
-BLANKS = ("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "?")
+BLANKS = ("", "-", "n/a", "na", "#n/a", "none", "null")
 MAPPING_COLUMNS = ("summary", "config")  # W&B's recipe for an export writes a run's dicts into these
 
-_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
-_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_SURE_DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d*,\d+([eE][-+]?\d+)? ?%?")  # unlike `1,024`
+_REMARK = re.compile(r"#(?![\dA-Z/]+[!?]?$)|(grand )?(total|average)\W*$", re.IGNORECASE)  # but not `#DIV/0!`
 
 Row = tuple[int, list[str]]  # with its line
 
@@ -95,42 +95,45 @@ def _find_header(text: str, file: Path, configs: Configs, metric: str) -> tuple[
     raise InputError(problem)
 
 
-def _number(cell: str, has_decimal_commas: bool) -> float:
-    """Raises ValueError with the cause, if the cell is not a number or could be either of two."""
-    text = cell.removesuffix("%").strip()
-    if _EITHER_MARK.fullmatch(text) and ("," in text or has_decimal_commas):
-        raise ValueError(
-            f"in {cell!r}, the mark may be decimal or may group thousands. Write numbers like 1024 or 0.5."
-        )
+def _number(cell: str, decimal_mark: str) -> float:
+    """Raises ValueError with the cause, unless the cell is a number with the table's decimal mark and no other."""
+    if set(cell) & (set(".,") - {decimal_mark}):
+        problem = f"in {cell!r:.60}, the mark may be decimal or may group thousands."
+        raise ValueError(f"{problem} Write numbers like 1024 or 0.5, with one kind of decimal mark in the table.")
     try:
-        value = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+        value = float(cell.removesuffix("%").replace(decimal_mark, "."))
     except ValueError:
         raise ValueError(f"{cell!r:.60} is not a number. Write it like 1024 or -0.5, or remove the row.") from None
     return value / 100 if cell.endswith("%") else value
 
 
-def _is_numeric(distribution: Distribution) -> bool:
-    return not isinstance(distribution, Choice) or all(map(is_number, distribution.options))
+def _options(distributions: list[Distribution]) -> list[Any]:
+    return [option for choice in distributions if isinstance(choice, Choice) for option in choice.options]
 
 
-def _value(cell: str, distributions: list[Distribution], has_decimal_commas: bool) -> Any:
-    """Returns the option that a cell spells, or its number. It returns NaN for a cell without a value."""
+def _is_numeric(distributions: list[Distribution]) -> bool:
+    return all(map(is_number, _options(distributions)))
+
+
+def _value(cell: str, distributions: list[Distribution], decimal_mark: str) -> Any:
+    """Returns the option that a cell spells, or else its number or its text. A cell without a value gives NaN."""
     cell = cell.removeprefix("'")  # which keeps a spreadsheet from reading a formula
-    is_blank = cell.casefold() in BLANKS
-    if all(map(_is_numeric, distributions)):
-        return math.nan if is_blank else _number(cell, has_decimal_commas)
-    options = [option for choice in distributions if isinstance(choice, Choice) for option in choice.options]
-    spelt = [cell, parse_scalar(cell.lower())]  # an empty cell is None, as pandas writes that
-    with suppress(ValueError):
-        spelt.append(_number(cell, has_decimal_commas))
-    if cell.startswith(("[", "(", "{")):
-        with suppress(InputError):
-            spelt.append(read_yaml(cell.replace("(", "[").replace(")", "]"), "").data)
-    prints = [fingerprint(value) for value in spelt]
-    exact = [option for option in options if fingerprint(option) in prints]
-    loose = [option for option in options if str(option).casefold() == cell.casefold()]
-    numbers = filter(is_number, spelt)
-    return [*exact, *loose, *numbers, math.nan if cell in ("", "-") else cell][0]
+    if _is_numeric(distributions):
+        return math.nan if cell.casefold() in BLANKS else _number(cell, decimal_mark)
+    options = _options(distributions)
+    value = parse_scalar(cell.lower())  # an empty cell is None, as pandas writes that
+    with suppress(ValueError):  # it is a word
+        if cell.startswith(("[", "(", "{")):
+            value = read_yaml(cell.replace("(", "[").replace(")", "]"), "").data
+        else:
+            value = _number(cell, decimal_mark)
+    exact = [option for option in options if fingerprint(option) in (fingerprint(cell), fingerprint(value))]
+    in_any_case = [option for option in options if str(option).casefold() == cell.casefold()]
+    if matches := exact + in_any_case:
+        return matches[0]
+    if is_number(value):
+        return value
+    return math.nan if cell in ("", "-") else cell
 
 
 def _read_text(file: Path) -> str:
@@ -155,39 +158,34 @@ def read_results(file: Path, configs: Configs, metric: str) -> list[tuple[dict[s
     Raises:
         InputError: With the line and the column of the first cell that cannot be read.
     """
-    header, columns, rows = _find_header(_read_text(file), file, configs, metric)
+    header, columns, written_rows = _find_header(_read_text(file), file, configs, metric)
     assert columns.score is not None
     width = len(header)
-    distributions: dict[str, list[Distribution]] = {key: [] for key in configs.targets}
-    for dimension in configs.space.dimensions.values():
-        distributions.setdefault(dimension.label, []).append(dimension.distribution)
-    used = [columns.score, *columns.keys.values()]
-    has_decimal_commas = any(
-        _DECIMAL_COMMA.fullmatch(cells[index]) for _, cells in rows for index in used if index < len(cells)
-    )
+    rows = []
+    for line, written in written_rows:
+        cells = written + [""] * (width - len(written))
+        if cells[columns.score].casefold() not in BLANKS and cells != header and not _REMARK.match(cells[0]):
+            rows.append((line, cells))
+    distributions = {key: configs.space.distributions_of(key) for key in columns.keys}
+    numeric = [columns.score, *(index for key, index in columns.keys.items() if _is_numeric(distributions[key]))]
+    # A spreadsheet writes its locale's decimal mark, and does not say which that is.
+    numbers = (cells[index] for _, cells in rows for index in numeric)
+    decimal_mark = "," if any(map(_SURE_DECIMAL_COMMA.fullmatch, numbers)) else "."
 
     results = []
-    for line, written in rows:
-        cells = written + [""] * (width - len(written))
-        if cells[columns.score].casefold() in BLANKS or cells == header or _is_remark(cells):
-            continue
+    for line, cells in rows:
         place = Place(str(file), line)
         if any(cells[width:]):
             raise InputError(Fault(place, "", "this row has more cells than the header. Quote any cell with a comma."))
         params = {}
         column = metric
         try:
-            score = _number(cells[columns.score], has_decimal_commas)
+            score = _number(cells[columns.score], decimal_mark)
             for column, index in columns.keys.items():
-                params[column] = _value(cells[index], distributions[column], has_decimal_commas)
+                params[column] = _value(cells[index], distributions[column], decimal_mark)
         except ValueError as error:
             raise InputError(Fault(place, column, str(error))) from None
         params = {key: value for key, value in params.items() if not (isinstance(value, float) and math.isnan(value))}
         if params:
             results.append((params, score))
     return results
-
-
-def _is_remark(cells: list[str]) -> bool:
-    """Returns whether the row is a comment, or sums up the others."""
-    return bool(re.match(r"#(?![\dA-Z/]+[!?]?$)|(grand )?(total|average)\W*$", cells[0], re.IGNORECASE))

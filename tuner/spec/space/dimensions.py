@@ -88,6 +88,11 @@ class Space:
         self.dimensions = {dimension.id: dimension for dimension in _all_dimensions(roots)}
         self.size = _count_points(roots)
 
+    def distributions_of(self, key: str) -> list[Distribution]:
+        """Returns the distribution of each `allocate|` entry with this key. Each branch may have one."""
+        entries = (dimension for dimension in self.dimensions.values() if dimension.target)
+        return [entry.distribution for entry in entries if entry.label == key]
+
     def draw(self, pick: Callable[[Dimension], float]) -> Point:
         """Returns a point, with a position from `pick` for each active dimension that has more than one value.
 
