@@ -78,7 +78,7 @@ def test_encodings_and_crlf(tmp_path, encoding):
         ("a: 1\nb: !!python/object/apply:os.getcwd []", "base.yaml:2: b: the tag !!python/object/apply:os.getcwd"),
         ("a: 1\nb: 2\na: 3", "base.yaml:3: a: this key is repeated (first on line 1)"),
         ("a:\n\tb: 1", "base.yaml:2: not valid YAML"),
-        ("a:\n\tb: 1", "Indent with plain spaces"),
+        ("å:\n\tb: 1", "at '\\t' in column 1. Indent with plain spaces"),
         ("a: {b: ${c} epochs}", "put quotes around"),
         ("a: &a [*a]", "names no finished anchor"),
         ("a: 1\n---\nb: 2", "a second document"),

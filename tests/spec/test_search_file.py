@@ -130,7 +130,7 @@ def test_runs_keep_the_base_and_may_leave_the_space(load):
         ("base: bsae.yaml", "cannot read"),
         ("loop: {length: 20}", "loop.length: expected a positive number with a unit"),
         ("loop: {lenght: 2 epochs}", "Did you mean 'length'?"),
-        ("```", "search.yaml:5: not valid YAML"),
+        ("```", "at '`' in column 1"),
         ("name: ../elsewhere", "cannot name a folder"),
         ("repeats: {folds: 2, seeds: 2}", "Keep one"),
         ("resources: {gpu: 1.5}", "a fraction below 1"),

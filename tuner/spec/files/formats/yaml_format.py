@@ -167,9 +167,10 @@ class _Builder:
         return key
 
 
-def _syntax_fault(error: yaml.MarkedYAMLError, source: str) -> Fault:
+def _syntax_fault(error: yaml.MarkedYAMLError, text: str, source: str) -> Fault:
     assert error.problem_mark
-    message = f"not valid YAML: {error.problem} (column {error.problem_mark.column + 1})."
+    shown = repr(text[error.problem_mark.index]) if error.problem_mark.index < len(text) else "the end"
+    message = f"not valid YAML: {error.problem}, at {shown} in column {error.problem_mark.column + 1}."
     if error.context_mark and error.context_mark.line != error.problem_mark.line:
         message += f" The trouble may start on line {error.context_mark.line + 1}."
     fix = "Indent with plain spaces, start comments with #, and inside { } or [ ] put quotes around ${...}."
@@ -189,7 +190,7 @@ def read_yaml(text: str, source: str) -> Document:
     try:
         return _Builder(yaml.parse(text, _LOADER), source).build_document()
     except yaml.MarkedYAMLError as error:
-        raise InputError(_syntax_fault(error, source)) from None
+        raise InputError(_syntax_fault(error, text, source)) from None
     except yaml.reader.ReaderError as error:
         place = Place(source, text.encode()[: error.position].count(b"\n") + 1)
         raise InputError(Fault(place, "", "there is a control character here. Remove it.")) from None
