@@ -21,7 +21,7 @@ from tuner.errors import suggest
 from tuner.record.values import fingerprint
 from tuner.spec.files.references import MISSING
 from tuner.spec.files.scalars import is_number, without_quotes
-from tuner.spec.files.spelling import foreign_distribution_fix
+from tuner.spec.files.spelling import RANGES, is_foreign_distribution
 from tuner.spec.space.beta import Beta
 
 ARGUMENTS = {
@@ -333,9 +333,9 @@ def _kind_of(written: dict[Any, Any]) -> str:
         raise ValueError(f"this names both {kinds[0]} and {kinds[1]}. Keep one.")
     if kinds:
         return kinds[0]
-    if spelling := foreign_distribution_fix(written):
-        raise ValueError(f"this is how another tool spells a distribution. Write {spelling}.")
     first = str(next(iter(written), ""))
+    if is_foreign_distribution(written):
+        raise ValueError(f"this is how another tool spells a distribution. Write {RANGES}, with values as bounds.")
     fix = f"{suggest(first, KINDS)} For a constant mapping, write {{value: ...}}."
     raise ValueError(f"{first!r} is not a distribution. {fix}")
 

@@ -3,48 +3,33 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tuner.record.values import KeyPath, children, dotted, walk
+from tuner.record.values import KeyPath, dotted, walk
 from tuner.spec.files.document import Document
 from tuner.spec.files.scalars import is_number, without_quotes
-from tuner.spec.files.spelling import foreign_distribution_fix, sweep_fix, text_fix
-from tuner.spec.space.dimensions import Space
+from tuner.spec.files.spelling import RANGES, is_foreign_distribution, is_range, text_fix
+from tuner.spec.space.dimensions import ALLOCATE, Space
 from tuner.spec.space.distributions import Choice
 from tuner.spec.space.injection import InjectionTarget
 from tuner.spec.space.runs import RunEntry
 
-_WORDS_WITH_COMMAS = re.compile(r"[^\W\d][\w.-]*(?:, ?[\w.-]+)+")
-_KEY_WITH_VALUE = re.compile(r"([\w.|/]+) ?[:=] ?(\S+)")
+_HYDRA_CHOICE = re.compile(r"[^\W\d][\w.-]*(?:, ?[\w.-]+)+")  # like `adam,sgd`
+_KEY_WITH_VALUE = re.compile(r"([\w.|/]+) ?[:=] ?(\S+)")  # like `lr:0.1` or `lr=0.1`, which YAML does not split
 
 
 def _read_as_text(text: str, fix: str) -> str:
     return f"{text!r:.80} is read as text. {fix}. If it is text, put quotes around it."
 
 
-def _lint_container(document: Document, container: Any, path: KeyPath) -> None:
-    """Checks the unquoted text directly inside one list or mapping."""
-    for key, value in children(container):
-        if value is None:
-            _lint_lone_key(document, (*path, key))
-        if not _is_unquoted(document, value):
-            continue
-        if fix := text_fix(value):
-            document.warn((*path, key), _read_as_text(value, fix))
-
-
-def _is_unquoted(document: Document, value: Any) -> bool:
-    return isinstance(value, str) and value in document.unquoted
-
-
-def _lint_lone_key(document: Document, path: KeyPath) -> None:
-    """Checks for a key such as `lr:0.1` or `lr=0.1`, which YAML does not split."""
-    key = path[-1]
-    if not _is_unquoted(document, key):
-        return
-    if match := _KEY_WITH_VALUE.fullmatch(key):
-        document.warn(path, f"this is read as a key with no value. Write `{match[1]}: {match[2]}`.")
+def _lint_unquoted_text(document: Document) -> None:
+    for block in ("base", "space", "runs"):
+        for path, value in walk(document.data.get(block), (block,)):
+            if isinstance(value, str) and value in document.unquoted and (fix := text_fix(value)):
+                document.warn(path, _read_as_text(value, fix))
+            elif value is None and path[-1] in document.unquoted and (match := _KEY_WITH_VALUE.fullmatch(path[-1])):
+                document.warn(path, f"this is read as a key with no value. Write `{match[1]}: {match[2]}`.")
 
 
 def _lint_wandb_config(document: Document) -> None:
@@ -59,59 +44,41 @@ def _lint_wandb_config(document: Document) -> None:
         document.warn(("base", key), message)
 
 
-def _lint_injected(document: Document, path: KeyPath, target: InjectionTarget, values: Iterable[Any]) -> None:
-    """Checks the values that one key of the space or of a run may take. `path` is that key."""
+def _warnings_for(document: Document, target: InjectionTarget, values: Sequence[Any]) -> Iterator[str]:
+    """Yields what is probably wrong with the values that one key may take."""
     for value in values:
-        if message := _warning_for(document, target, value):
-            document.warn(path, message)
-            return
+        if isinstance(value, dict) and target.reaches_scalar and is_foreign_distribution(value):
+            yield f"this sets a constant mapping. Write a range under `space`, as {RANGES}."
+        if not isinstance(value, str) or "${" in value:
+            continue
+        if is_range(value):
+            yield f"{value!r:.80} is read as constant text. Write a range under `space`, as {RANGES}."
+        if target.reaches_number and is_number(without_quotes(value)):
+            yield f"{value!r} is text, but the base has a number here. Remove the quotes."
+        if value not in document.unquoted:
+            continue
+        if target.reaches_number and re.search(r"\d", value):
+            yield _read_as_text(value, "Write a number, a list, or a range like {uniform: [low, high]}")
+        if len(values) == 1 and _HYDRA_CHOICE.fullmatch(value):
+            yield _read_as_text(value, f"Write a choice under `space`, as [{value}]")
 
 
-def _warning_for(document: Document, target: InjectionTarget, value: Any) -> str | None:
-    """Returns what is probably wrong with injecting this value, if anything is."""
-    if isinstance(value, dict) and target.reaches_scalar:
-        if spelling := foreign_distribution_fix(value):
-            return f"this sets a constant mapping. Write a range under `space`, as {spelling}."
-        return None
-    if not isinstance(value, str) or "${" in value:
-        return None
-    if sweep := sweep_fix(value):
-        return f"{value!r:.80} is read as constant text. Write a range under `space`, as {sweep}."
-    if not target.reaches_number:
-        return None
-    if is_number(without_quotes(value)):
-        return f"{value!r} is text, but the base has a number here. Remove the quotes."
-    if _is_unquoted(document, value) and re.search(r"\d", value):
-        return _read_as_text(value, "Write a number, a list, or a range like {uniform: [low, high]}")
-    return None
+def _injected_values(space: Space, runs: list[RunEntry]) -> Iterator[tuple[KeyPath, InjectionTarget, Sequence[Any]]]:
+    """Yields each key of the space or of a run that lists its values: its path, its target and those values."""
+    for dimension in space.dimensions.values():
+        if dimension.target and isinstance(dimension.distribution, Choice):
+            yield dimension.path, dimension.target, dimension.distribution.options
+    for run in runs:
+        for assignment in run.assignments:
+            yield (*run.path, ALLOCATE + assignment.target.key), assignment.target, [assignment.value]
 
 
 def lint(document: Document, space: Space, runs: list[RunEntry]) -> None:
     """Adds warnings to a search file whose base has been read. No key gets two warnings about its values."""
-    for block in ("base", "space", "runs"):
-        written = {block: document.data.get(block)}
-        for path, value in walk(written):
-            _lint_container(document, value, path)
+    _lint_unquoted_text(document)
     _lint_wandb_config(document)
-
     warned = {warning.key for warning in document.warnings}
     warned |= {key.rpartition(".")[0].removesuffix(".choice") for key in warned}
-    for dimension in space.dimensions.values():
-        if dimension.target and isinstance(dimension.distribution, Choice) and dotted(dimension.path) not in warned:
-            options = dimension.distribution.options
-            _lint_injected(document, dimension.path, dimension.target, options)
-            _lint_hydra_choice(document, dimension.path, options)
-    for run in runs:
-        for assignment in run.assignments:
-            path = (*run.path, f"allocate|{assignment.target.key}")
-            if dotted(path) not in warned:
-                _lint_injected(document, path, assignment.target, [assignment.value])
-
-
-def _lint_hydra_choice(document: Document, path: KeyPath, options: tuple[Any, ...]) -> None:
-    """Checks for a constant such as `adam,sgd`, which is how Hydra spells a choice."""
-    text, *others = options
-    if others or not _is_unquoted(document, text):
-        return
-    if _WORDS_WITH_COMMAS.fullmatch(text):
-        document.warn(path, _read_as_text(text, f"Write a choice as [{text}]"))
+    for path, target, values in _injected_values(space, runs):
+        if dotted(path) not in warned and (message := next(_warnings_for(document, target, values), None)):
+            document.warn(path, message)
