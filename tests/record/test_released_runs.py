@@ -31,7 +31,7 @@ def open_fixture(project, name):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         task = tuner.load_best(project.run)
-    assert task.evaluate(task.trial)["loss"] == pytest.approx(Run(project.run).best()["score"], rel=1e-5)
+    assert task.evaluate(task.trial)["loss"] == pytest.approx(tuner.open_run(project.run).best()["score"], rel=1e-5)
     project.call("tuner", "report", project.run)
     return status
 
@@ -39,7 +39,7 @@ def open_fixture(project, name):
 @pytest.mark.slow
 def test_a_released_run_with_shared_tensors_retrainings_and_trade_offs_opens_and_goes_on(project):
     assert len(open_fixture(project, "format-2-follow-ups")["retrainings"]) == 2
-    run = Run(project.run)
+    run = tuner.open_run(project.run)
     assert run.best()["confirmed"]["mean"] == pytest.approx(0.053619, abs=1e-6)
     assert [trial["number"] for trial in run.front()] == [0, 3]
     assert len(project.inline(("search.trials", 5)).status()["trials"]) == 6
