@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.spec.space.distributions import parse_distribution
+from tuner.spec.space.distribution_syntax import parse_distribution
 
 
 def spread(written, count=6000):

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from tuner.spec.importers.sweeps.parameters import KEYS, kind_of, translate_parameter
-from tuner.spec.space.distributions import parse_distribution
+from tuner.spec.space.distribution_syntax import parse_distribution
 
 QUANTILES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 # Each distribution, with its quantiles by W&B's definition.

@@ -7,7 +7,7 @@ import yaml
 from tuner.cli.check import check_json
 from tuner.spec.importers.sweeps.parameters import translate_parameter
 from tuner.spec.search_file import load_search
-from tuner.spec.space.distributions import parse_distribution
+from tuner.spec.space.distribution_syntax import parse_distribution
 
 SWEEP = "program: printing.py\nmethod: grid\nmetric: {name: loss}\n"
 

@@ -11,9 +11,10 @@ from tuner.record.values import dotted, fingerprint
 from tuner.spec.files.document import Document
 from tuner.spec.files.scalars import is_number
 from tuner.spec.overrides import COMMAND_LINE, parse_overrides
-from tuner.spec.settings.blocks import Loop, validated
+from tuner.spec.settings.blocks import Loop
+from tuner.spec.settings.validation import validated
 from tuner.spec.space.dimensions import ALLOCATE
-from tuner.spec.space.distributions import names_a_distribution
+from tuner.spec.space.distribution_syntax import names_a_distribution
 from tuner.spec.space.injection import LOOP, Assignment, InjectionTarget, TargetIndex
 
 

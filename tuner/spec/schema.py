@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tuner.spec.settings.blocks import Loop, Settings
-from tuner.spec.space.distributions import ARGUMENTS, PRIOR_OPTIONS, PRIORS
+from tuner.spec.space.distribution_syntax import ARGUMENTS, PRIOR_OPTIONS, PRIORS
 
 # Editors that follow YAML 1.1 read 1e-4 as text, so a number may be spelt as one.
 _NUMBER = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^[-+]?[\d_.]+([eE][-+]?\d+)?$"}]}

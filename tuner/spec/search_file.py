@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
-import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,28 +20,28 @@ from tuner.spec.commands.unpassed import with_passing
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import resolve_path
 from tuner.spec.importers.earlier_results import EarlierSearch, read_earlier
-from tuner.spec.loop_checks import check_own_loop, complete_loop
 from tuner.spec.merging import merged_document
 from tuner.spec.overrides import Override, recordable
 from tuner.spec.secret_values import take_secrets
-from tuner.spec.settings.blocks import LIMITS, Settings, validated
-from tuner.spec.settings.resources import check_gpus_of_task
+from tuner.spec.settings.blocks import EXHAUSTIVE as EXHAUSTIVE
+from tuner.spec.settings.blocks import Settings
+from tuner.spec.settings.checks import check_gpus_of_task, check_own_loop, complete_loop, parse_loop, parse_settings
+from tuner.spec.settings.location import default_name, parse_name, parse_storage
 from tuner.spec.space.configs import Candidate, Configs
-from tuner.spec.space.constraints import Constraint
-from tuner.spec.space.dimensions import Space, parse_space
+from tuner.spec.space.constraints import parse_constraints
+from tuner.spec.space.dimensions import parse_space
 from tuner.spec.space.dry_run import dry_run
+from tuner.spec.space.grid import check_grid_is_finite
 from tuner.spec.space.injection import InjectionTarget, TargetIndex
 from tuner.spec.space.lint import lint
 from tuner.spec.space.runs import RunEntry, parse_runs
 from tuner.spec.task_source import TaskSource, parse_task
-from tuner.storage.uris import is_uri, joined, without_secrets
+from tuner.storage.uris import joined, without_secrets
 
 logger = logging.getLogger(__name__)
 
 # The other keys are in Settings.
 OWN_KEYS = ("name", "task", "command", "base", "space", "constraints", "runs", "loop", "storage")
-EXHAUSTIVE = ("grid", "queue")
-MAX_NAME_BYTES = 200
 MAX_WARNINGS = 20
 
 
@@ -134,117 +131,6 @@ def _check_top_level_keys(document: Document) -> None:
             document.fault((key,), f"unknown key. {suggest(str(key), known)}")
 
 
-def _default_name(file: Path) -> str:
-    if file.stem in ("search", DICT):
-        return Path(os.path.abspath(file)).parent.name
-    return file.stem
-
-
-def _parse_name(document: Document, default: str) -> str:
-    name = document.data.get("name")
-    if name is None:
-        name = default
-    elif type(name) in (int, float):
-        name = str(name)
-
-    if not isinstance(name, str) or name.strip() in ("", ".", "..") or re.search(r"[/\\\x00-\x1f]", name):
-        document.fault(("name",), f"{name!r} cannot name a folder. Use text without slashes, like `name: first-try`.")
-        return str(name)
-    encoded = name.encode(sys.getfilesystemencoding(), "ignore")
-    if len(encoded) > MAX_NAME_BYTES:
-        document.fault(("name",), f"this is too long to name a folder. Keep it within {MAX_NAME_BYTES} bytes.")
-    elif os.fsdecode(encoded) != name and name != default:
-        document.fault(("name",), "this locale cannot write it as a folder's name. Use ASCII, or set PYTHONUTF8=1.")
-    return name
-
-
-def _parse_storage(document: Document, folder: Path, name: str) -> str:
-    written = document.data.get("storage") or "runs"
-    if not isinstance(written, str) or "\0" in written:
-        document.fault(("storage",), f"expected a folder or a URI, got {without_secrets(repr(written))}.")
-        return ""
-    if not is_uri(written):
-        return os.path.abspath(resolve_path(folder, written))
-    if re.search(r"[?#%]", name):
-        document.fault(("name",), "a name cannot hold ?, # or % when the storage is a URI. Remove them.")
-    return written
-
-
-def _add_method_defaults(blocks: dict[str, Any]) -> None:
-    """Fills in the defaults that depend on `search.method`. A grid or a queue trains each config to its end."""
-    method = blocks["search"].get("method")
-    stops_early = method not in EXHAUSTIVE
-    defaults: dict[str, Any] = {"halving": stops_early}
-    if method == "queue":
-        defaults["retries"] = 2
-    blocks["search"] = defaults | blocks["search"]
-    blocks.setdefault("plateau", stops_early)
-
-
-def _check_search_can_run(document: Document, search: dict[str, Any]) -> None:
-    method = search.get("method")
-    if method not in EXHAUSTIVE and all(search.get(limit) is None for limit in LIMITS):
-        document.fault(("search",), f"a limit is required: {', '.join(LIMITS)}. Add `search: {{trials: 40}}`.")
-    if method == "queue" and not document.data.get("runs"):
-        document.fault(("search", "method"), "a queue runs the entries of `runs`, and there are none. Add some.")
-
-
-def _parse_settings(document: Document, folder: Path) -> Settings | None:
-    blocks = {key: value for key, value in document.data.items() if key in Settings.model_fields and value is not None}
-    blocks.setdefault("search", {})
-    if isinstance(blocks["search"], dict):
-        _add_method_defaults(blocks)
-        _check_search_can_run(document, blocks["search"])
-
-    settings, faults = validated(Settings, blocks)
-    for path, message in faults:
-        document.fault(path, message)
-    if settings is None:
-        return None
-
-    if settings.objective.pattern and document.data.get("command") is None:
-        document.fault(("objective", "pattern"), "only a command's output is read by a pattern. Remove this.")
-    if settings.resources.workers > 1 and document.data.get("command") is not None:
-        fix = "Ask for several GPUs with `gpu`, and start the ranks in the command, with torchrun."
-        document.fault(("resources", "workers"), f"a command runs on one node. {fix}")
-    if settings.repeats.folds and settings.repeats.seeds:
-        document.fault(("repeats",), "this has both folds and seeds. Keep one; each fold has a seed of its own.")
-    for index, written in enumerate(settings.environment.packages):
-        package = resolve_path(folder, written)
-        if not package.exists():
-            document.fault(("environment", "packages", index), f"{package} does not exist. Check the path.")
-    return settings
-
-
-def _parse_loop(document: Document) -> dict[str, Any] | None:
-    """Returns `loop` as written. Its keys are checked by the dry run, since they may be tuned or hold references."""
-    loop = document.data.get("loop") or {}
-    if not isinstance(loop, dict):
-        document.fault(("loop",), f"expected a mapping, like `loop: {{length: 20 epochs}}`; got {loop!r}.")
-        return None
-    return loop
-
-
-def _parse_constraints(document: Document) -> dict[int, Constraint]:
-    """Returns the constraints that can be parsed, by their index in the file."""
-    written = document.data.get("constraints") or []
-    if not isinstance(written, list):
-        written = [written]
-    constraints = {}
-    for index, text in enumerate(written):
-        try:
-            constraints[index] = Constraint(text)
-        except ValueError as error:
-            document.fault(("constraints", index), str(error))
-    return constraints
-
-
-def _check_grid_is_finite(document: Document, space: Space) -> None:
-    for dimension in space.dimensions.values():
-        if dimension.distribution.size == math.inf:
-            document.fault(dimension.path, "a grid cannot list a continuous range. Give a list of values, or a step.")
-
-
 def _all_targets(configs: Configs, entries: list[RunEntry]) -> list[InjectionTarget]:
     targets = dict(configs.targets)
     for entry in entries:
@@ -257,18 +143,18 @@ def _parse(document: Document, file: Path, *, open_task: bool) -> SearchFile | N
     """Returns the search file, or None if it has errors. Every part is checked, even after an error in another."""
     folder = file.parent
     _check_top_level_keys(document)
-    name = _parse_name(document, _default_name(file))
-    storage = _parse_storage(document, folder, name)
+    name = parse_name(document, default_name(file))
+    storage = parse_storage(document, folder, name)
     task: TaskSource | Command | None
     if document.data.get("command") is None:
         task = parse_task(document, folder, open_it=open_task)
     else:
         task = parse_command(document, folder, open_it=open_task)
-    settings = _parse_settings(document, folder)
+    settings = parse_settings(document, folder)
     method = None
     if settings:
         method = settings.search.method
-    loop = _parse_loop(document)
+    loop = parse_loop(document)
     if task and loop is not None:
         loop = complete_loop(document, loop, _capabilities_of(task))
         if settings and _capabilities_of(task) is OWN_LOOP:
@@ -284,8 +170,8 @@ def _parse(document: Document, file: Path, *, open_task: bool) -> SearchFile | N
     space = parse_space(document, index)
     is_space_valid = len(document.faults) == faults_before_space
     if method == "grid":
-        _check_grid_is_finite(document, space)
-    constraints = _parse_constraints(document)
+        check_grid_is_finite(document, space)
+    constraints = parse_constraints(document)
     entries = parse_runs(document, index)
     lint(document, space, entries)
     if base is None or loop is None:

@@ -19,7 +19,8 @@ from tuner.secrets.redaction import know, know_environment
 from tuner.spec.commands.command import parse_words
 from tuner.spec.files.document import Document
 from tuner.spec.merging import merged_document
-from tuner.spec.settings.blocks import Environment, validated
+from tuner.spec.settings.blocks import Environment
+from tuner.spec.settings.validation import validated
 from tuner.storage.store import Store
 
 if TYPE_CHECKING:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import ast
 import os
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from tuner.core.sources import IN_MEMORY
 from tuner.errors import Fault, Place, suggest
-from tuner.spec.definitions import module_file, names_a_function
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import missing_file_fix, resolve_path
+
+MAX_IMPORTS_FOLLOWED = 5
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,56 @@ class TaskSource:
 
     def __str__(self) -> str:
         return f"{self.entry}:{self.class_name}"
+
+
+def _module_file(module: str, folders: Sequence[Path]) -> Path | None:
+    """Returns the source file of a module, which is looked for in these folders and then among installed packages."""
+    places = [*map(str, folders), *sys.path]
+    origin = None
+    for part in module.split("."):
+        spec = PathFinder.find_spec(part, places)
+        if spec is None:
+            return None
+        places = list(spec.submodule_search_locations or ())
+        origin = spec.origin
+    if origin and origin.endswith(".py"):
+        return Path(origin)
+    return None
+
+
+def _imported_file(statement: ast.ImportFrom, importer: Path, folders: Sequence[Path]) -> Path | None:
+    if statement.module is None:
+        return None
+    if statement.level:
+        return _module_file(statement.module, importer.parents[statement.level - 1 : statement.level])
+    return _module_file(statement.module, folders)
+
+
+def _names_a_function(file: Path | None, name: str, folders: Sequence[Path], depth: int = 0) -> bool | None:
+    """Returns True if the name comes from a `def`, False if it comes from a `class`, and None if that is unclear.
+
+    Args:
+        file: The module that has the name. If it imports the name, the import is followed.
+        name: A name at its top level.
+        folders: Where the user's modules are.
+        depth: How many imports have been followed so far.
+    """
+    if file is None or depth > MAX_IMPORTS_FOLLOWED:
+        return None
+    try:
+        statements = ast.parse(file.read_bytes()).body
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+    for statement in reversed(statements):
+        match statement:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() if statement.name == name:
+                return not isinstance(statement, ast.ClassDef)
+            case ast.ImportFrom():
+                for alias in statement.names:
+                    if (alias.asname or alias.name) == name:
+                        source = _imported_file(statement, file, folders)
+                        return _names_a_function(source, alias.name, folders, depth + 1)
+    return None
 
 
 def _defined_names(tree: ast.Module) -> set[str]:
@@ -83,7 +137,7 @@ def _is_well_formed(written: str) -> bool:
 
 def _is_function(document: Document, file: Path | None, name: str, folders: list[Path]) -> bool:
     """Returns whether the task is a function. A name such as `train = partial(...)` is one if it has no length."""
-    is_function = names_a_function(file, name, folders)
+    is_function = _names_a_function(file, name, folders)
     if is_function is not None:
         return is_function
     loop = document.data.get("loop")
@@ -118,7 +172,7 @@ def parse_task(document: Document, folder: Path, *, open_it: bool) -> TaskSource
 
     entry, _, class_name = written.rpartition(":")
     if not entry.endswith(".py"):
-        is_function = open_it and _is_function(document, module_file(entry, [root]), class_name, [root])
+        is_function = open_it and _is_function(document, _module_file(entry, [root]), class_name, [root])
         return TaskSource(root, entry, class_name, is_function)
     if open_it:
         _check_file(document, resolve_path(folder, entry), class_name)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import tomllib
 from pathlib import Path
 
 from tuner.errors import Fault, InputError, Place, suggest
 from tuner.spec.files.document import Document
 from tuner.spec.files.formats.json_format import read_json
-from tuner.spec.files.formats.toml_format import read_toml
+from tuner.spec.files.formats.plain_data import document_of, too_deep
 from tuner.spec.files.formats.yaml_format import read_yaml
 
 MAX_FILE_BYTES = 4_000_000
-_READERS = {".json": read_json, ".jsonc": read_json, ".toml": read_toml}
 
 
 def resolve_path(folder: Path, written: str) -> Path:
@@ -41,6 +41,25 @@ def _read_text(file: Path) -> str:
     except UnicodeDecodeError as error:
         place = Place(str(file), data[: error.start].count(b"\n") + 1)
         raise InputError(Fault(place, "", "this is not UTF-8 or UTF-16 text. Save the file as UTF-8.")) from None
+
+
+def _read_toml(text: str, source: str) -> Document:
+    """Parses TOML text. Dates and times become text, as they do in YAML.
+
+    Raises:
+        InputError: If the text cannot be parsed, or passes a limit.
+    """
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(source) from None
+    except ValueError as error:
+        fix = 'Write `key = value`, with quotes around text and around keys such as "allocate|lr".'
+        raise InputError(Fault(Place(source), "", f"not valid TOML: {error}. {fix}")) from None
+    return document_of(data, source)
+
+
+_READERS = {".json": read_json, ".jsonc": read_json, ".toml": _read_toml}
 
 
 def read_file(file: Path) -> Document:

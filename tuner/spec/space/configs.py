@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from tuner.record.values import fingerprint
 from tuner.spec.files.references import LOOP_ROOT, MISSING, Resolver, has_references, look_up
-from tuner.spec.settings.blocks import SCORING_KEYS, Loop, validated
+from tuner.spec.settings.blocks import SCORING_KEYS, Loop
+from tuner.spec.settings.validation import validated
 from tuner.spec.space.constraints import Constraint
 from tuner.spec.space.dimensions import Point, Space
 from tuner.spec.space.injection import BASE, LOOP, Assignment, InjectionTarget, inject

@@ -10,6 +10,7 @@ from typing import Any
 import simpleeval
 
 from tuner.errors import suggest
+from tuner.spec.files.document import Document
 from tuner.spec.space.arithmetic import FUNCTIONS, OPERATORS
 
 MAX_LENGTH = 2000
@@ -94,3 +95,17 @@ class Constraint:
             return result
 
         return evaluate
+
+
+def parse_constraints(document: Document) -> dict[int, Constraint]:
+    """Returns the constraints that can be parsed, by their index in the file."""
+    written = document.data.get("constraints") or []
+    if not isinstance(written, list):
+        written = [written]
+    constraints = {}
+    for index, text in enumerate(written):
+        try:
+            constraints[index] = Constraint(text)
+        except ValueError as error:
+            document.fault(("constraints", index), str(error))
+    return constraints

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from tuner.record.values import KeyPath
 from tuner.spec.files.document import Document
-from tuner.spec.space.distributions import Choice, Distribution, parse_distribution
+from tuner.spec.space.distribution_syntax import parse_distribution
+from tuner.spec.space.distributions import Choice, Distribution
 from tuner.spec.space.injection import Assignment, InjectionTarget, TargetIndex
 
 ALLOCATE = "allocate|"

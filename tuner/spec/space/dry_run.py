@@ -15,7 +15,8 @@ from tuner.errors import suggest
 from tuner.record.values import KeyPath, dotted, walk
 from tuner.spec.files.document import Document
 from tuner.spec.files.references import LOOP_ROOT, MAX_SUGGESTED_PATHS, MISSING, BadReference, reference_warnings
-from tuner.spec.settings.blocks import Loop, validated
+from tuner.spec.settings.blocks import Loop
+from tuner.spec.settings.validation import validated
 from tuner.spec.space.configs import MAX_DRAWS, Candidate, Configs, Violation
 from tuner.spec.space.constraints import Constraint
 from tuner.spec.space.dimensions import ALLOCATE, Dimension, Point, Space

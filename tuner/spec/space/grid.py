@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from tuner.spec.files.document import Document
 from tuner.spec.files.references import Reference, references_in, with_referenced
 from tuner.spec.space.configs import MAX_DRAWS, Configs
 from tuner.spec.space.constraints import Constraint
-from tuner.spec.space.dimensions import Dimension, Point
+from tuner.spec.space.dimensions import Dimension, Point, Space
 from tuner.spec.space.distributions import Choice
 from tuner.spec.space.injection import BASE, LOOP
 
@@ -109,3 +110,10 @@ def preview_points(configs: Configs, wanted: int, rng: random.Random) -> Iterato
     yield from islice(grid_points(configs, wanted + PREVIEW_STEPS), wanted + MAX_DRAWS)
     if configs.space.size > wanted + MAX_DRAWS:
         yield from islice(configs.random_points(rng), MAX_DRAWS)
+
+
+def check_grid_is_finite(document: Document, space: Space) -> None:
+    """Reports the dimensions whose values cannot be listed."""
+    for dimension in space.dimensions.values():
+        if dimension.distribution.size == math.inf:
+            document.fault(dimension.path, "a grid cannot list a continuous range. Give a list of values, or a step.")

@@ -8,7 +8,7 @@ from typing import Any
 from tuner.record.values import KeyPath
 from tuner.spec.files.document import Document
 from tuner.spec.space.dimensions import ALLOCATE
-from tuner.spec.space.distributions import names_a_distribution
+from tuner.spec.space.distribution_syntax import names_a_distribution
 from tuner.spec.space.injection import Assignment, TargetIndex
 
 

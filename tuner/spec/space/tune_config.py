@@ -7,7 +7,8 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.record.values import dotted, walk
-from tuner.spec.settings.blocks import Loop, validated
+from tuner.spec.settings.blocks import Loop
+from tuner.spec.settings.validation import validated
 from tuner.spec.space.configs import Configs
 from tuner.spec.space.dimensions import ALLOCATE, NESTED, Space
 from tuner.spec.space.injection import Assignment, TargetIndex

@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner.errors import suggest
 from tuner.spec.files.scalars import is_number, without_quotes
-from tuner.spec.space.distributions import MAX_EXPONENT, parse_distribution
+from tuner.spec.space.distribution_syntax import MAX_EXPONENT, parse_distribution
 
 MAX_GRID_VALUES = 100_000
 _BOUNDS = ("min", "max")

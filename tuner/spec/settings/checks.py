@@ -1,0 +1,120 @@
+"""Reads a search file's settings, and checks those that depend on each other or on the kind of task."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tuner.core.capabilities import Capabilities
+from tuner.spec.files.document import Document
+from tuner.spec.files.reader import resolve_path
+from tuner.spec.settings.amounts import parse_amount
+from tuner.spec.settings.blocks import EXHAUSTIVE, LIMITS, Loop, Resources, Settings
+from tuner.spec.settings.validation import validated
+from tuner.spec.task_source import TaskSource
+
+OWN_LOOP_KEYS = ("length", "seed")  # the others steer the built-in loop
+
+
+def _add_method_defaults(blocks: dict[str, Any]) -> None:
+    """Fills in the defaults that depend on `search.method`. A grid or a queue trains each config to its end."""
+    method = blocks["search"].get("method")
+    stops_early = method not in EXHAUSTIVE
+    defaults: dict[str, Any] = {"halving": stops_early}
+    if method == "queue":
+        defaults["retries"] = 2
+    blocks["search"] = defaults | blocks["search"]
+    blocks.setdefault("plateau", stops_early)
+
+
+def _check_search_can_run(document: Document, search: dict[str, Any]) -> None:
+    method = search.get("method")
+    if method not in EXHAUSTIVE and all(search.get(limit) is None for limit in LIMITS):
+        document.fault(("search",), f"a limit is required: {', '.join(LIMITS)}. Add `search: {{trials: 40}}`.")
+    if method == "queue" and not document.data.get("runs"):
+        document.fault(("search", "method"), "a queue runs the entries of `runs`, and there are none. Add some.")
+
+
+def parse_settings(document: Document, folder: Path) -> Settings | None:
+    """Returns the blocks that have fixed keys, or None if one is invalid. Errors are added to the document."""
+    blocks = {key: value for key, value in document.data.items() if key in Settings.model_fields and value is not None}
+    blocks.setdefault("search", {})
+    if isinstance(blocks["search"], dict):
+        _add_method_defaults(blocks)
+        _check_search_can_run(document, blocks["search"])
+
+    settings, faults = validated(Settings, blocks)
+    for path, message in faults:
+        document.fault(path, message)
+    if settings is None:
+        return None
+
+    if settings.objective.pattern and document.data.get("command") is None:
+        document.fault(("objective", "pattern"), "only a command's output is read by a pattern. Remove this.")
+    if settings.resources.workers > 1 and document.data.get("command") is not None:
+        fix = "Ask for several GPUs with `gpu`, and start the ranks in the command, with torchrun."
+        document.fault(("resources", "workers"), f"a command runs on one node. {fix}")
+    if settings.repeats.folds and settings.repeats.seeds:
+        document.fault(("repeats",), "this has both folds and seeds. Keep one; each fold has a seed of its own.")
+    for index, written in enumerate(settings.environment.packages):
+        package = resolve_path(folder, written)
+        if not package.exists():
+            document.fault(("environment", "packages", index), f"{package} does not exist. Check the path.")
+    return settings
+
+
+def parse_loop(document: Document) -> dict[str, Any] | None:
+    """Returns `loop` as written. Its keys are checked by the dry run, since they may be tuned or hold references."""
+    loop = document.data.get("loop") or {}
+    if not isinstance(loop, dict):
+        document.fault(("loop",), f"expected a mapping, like `loop: {{length: 20 epochs}}`; got {loop!r}.")
+        return None
+    return loop
+
+
+def complete_loop(document: Document, loop: dict[str, Any], capabilities: Capabilities) -> dict[str, Any]:
+    """Returns `loop` as written, with a null length where none is given and none is needed."""
+    if capabilities.knows_length:
+        return {key: value for key, value in loop.items() if (key, value) != ("length", None)}
+    for key in loop:
+        if key in Loop.model_fields and key not in OWN_LOOP_KEYS:
+            document.warn(("loop", key), "this has no effect, since only a Task uses the built-in loop. Remove it.")
+    document.data["loop"] = {"length": None} | loop
+    return dict(document.data["loop"])
+
+
+def check_own_loop(document: Document, task: object, settings: Settings, loop: dict[str, Any]) -> None:
+    """Reports the settings that only the built-in loop could honour."""
+    search = settings.search
+    amounts = {
+        ("loop", "length"): loop["length"],
+        ("search", "budget"): search.budget,
+        ("search", "halving", "first"): search.halving and search.halving.first,
+        ("search", "halving", "last"): search.halving and search.halving.last,
+        ("plateau", "after"): settings.plateau and settings.plateau.after,
+    }
+    for path, amount in amounts.items():
+        with suppress(ValueError):  # no amount, or one that the dry run checks
+            if parse_amount(amount).unit == "examples":
+                document.fault(path, "only a Task counts examples. Write it in epochs, one for each report.")
+    if settings.repeats.folds:
+        document.fault(("repeats", "folds"), "only a Task is given folds. Use `seeds`, or cross-validate in your code.")
+    if settings.resources.workers > 1 and isinstance(task, TaskSource):
+        document.fault(("resources", "workers"), "a function runs in one process. Remove this, or write a Task.")
+
+
+def check_gpus_of_task(document: Document, resources: Resources) -> None:
+    """Reports ranks that would share a card, and warns of cards that would stay idle."""
+    gpu = resources.gpu
+    if gpu == "auto":
+        return
+    if 0 < gpu < 1 and resources.workers > 1:
+        message = "a trial's ranks cannot share a GPU, since NCCL refuses that. Write `gpu: 1`, or `workers: 1`."
+        document.fault(("resources", "gpu"), message)
+    if gpu > 1:
+        document.warn(
+            ("resources", "gpu"),
+            f"each rank trains on one GPU, so the other {gpu - 1:g} stay idle unless the task uses them itself. "
+            f"To train on all of them, write `gpu: 1` and `workers: {gpu * resources.workers:g}`.",
+        )
