@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import fs
 
+import tuner
 from tests.support import SCRIPTED, runs_of
 from tuner.errors import InputError, TunerError
 from tuner.record.code.snapshot import take_snapshot
-from tuner.record.run import Run
 from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
 from tuner.storage.store import open_store
@@ -140,7 +140,7 @@ def test_a_job_gets_its_variables_as_written_and_stores_no_secret(project, clust
     shown = project.call("tune-run", "search.yaml", "--address", address, env={"PASSED": value})
     assert re.search(r"warning: Too large .*: large\.bin", shown.stderr)
     assert "\x1b" not in shown.stdout
-    run = Run(joined(s3, "project"))
+    run = tuner.open_run(joined(s3, "project"))
     assert run.best()["score"] == 1
 
     job = JobSubmissionClient(address).get_job_info(re.search(r"Submitted the job (\S+)\.", shown.stdout)[1])

@@ -25,7 +25,7 @@ def ledger(project):
 )
 def test_without_its_objective_a_run_has_no_winner_until_it_is_run_again(project, ledger, spoil):
     ledger.write_bytes(spoil(ledger.read_bytes()))
-    run = Run(project.run)
+    run = tuner.open_run(project.run)
     assert [trial["score"] for trial in run.status()["trials"]] == [0.8, 0.1, 0.4]
     assert b"cannot be ranked" in render_report(run)
     with pytest.raises(SearchFailed, match="objective is unknown"):

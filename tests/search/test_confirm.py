@@ -6,7 +6,6 @@ import pytest
 import tuner
 from tests.search.simulated import simulate
 from tests.support import SCRIPTED, merged, runs_of
-from tuner.record.run import Run
 
 LUCKY = merged(
     SCRIPTED,
@@ -117,9 +116,9 @@ def test_a_confirmation_cut_again_and_again_ends_alike_and_always_has_weights(pr
     cuts = 0
     while project.crash_inline(lambda event: event["event"] == "checkpoint" and event["trial"] >= 4):
         cuts += 1
-        assert project.run.joinpath(Run(project.run).best()["checkpoint"]).exists()
+        assert project.run.joinpath(tuner.open_run(project.run).best()["checkpoint"]).exists()
     assert cuts >= 6
-    assert Run(project.run).best()["confirmed"] == expected
+    assert tuner.open_run(project.run).best()["confirmed"] == expected
     assert tuner.load_best(project.run).config["x"] == 0.6
 
 

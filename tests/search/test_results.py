@@ -11,7 +11,6 @@ import tuner
 from tests.support import NOISY, runs_of
 from tuner.api import export_best
 from tuner.cli.check import samples
-from tuner.record.run import Run
 from tuner.spec.search_file import load_search
 
 
@@ -170,7 +169,9 @@ def test_auto_pauses_for_real_and_resumes_exactly(project):
     project.write(
         NOISY | changes, name="straight", search={"method": "queue"}, runs=runs_of(resumed[0].params)
     ).inline()
-    assert Run(project.run.parent / "straight").best()["scores"][: len(resumed[0].scores)] == resumed[0].scores
+    assert (
+        tuner.open_run(project.run.parent / "straight").best()["scores"][: len(resumed[0].scores)] == resumed[0].scores
+    )
 
 
 def test_auto_does_not_pause_where_setup_costs_more_than_it_saves(project):

@@ -25,7 +25,7 @@ def command(*words):
 
 def steer_a_live_search(location):
     def trials():
-        return Run(location).status()["trials"] if is_run(open_store(location)) else []
+        return tuner.open_run(location).status()["trials"] if is_run(open_store(location)) else []
 
     wait_for(lambda: trials() and trials()[0]["scores"])
     try:
@@ -116,5 +116,5 @@ def test_a_function_is_confirmed_and_its_winner_trained_again_with_overrides(pro
     result = command("train", project.run, "base.rounds=5")
     assert result.exit_code == 0, result.output
     retrained = project.run.with_name("project-retrained")
-    assert Run(retrained).best()["scores"][:2] == best["scores"]
+    assert tuner.open_run(retrained).best()["scores"][:2] == best["scores"]
     assert (tuner.load_best(retrained) / "model.txt").read_text() == f"{best['params']['x']} after 5"

@@ -100,7 +100,7 @@ def test_a_tuned_batch_size_is_compared_at_equal_epochs(project):
 def test_one_lucky_episode_does_not_win_under_a_mean(project):
     report = "{'score': 100 if (x, n) == (1, 3) else x + n % 2}"
     run = searched(project, report, [1, 2], reports=12, objective={"use": {"mean_of_last": 4}})
-    assert [trial["score"] for trial in Run(project.run).status()["trials"]] == [1.5, 2.5]
+    assert [trial["score"] for trial in tuner.open_run(project.run).status()["trials"]] == [1.5, 2.5]
     assert run.status()["objective"]["use"] == {"mean_of_last": 4}
 
 

@@ -95,7 +95,7 @@ def test_a_crash_in_the_final_evaluation_leaves_the_score_and_the_weights(projec
     assert "its score stands" in project.tune(cluster).stderr
     assert outcomes(project.status()) == expected
     task = tuner.load_best(project.run)
-    assert task.evaluate(task.trial)["loss"] == Run(project.run).best()["score"]
+    assert task.evaluate(task.trial)["loss"] == tuner.open_run(project.run).best()["score"]
 
 
 @pytest.mark.slow

@@ -13,10 +13,8 @@ from tuner.errors import InputError, SearchFailed
 from tuner.record.checks import check_warnings
 from tuner.record.ledger.segments import LedgerReader
 from tuner.record.state import RunState
-from tuner.record.summaries import check_summary, follow_up_summary, model_summary, objective_summary, trial_summary
 from tuner.record.text import counted
 from tuner.record.trials import KeptFile, TrialRecord
-from tuner.record.values import as_json
 from tuner.storage.lock import LOCK, lock_for
 from tuner.storage.store import LocalStore, Store, open_store
 
@@ -72,8 +70,7 @@ class Run:
         location: The run's folder or URI.
 
     Example:
-        >>> run = tuner.run("search.yaml")
-        >>> run.best()["params"]
+        >>> Run("runs/digits").winner().params
         {'lr': 0.003}
     """
 
@@ -136,20 +133,6 @@ class Run:
         if self.state.ending:
             return self.state.ending.state
         return SearchState.RUNNING if self.is_live else SearchState.INTERRUPTED
-
-    def status(self) -> dict[str, Any]:
-        """Returns what `tuner status --json` prints."""
-        return {
-            "name": self.name,
-            "state": str(self.phase),
-            "reason": self.state.ending.reason if self.state.ending else None,
-            "objective": objective_summary(self.state),
-            "damage": self.damage,
-            "warnings": self.warnings,
-            "checks": [check_summary(check.event) for check in self.state.checks],
-            "trials": [trial_summary(self.state, trial) for trial in self.state.trials.values()],
-            **follow_up_summary(self.state),
-        }
 
     def winner(self) -> TrialRecord:
         """Returns the trial with the best score, or raises SearchFailed if none has one."""
@@ -229,31 +212,3 @@ class Run:
                 str(entry.relative_to(self.store.root)) for entry in entries if entry.is_symlink() or entry.is_file()
             ]
         return {name: path for path in paths if (name := saved_name(path.removeprefix(f"{folder}/")))}
-
-    def front(self) -> list[dict[str, Any]]:
-        """Returns the Pareto front, best score first. A trial's `checkpoint` is None if its weights were not kept."""
-        if not self.state.tradeoffs.also:
-            raise InputError(
-                f"{self.store}: this run has one objective, so it has no front. Add another, "
-                "like `objective: {also: [{metric: size, mode: min}]}`, and run it again."
-            )
-        trials = []
-        for trial in self.state.front():
-            weights = self.state.best_weights(trial)
-            checkpoint = self.store.address(weights.path) if weights else None
-            trials.append({**trial_summary(self.state, trial), "checkpoint": checkpoint})
-        return trials
-
-    def best(self, trial: int | None = None) -> dict[str, Any]:
-        """Returns the config, the scores and the checkpoint of the winner, or of the trial with this number."""
-        winner = self.winner() if trial is None else self.trial(trial)
-        scored = self.state.result(winner).evaluation
-        checkpoint = None
-        if scored and scored.weights:
-            checkpoint = self.store.address(self.weights(winner).path)
-        return {
-            **model_summary(self.state, winner),
-            "loop": as_json(winner.origin.loop),
-            "checkpoint": checkpoint,
-            "warnings": self.warnings,
-        }

@@ -60,14 +60,14 @@ class TrialValues:
     def _given_to_command(self, driver: DriverStarted, trial: TrialRecord, keys: list[str]) -> list[str]:
         """Returns the keys without those whose value in the base the command was never given."""
         # Here, since showing a task's run needs none of what it imports.
-        from tuner.spec.commands.passing import Passing, overlaps, passed_params
+        from tuner.spec.commands.passing import Passing, passed_params
 
         passed = passed_params(driver, trial.params, self._state.config(trial))
         named = Passing.of(driver).named_paths
         given = []
         for key in keys:
-            paths = target.names if (target := self._target(key)) else []
-            is_named = any(overlaps(path, name) for path in paths for name in named)
+            target = self._target(key)
+            is_named = target is not None and target.overlaps_any(named)
             if key in passed or is_named or key.startswith(f"{LOOP}."):
                 given.append(key)
         return given
@@ -76,7 +76,7 @@ class TrialValues:
     def _unconditional_keys(self) -> set[str]:
         if not self._state.drivers:
             return set()
-        return {each["label"] for each in self._state.drivers[-1].space.values() if not each["under"]}
+        return {dimension["label"] for dimension in self._state.drivers[-1].space.values() if not dimension["under"]}
 
     @cached_property
     def _index(self) -> TargetIndex:
