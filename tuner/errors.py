@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-MAX_SUGGESTIONS = 12
+MAX_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,12 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code = 128 + signal_number
 
 
+def listed(names: Sequence[str]) -> str:
+    """Returns the names with commas between them. Of many, it gives the first few and a count."""
+    shown = ", ".join(names[:MAX_LISTED])
+    return f"{shown} and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else shown
+
+
 def suggest(wrong: str, names: Iterable[str]) -> str:
     """Returns a sentence that offers the nearest name, or else lists a few."""
     known = list(dict.fromkeys(names))
@@ -98,9 +104,7 @@ def suggest(wrong: str, names: Iterable[str]) -> str:
         return f"Did you mean {near[0]!r}?"
     if not known:
         return "There is nothing to choose from."
-    if len(known) > MAX_SUGGESTIONS:
-        return f"Choose from {', '.join(known[:MAX_SUGGESTIONS])}, ..."
-    return f"Choose from {', '.join(known)}."
+    return f"Choose from {listed(known)}."
 
 
 def missing_metric(metric: str, names: Iterable[str]) -> TaskError:

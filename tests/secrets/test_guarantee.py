@@ -184,6 +184,7 @@ def test_no_secret_leaves_a_job(project, cluster, s3):
     assert marked_files(session / "logs") + marked_files(session / "runtime_resources") == []
 
 
+@pytest.mark.slow
 def test_secrets_are_read_again_and_may_have_changed(project, monkeypatch, as_a_new_process):
     (project.folder / "user.py").write_text(
         "from scripted import Scripted\n"

@@ -13,6 +13,14 @@ DEFAULT_BLOCKS = {
 
 
 @pytest.fixture
+def low_limits(monkeypatch):
+    """Lowers the limits that take a second to reach."""
+    monkeypatch.setattr("tuner.spec.files.formats.plain_data.MAX_VALUES", 10_000)
+    for module in ("configs", "dry_run", "grid"):
+        monkeypatch.setattr(f"tuner.spec.space.{module}.MAX_DRAWS", 200)
+
+
+@pytest.fixture
 def warned():
     """The warnings that `load` has given."""
     return []

@@ -98,11 +98,11 @@ def test_comments_and_trailing_commas_in_json_are_skipped_with_a_warning(base_of
         ("c.py:f", "def f(): ...", "expected a dict, or a function that returns one; got None"),
         ("c.py:c", "c = {'model': {'act': abs}}", "model.act: <built-in function abs> is not plain data"),
         ("c.py:c", "c = {}\nc['c'] = c", "limit of 100 levels"),
-        ("c.py:c", "c = {'a': range(10 ** 12)}", "limit of 500,000 values"),
+        ("c.py:c", "c = {'a': range(10 ** 12)}", "limit of 10,000 values"),
     ],
     ids=lambda text: text[:20],
 )
-def test_errors_name_the_format_and_the_cause(base_of, name, text, expected):
+def test_errors_name_the_format_and_the_cause(low_limits, base_of, name, text, expected):
     with pytest.raises(InputError) as caught:
         base_of(name, text)
     assert expected in str(caught.value)

@@ -32,10 +32,8 @@ def grid(project, blocks, *constraints):
 
 
 @pytest.fixture
-def built(monkeypatch):
-    """The points whose configs have been built, under a lower limit on random draws."""
-    for module in ("grid", "dry_run"):
-        monkeypatch.setattr(f"tuner.spec.space.{module}.MAX_DRAWS", 200)
+def built(low_limits, monkeypatch):
+    """The points whose configs have been built."""
     points = []
     at = Configs.at
     monkeypatch.setattr(Configs, "at", lambda configs, point: points.append(point) or at(configs, point))
@@ -70,7 +68,7 @@ def test_screening_keeps_exactly_the_allowed_points_in_order(project, constraint
     ("constraint", "first"),
     [
         ("copy > 98", [(99, 0, 0), (99, 0, 1), (99, 0, 2)]),
-        ("a + b + c > 198", [(1, 99, 99), (2, 98, 99), (2, 99, 98)]),
+        ("a + b + c > 197", [(0, 99, 99), (1, 98, 99), (1, 99, 98)]),
         ("a * b == 99 ** 2", [(99, 99, 0), (99, 99, 1), (99, 99, 2)]),
     ],
 )

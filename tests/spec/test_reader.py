@@ -85,18 +85,18 @@ def test_encodings_and_crlf(tmp_path, encoding):
         ("a: 1\nb: \x01", "base.yaml:2: there is a control character"),
         ("a: " + "[" * 150 + "]" * 150, "limit of 100 levels"),
         ("a: " + "[" * 100_000, "nest"),
-        ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(200)), "limit of 100 levels"),
-        ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "limit of 500,000"),
+        ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(110)), "limit of 100 levels"),
+        ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "limit of 10,000"),
     ],
     ids=lambda text: text[:25],
 )
-def test_errors(text, expected):
+def test_errors(low_limits, text, expected):
     assert expected in faults_of(text)
 
 
 @pytest.mark.parametrize(
     ("content", "expected"),
-    [(b"#" * 4_000_001, "limit of 4 MB"), (b"a: 1\nb: caf\xe9", ":2: this is not UTF-8")],
+    [(b"#" * 20_000_001, "limit of 20 MB"), (b"a: 1\nb: caf\xe9", ":2: this is not UTF-8")],
     ids=["large", "latin"],
 )
 def test_files_that_cannot_be_read(tmp_path, content, expected):

@@ -138,7 +138,7 @@ def test_runs_keep_the_base_and_may_leave_the_space(load):
     ],
     ids=lambda text: text[-40:],
 )
-def test_errors(errors_of, text, expected):
+def test_errors(low_limits, errors_of, text, expected):
     assert expected in errors_of(text)
 
 

@@ -56,7 +56,7 @@ def test_a_sweep_gives_its_settings_and_arguments(load_sweep, warned):
         "--loop.length=5",
         "--adam={'lr': 1e-08, 'schedule': {'warmup': 10}}",
     ]
-    assert 80 <= [each.params["act"] for each in samples(spec, 100)].count("relu") < 100
+    assert 80 <= [sample.params["act"] for sample in samples(spec, 100)].count("relu") < 100
     assert warned == []
 
 

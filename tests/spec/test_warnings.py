@@ -6,8 +6,9 @@ import pytest
 
 from tests.support import ROOT
 from tuner.cli.check import check_lines, samples
+from tuner.spec.files.document import MAX_WARNINGS
 from tuner.spec.files.writer import as_yaml
-from tuner.spec.search_file import MAX_WARNINGS, load_search
+from tuner.spec.search_file import load_search
 
 BASE = "base: {lr: 0.1, betas: [0.9, 0.99], kind: adam}\n"
 MISREAD_VALUES = [
@@ -157,9 +158,10 @@ def test_a_value_that_every_trial_replaces_gets_no_warning(load, warned):
 
 def test_many_warnings_are_cut_short(load, warned):
     load("base:\n" + "".join(f"  key{index}: None\n" for index in range(MAX_WARNINGS + 5)))
-    assert warned[MAX_WARNINGS:] == ["5 more warnings are not shown."]
+    assert warned[MAX_WARNINGS:] == ["More warnings are not shown."]
 
 
+@pytest.mark.slow
 def test_commands_print_warnings_apart_from_their_json(load, project):
     load("base: {clip: None}")
     done = project.call("tuner", "check", "search.yaml", "--json")
@@ -182,8 +184,8 @@ space: {allocate|lr: {normal: [<0>, <1>], low: <0>}, allocate|n: {int: [<1>, <9>
     quoted = load(text.replace("<", '"').replace(">", '"'))
     assert quoted.settings == plain.settings
     assert quoted.settings.objective.metric == "1"
-    assert [(each.config, each.loop) for each in samples(quoted, 3)] == [
-        (each.config, each.loop) for each in samples(plain, 3)
+    assert [(sample.config, sample.loop) for sample in samples(quoted, 3)] == [
+        (sample.config, sample.loop) for sample in samples(plain, 3)
     ]
 
 

@@ -93,7 +93,7 @@ def _make_path(document: Document, key: str) -> KeyPath | None:
 
 
 def apply_override(document: Document, key: str, value: Any) -> None:
-    """Sets one value in a search file, and mark it as coming from the command line. Errors go to the document."""
+    """Sets one value in a search file, and marks it as coming from the command line. Errors go to the document."""
     if isinstance(value, Document):
         document.include_problems_of(value)
         value = value.data

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tuner.core.capabilities import BUILT_IN_LOOP, OWN_LOOP, Capabilities
+from tuner.core.capabilities import Capabilities
 from tuner.core.sources import DICT
 from tuner.errors import Fault, InputError, suggest
 from tuner.record.text import printable
@@ -17,7 +17,7 @@ from tuner.secrets.placeholders import Secrets, activate
 from tuner.secrets.redaction import redact
 from tuner.spec.commands.command import Command, check_macros, parse_command
 from tuner.spec.commands.unpassed import with_passing
-from tuner.spec.files.document import Document
+from tuner.spec.files.document import MAX_WARNINGS, Document
 from tuner.spec.files.reader import resolve_path
 from tuner.spec.importers.earlier_results import EarlierSearch, read_earlier
 from tuner.spec.merging import merged_document
@@ -25,7 +25,7 @@ from tuner.spec.overrides import Override, recordable
 from tuner.spec.secret_values import take_secrets
 from tuner.spec.settings.blocks import EXHAUSTIVE as EXHAUSTIVE
 from tuner.spec.settings.blocks import Settings
-from tuner.spec.settings.checks import check_gpus_of_task, check_own_loop, complete_loop, parse_loop, parse_settings
+from tuner.spec.settings.checks import check_against_loop, parse_loop, parse_settings
 from tuner.spec.settings.location import default_name, parse_name, parse_storage
 from tuner.spec.space.configs import Candidate, Configs
 from tuner.spec.space.constraints import parse_constraints
@@ -42,7 +42,6 @@ logger = logging.getLogger(__name__)
 
 # The other keys are in Settings.
 OWN_KEYS = ("name", "task", "command", "base", "space", "constraints", "runs", "loop", "storage")
-MAX_WARNINGS = 20
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class SearchFile:
     @property
     def capabilities(self) -> Capabilities:
         """What the search may ask of its trials."""
-        return _capabilities_of(self.task)
+        return self.task.capabilities
 
     @property
     def task_object(self) -> Any:
@@ -112,12 +111,6 @@ class SearchFile:
     def error(self, message: str, *path: str) -> InputError:
         """Returns an error that names the file and line of a key, for a problem that is found after loading."""
         return InputError(Fault(self.document.place(path), ".".join(path), message))
-
-
-def _capabilities_of(task: object) -> Capabilities:
-    if isinstance(task, TaskSource) and not task.is_function:
-        return BUILT_IN_LOOP
-    return OWN_LOOP
 
 
 def _check_top_level_keys(document: Document) -> None:
@@ -151,21 +144,13 @@ def _parse(document: Document, file: Path, *, open_task: bool) -> SearchFile | N
     else:
         task = parse_command(document, folder, open_it=open_task)
     settings = parse_settings(document, folder)
-    method = None
-    if settings:
-        method = settings.search.method
-    loop = parse_loop(document)
-    if task and loop is not None:
-        loop = complete_loop(document, loop, _capabilities_of(task))
-        if settings and _capabilities_of(task) is OWN_LOOP:
-            check_own_loop(document, task, settings, loop)
-        elif settings:
-            check_gpus_of_task(document, settings.resources)
+    method = settings.search.method if settings else None
+    loop = parse_loop(document, task.capabilities if task else None)
+    if task and settings and loop is not None:
+        check_against_loop(document, task.capabilities, settings, loop)
 
     base = document.data["base"]
-    index = None
-    if base is not None:
-        index = TargetIndex(base)
+    index = None if base is None else TargetIndex(base)
     faults_before_space = len(document.faults)
     space = parse_space(document, index)
     is_space_valid = len(document.faults) == faults_before_space
@@ -178,8 +163,9 @@ def _parse(document: Document, file: Path, *, open_task: bool) -> SearchFile | N
         return None
 
     configs = Configs(base, loop, space, list(constraints.values()))
+    targets = _all_targets(configs, entries)
     if isinstance(task, Command) and is_space_valid:
-        check_macros(document, task, configs, _all_targets(configs, entries))
+        check_macros(document, task, configs, targets)
     if not is_space_valid:
         constraints = {}  # they may name the entries that were left out, so checking them would mislead
     runs = dry_run(document, configs, constraints, entries, method)
@@ -188,7 +174,6 @@ def _parse(document: Document, file: Path, *, open_task: bool) -> SearchFile | N
         earlier = read_earlier(document, folder, configs, settings)
     if document.faults or not task or not settings:
         return None
-    targets = _all_targets(configs, entries)
     if isinstance(task, Command):
         task = with_passing(document, task, configs, targets, runs, joined(storage, name))
         if document.faults:
@@ -238,7 +223,7 @@ def load_search(
     for warning in warnings[:MAX_WARNINGS]:
         warn(str(warning))
     if len(warnings) > MAX_WARNINGS:
-        warn(f"{len(warnings) - MAX_WARNINGS:,} more warnings are not shown.")
+        warn("More warnings are not shown.")
     if spec is None:
         raise InputError(*_in_file_order(document.faults))
     activate(secrets, without_secrets(spec.location))

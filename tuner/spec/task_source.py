@@ -11,12 +11,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from tuner.core.capabilities import BUILT_IN_LOOP, OWN_LOOP, Capabilities
 from tuner.core.sources import IN_MEMORY
 from tuner.errors import Fault, Place, suggest
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import missing_file_fix, resolve_path
-
-MAX_IMPORTS_FOLLOWED = 5
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,11 @@ class TaskSource:
         if self.entry.endswith(".py"):
             return self.root / self.entry
         return None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the search may ask of its trials."""
+        return OWN_LOOP if self.is_function else BUILT_IN_LOOP
 
     def __str__(self) -> str:
         return f"{self.entry}:{self.class_name}"
@@ -71,16 +75,18 @@ def _imported_file(statement: ast.ImportFrom, importer: Path, folders: Sequence[
     return _module_file(statement.module, folders)
 
 
-def _names_a_function(file: Path | None, name: str, folders: Sequence[Path], depth: int = 0) -> bool | None:
+def _names_a_function(
+    file: Path | None, name: str, folders: Sequence[Path], seen: tuple[Path, ...] = ()
+) -> bool | None:
     """Returns True if the name comes from a `def`, False if it comes from a `class`, and None if that is unclear.
 
     Args:
         file: The module that has the name. If it imports the name, the import is followed.
         name: A name at its top level.
         folders: Where the user's modules are.
-        depth: How many imports have been followed so far.
+        seen: The modules whose imports have led here.
     """
-    if file is None or depth > MAX_IMPORTS_FOLLOWED:
+    if file is None or file in seen:
         return None
     try:
         statements = ast.parse(file.read_bytes()).body
@@ -94,7 +100,7 @@ def _names_a_function(file: Path | None, name: str, folders: Sequence[Path], dep
                 for alias in statement.names:
                     if (alias.asname or alias.name) == name:
                         source = _imported_file(statement, file, folders)
-                        return _names_a_function(source, alias.name, folders, depth + 1)
+                        return _names_a_function(source, alias.name, folders, (*seen, file))
     return None
 
 

@@ -250,7 +250,7 @@ def _has_shared_locks(store: LocalStore) -> bool:
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     if not mounts:
         return True
-    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint))  # a later mount hides an earlier one
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))  # a later one hides an earlier one
     file_system = mount.fstype.partition(".")[0]
     return file_system not in LEASED_FILE_SYSTEMS and LOCAL_LOCK_OPTIONS.isdisjoint(mount.opts.split(","))
 

@@ -120,7 +120,7 @@ class Store(ABC):
         """Closes a file, by default the whole folder, to all who may not read every source. A bucket has no modes."""
 
     def without_waiting(self) -> Store:
-        """Returns the same store, for a caller that tries again by itself instead of waiting out a passing error."""
+        """Returns the same store, for a caller that tries again by itself instead of waiting out a transient error."""
         return self
 
     def _check_lease(self) -> None:
@@ -239,7 +239,7 @@ class _RewriteLimit:
 
 
 class ObjectStore(Store):
-    """A prefix in S3, Google Cloud Storage or another of `pyarrow.fs`'s services. Passing errors are retried."""
+    """A prefix in S3, Google Cloud Storage or another of `pyarrow.fs`'s services. It retries transient errors."""
 
     def __init__(self, location: str) -> None:
         from pyarrow import fs

@@ -6,18 +6,17 @@ import os
 import re
 import shlex
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tuner.core.capabilities import OWN_LOOP, Capabilities
 from tuner.errors import suggest
-from tuner.record.values import dotted, walk
 from tuner.spec.commands.macros import ARGUMENT_FORMS, ENVVAR, MACRO, TEXT_MACROS, macros_in
 from tuner.spec.commands.passing import Passing
 from tuner.spec.commands.scripts import entry_file, script_of
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import missing_file_fix, resolve_path
-from tuner.spec.files.references import MAX_SUGGESTED_PATHS, MISSING, look_up
+from tuner.spec.files.references import MISSING, look_up, paths_to_suggest
 from tuner.spec.space.configs import Configs
 from tuner.spec.space.injection import InjectionTarget
 
@@ -51,6 +50,11 @@ class Command:
         if self.entry and self.entry.is_relative_to(self.root):
             return self.entry
         return None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the search may ask of its trials."""
+        return OWN_LOOP
 
     @property
     def variables(self) -> list[str]:
@@ -139,10 +143,9 @@ def parse_command(document: Document, folder: Path, *, open_it: bool) -> Command
 def _unknown_macro_fix(name: str, configs: Configs) -> str:
     if re.fullmatch(r"[A-Z][A-Z\d_]+", name):
         return f"For an environment variable, write ${{{ENVVAR}{name}}}."
-    paths = [dotted(path) for path, _ in islice(walk(configs.base), MAX_SUGGESTED_PATHS)]
     if name in configs.targets:
         return f"Write its full path, ${{{configs.targets[name].names[0]}}}."
-    return suggest(name, [*paths, *configs.targets, *ARGUMENT_FORMS, *TEXT_MACROS])
+    return suggest(name, [*paths_to_suggest(configs.base), *configs.targets, *ARGUMENT_FORMS, *TEXT_MACROS])
 
 
 def _has_value(name: str, configs: Configs, targets: list[InjectionTarget]) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuner.record.values import copied
 from tuner.spec.commands.script_parser import Option, ScriptParser
-from tuner.spec.files.references import MISSING, overlaps  # noqa: F401
+from tuner.spec.files.references import MISSING
 from tuner.spec.space.injection import BASE, InjectionTarget, TargetIndex
 
 if TYPE_CHECKING:
@@ -87,10 +87,11 @@ class _ActiveKeys:
 
     def _fit(self, branch: list[dict[str, Any]]) -> tuple[int, int, int]:
         """Ranks a branch by its constants, as in `optimizer: sgd`, and then by how many of its keys the trial sets."""
-        choices = [each for each in branch if "options" in each]
-        contradictions = [each for each in choices if self.value(each["label"]) not in each["options"]]
-        given = sum(each["label"] in self._params for each in branch)
-        return -sum(len(each["options"]) == 1 for each in contradictions), given, -len(contradictions)
+        choices = [entry for entry in branch if "options" in entry]
+        contradicted = [choice for choice in choices if self.value(choice["label"]) not in choice["options"]]
+        contradicted_constants = sum(len(choice["options"]) == 1 for choice in contradicted)
+        given = sum(entry["label"] in self._params for entry in branch)
+        return -contradicted_constants, given, -len(contradicted)
 
 
 def passed_params(driver: DriverStarted, params: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:

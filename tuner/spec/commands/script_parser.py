@@ -110,7 +110,7 @@ def _last_name(node: ast.expr | None) -> str:
 
 def _declared(call: ast.Call) -> Iterator[tuple[str, Option]]:
     """Yields the option that a call of `add_argument` declares, under each of its keys."""
-    names = [each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+    names = [node.value for node in call.args if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     keywords = {keyword.arg: keyword.value for keyword in call.keywords}
     flags = [name for name in names if name.startswith("--")]
     if not flags or None in keywords:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from tuner.errors import InputError, TunerError
+from tuner.errors import InputError, TunerError, listed
 from tuner.record.code.snapshot import is_code, take_snapshot
 from tuner.record.values import KeyPath, dotted
 from tuner.spec.commands.command import FROM_SWEEP, KEY, Command
@@ -23,8 +23,6 @@ from tuner.spec.files.references import LOOP_ROOT, look_up, overlaps, references
 from tuner.spec.space.configs import Candidate, Configs
 from tuner.spec.space.distributions import Choice
 from tuner.spec.space.injection import BASE, LOOP, Assignment, InjectionTarget
-
-MAX_NAMED = 10
 
 
 def _referenced_by_injected(configs: Configs, runs: list[Candidate], target: InjectionTarget) -> list[str]:
@@ -134,10 +132,7 @@ def _has_scores(location: str) -> bool:
 def _report_base_keys(document: Document, paths: list[KeyPath], location: str) -> None:
     names = [dotted(path) for path in paths]
     first = names[0]
-    listed = ", ".join(names[:MAX_NAMED])
-    if len(names) > MAX_NAMED:
-        listed += f" and {len(names) - MAX_NAMED:,} more"
-    problem = f"nothing passes {listed} on to the command, so the script would use its own default."
+    problem = f"nothing passes {listed(names)} on to the command, so the script would use its own default."
     if _has_scores(location):
         document.warn((BASE, *paths[0]), f"{problem} The run's configs show a value that its trials never had.")
         return

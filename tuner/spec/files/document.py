@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 100
 MAX_VALUES = 500_000
+MAX_WARNINGS = 20  # that are shown
 
 
 def size_of(value: Any) -> int:

@@ -13,7 +13,7 @@ from tuner.spec.files.formats.json_format import read_json
 from tuner.spec.files.formats.plain_data import document_of, too_deep
 from tuner.spec.files.formats.yaml_format import read_yaml
 
-MAX_FILE_BYTES = 4_000_000
+MAX_FILE_BYTES = 20_000_000
 
 
 def resolve_path(folder: Path, written: str) -> Path:
@@ -30,11 +30,12 @@ def missing_file_fix(file: Path) -> str:
     return "Check the path."
 
 
-def _read_text(file: Path) -> str:
+def read_text(file: Path) -> str:
+    """Returns a file's text. Raises InputError if it is too large or is not Unicode."""
     with file.open("rb") as stream:
         data = stream.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
-        message = f"the file passes the limit of {MAX_FILE_BYTES // 10**6} MB. Keep data in files that the task opens."
+        message = f"the file passes the limit of {MAX_FILE_BYTES // 10**6} MB. Remove what the search does not need."
         raise InputError(Fault(Place(str(file)), "", message))
     try:
         return data.decode(json.detect_encoding(data))  # UTF-16 too, which PowerShell's `>` writes
@@ -70,4 +71,4 @@ def read_file(file: Path) -> Document:
         InputError: If it cannot be parsed, or passes a limit.
     """
     read = _READERS.get(file.suffix.lower(), read_yaml)
-    return read(_read_text(file), str(file))
+    return read(read_text(file), str(file))

@@ -15,8 +15,7 @@ from tuner.spec.files.spelling import is_arithmetic
 
 MISSING: Any = object()
 LOOP_ROOT = ("<loop>",)  # the path of the loop settings, which may refer to the base but are not part of it
-MAX_SUGGESTIONS = 20  # each takes a search through the base's keys
-MAX_SUGGESTED_PATHS = 5000
+MAX_SUGGESTED_PATHS = 5000  # since finding the nearest of many is slow
 _BRACES = re.compile(r"\$\{|\}")
 
 
@@ -69,6 +68,11 @@ def look_up(tree: Any, name: str) -> Any:
             return MISSING
         tree = tree[key]
     return tree
+
+
+def paths_to_suggest(config: dict[str, Any]) -> list[str]:
+    """Returns the dotted paths of a config among which to look for one that a user has misspelt."""
+    return [dotted(path) for path, _ in islice(walk(config), MAX_SUGGESTED_PATHS)]
 
 
 def _reference_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -210,17 +214,13 @@ class Resolver:
         return self.resolve(node, path)
 
 
-def _unresolved_message(reference: str, holder: KeyPath, config: dict[str, Any], *, with_suggestion: bool) -> str:
+def _unresolved_message(reference: str, holder: KeyPath, config: dict[str, Any]) -> str:
     start = f"{reference:.80} stays text, since"
     if re.match(r"\$\{\s*[\w.]+:", reference):
         return f"{start} resolvers are not run. Write the value, or work it out in the task or in a Python base."
     if "${" in reference[2:]:
         return f"{start} a reference inside another is not resolved. Write the path in full."
-    fix = "Check the path."
-    if with_suggestion:
-        fix = suggest(
-            _full_name(reference, holder), (dotted(path) for path, _ in islice(walk(config), MAX_SUGGESTED_PATHS))
-        )
+    fix = suggest(_full_name(reference, holder), paths_to_suggest(config))
     return f"{start} it names no key of the base. {fix}"
 
 
@@ -239,7 +239,6 @@ def reference_warnings(
         resolved: The same config afterwards.
         skip: The paths that have had their warning.
     """
-    suggestions = 0
     for path, text in walk(written):
         if not isinstance(text, str) or path in skip:
             continue
@@ -252,11 +251,7 @@ def reference_warnings(
             continue
         references = [text[start:end] for start, end in _reference_spans(text)]
         if unresolved := [reference for reference in references if reference in result]:
-            suggestions += 1
-            yield (
-                path,
-                _unresolved_message(unresolved[0], path, resolved, with_suggestion=suggestions <= MAX_SUGGESTIONS),
-            )
+            yield path, _unresolved_message(unresolved[0], path, resolved)
         elif not references:
             yield path, "this ${ is never closed, so it stays text. Add the }."
         elif references != [text] and _looks_like_a_calculation(result):

@@ -16,12 +16,12 @@ from typing import Any
 from tuner.errors import Fault, InputError, Place
 from tuner.record.values import fingerprint
 from tuner.spec.files.formats.yaml_format import read_yaml
+from tuner.spec.files.reader import read_text
 from tuner.spec.files.scalars import is_number, parse_scalar
 from tuner.spec.importers.table_columns import Columns, find_columns
 from tuner.spec.space.configs import Configs
 from tuner.spec.space.distributions import Choice, Distribution
 
-MAX_BYTES = 20_000_000
 MAX_TITLE_ROWS = 50
 DELIMITERS = ",;\t|"
 BLANKS = ("", "-", "n/a", "na", "#n/a", "none", "null")
@@ -34,7 +34,7 @@ Row = tuple[int, list[str]]  # with its line
 
 
 def _rows(text: str, delimiter: str, file: Path) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
             yield reader.line_num, [cell.strip() for cell in cells]
@@ -136,17 +136,6 @@ def _value(cell: str, distributions: list[Distribution], decimal_mark: str) -> A
     return math.nan if cell in ("", "-") else cell
 
 
-def _read_text(file: Path) -> str:
-    if file.stat().st_size > MAX_BYTES:
-        raise InputError(
-            Fault(Place(str(file)), "", f"this is over {MAX_BYTES // 10**6} MB. Keep fewer rows or columns.")
-        )
-    try:
-        return file.read_text("utf-8-sig")
-    except UnicodeError:
-        raise InputError(Fault(Place(str(file)), "", "this is not UTF-8 text. Save it as CSV in UTF-8.")) from None
-
-
 def read_results(file: Path, configs: Configs, metric: str) -> list[tuple[dict[str, Any], float]]:
     """Returns the values and the score in each row. Rows without a score, notes and totals are passed over.
 
@@ -158,7 +147,7 @@ def read_results(file: Path, configs: Configs, metric: str) -> list[tuple[dict[s
     Raises:
         InputError: With the line and the column of the first cell that cannot be read.
     """
-    header, columns, written_rows = _find_header(_read_text(file), file, configs, metric)
+    header, columns, written_rows = _find_header(read_text(file), file, configs, metric)
     assert columns.score is not None
     width = len(header)
     rows = []

@@ -62,7 +62,7 @@ class Objective(Block):
 
     @model_validator(mode="after")
     def _check_metrics_differ(self) -> Objective:
-        names = [self.metric, *(each.metric for each in self.also)]
+        names = [self.metric, *(further.metric for further in self.also)]
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"{name!r} is an objective twice. Remove it from `also`.")
@@ -81,12 +81,15 @@ class Confirm(Block):
     seeds: Annotated[Count, Field(le=100)] = _about("How many fresh seeds each of them gets", 3)
 
 
+MIN_FACTOR = 1.5  # between rungs
+
+
 class Halving(Block):
     """The rungs of asynchronous successive halving (ASHA)."""
 
     first: Span | None = _about("The first rung; by default the first evaluation")
     last: Span | None = _about("No rung comes after this")
-    factor: Annotated[float, Field(ge=1.5)] = _about("One trial in this many passes each rung", 3.0)
+    factor: Annotated[float, Field(ge=MIN_FACTOR)] = _about("One trial in this many passes each rung", 3.0)
 
 
 EXHAUSTIVE = ("grid", "queue")  # the methods that train each config to its end, and need no limit

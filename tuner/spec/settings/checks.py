@@ -6,13 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tuner.core.capabilities import Capabilities
+from tuner.core.capabilities import BUILT_IN_LOOP, Capabilities
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import resolve_path
 from tuner.spec.settings.amounts import parse_amount
 from tuner.spec.settings.blocks import EXHAUSTIVE, LIMITS, Loop, Resources, Settings
 from tuner.spec.settings.validation import validated
-from tuner.spec.task_source import TaskSource
 
 OWN_LOOP_KEYS = ("length", "seed")  # the others steer the built-in loop
 
@@ -52,9 +51,6 @@ def parse_settings(document: Document, folder: Path) -> Settings | None:
 
     if settings.objective.pattern and document.data.get("command") is None:
         document.fault(("objective", "pattern"), "only a command's output is read by a pattern. Remove this.")
-    if settings.resources.workers > 1 and document.data.get("command") is not None:
-        fix = "Ask for several GPUs with `gpu`, and start the ranks in the command, with torchrun."
-        document.fault(("resources", "workers"), f"a command runs on one node. {fix}")
     if settings.repeats.folds and settings.repeats.seeds:
         document.fault(("repeats",), "this has both folds and seeds. Keep one; each fold has a seed of its own.")
     for index, written in enumerate(settings.environment.packages):
@@ -64,17 +60,17 @@ def parse_settings(document: Document, folder: Path) -> Settings | None:
     return settings
 
 
-def parse_loop(document: Document) -> dict[str, Any] | None:
-    """Returns `loop` as written. Its keys are checked by the dry run, since they may be tuned or hold references."""
+def parse_loop(document: Document, capabilities: Capabilities | None) -> dict[str, Any] | None:
+    """Returns `loop` as written, with a null length where none is given and none is needed.
+
+    Its keys are checked by the dry run, since they may be tuned or hold references.
+    """
     loop = document.data.get("loop") or {}
     if not isinstance(loop, dict):
         document.fault(("loop",), f"expected a mapping, like `loop: {{length: 20 epochs}}`; got {loop!r}.")
         return None
-    return loop
-
-
-def complete_loop(document: Document, loop: dict[str, Any], capabilities: Capabilities) -> dict[str, Any]:
-    """Returns `loop` as written, with a null length where none is given and none is needed."""
+    if capabilities is None:  # the task has an error
+        return loop
     if capabilities.knows_length:
         return {key: value for key, value in loop.items() if (key, value) != ("length", None)}
     for key in loop:
@@ -84,7 +80,17 @@ def complete_loop(document: Document, loop: dict[str, Any], capabilities: Capabi
     return dict(document.data["loop"])
 
 
-def check_own_loop(document: Document, task: object, settings: Settings, loop: dict[str, Any]) -> None:
+def check_against_loop(
+    document: Document, capabilities: Capabilities, settings: Settings, loop: dict[str, Any]
+) -> None:
+    """Reports the settings that the task's loop cannot honour, be it the built-in loop or its own."""
+    if capabilities is BUILT_IN_LOOP:
+        _check_gpus(document, settings.resources)
+    else:
+        _check_own_loop(document, settings, loop)
+
+
+def _check_own_loop(document: Document, settings: Settings, loop: dict[str, Any]) -> None:
     """Reports the settings that only the built-in loop could honour."""
     search = settings.search
     amounts = {
@@ -100,11 +106,12 @@ def check_own_loop(document: Document, task: object, settings: Settings, loop: d
                 document.fault(path, "only a Task counts examples. Write it in epochs, one for each report.")
     if settings.repeats.folds:
         document.fault(("repeats", "folds"), "only a Task is given folds. Use `seeds`, or cross-validate in your code.")
-    if settings.resources.workers > 1 and isinstance(task, TaskSource):
-        document.fault(("resources", "workers"), "a function runs in one process. Remove this, or write a Task.")
+    if settings.resources.workers > 1:
+        fix = "Remove this, or write a Task. A command can ask for several GPUs with `gpu`, and start torchrun."
+        document.fault(("resources", "workers"), f"a function runs in one process, and a command on one node. {fix}")
 
 
-def check_gpus_of_task(document: Document, resources: Resources) -> None:
+def _check_gpus(document: Document, resources: Resources) -> None:
     """Reports ranks that would share a card, and warns of cards that would stay idle."""
     gpu = resources.gpu
     if gpu == "auto":

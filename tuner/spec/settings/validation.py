@@ -50,7 +50,7 @@ def _keys_of(model: Any, path: KeyPath) -> list[str]:
         if isinstance(key, int):  # an index into a list of blocks
             continue
         annotation = model.model_fields[key].annotation
-        model = next(each for each in (annotation, *get_args(annotation)) if hasattr(each, "model_fields"))
+        model = next(kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields"))
     return list(model.model_fields)
 
 

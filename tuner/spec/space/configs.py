@@ -86,7 +86,7 @@ class Configs:
         self.loop = loop
         self.space = space
         self.constraints = constraints
-        self.targets = {each.target.key: each.target for each in space.dimensions.values() if each.target}
+        self.targets = {entry.target.key: entry.target for entry in space.dimensions.values() if entry.target}
         self._tree = {BASE: base, LOOP: loop}
         self._has_references = has_references(self._tree)
 

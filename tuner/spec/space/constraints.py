@@ -13,7 +13,6 @@ from tuner.errors import suggest
 from tuner.spec.files.document import Document
 from tuner.spec.space.arithmetic import FUNCTIONS, OPERATORS
 
-MAX_LENGTH = 2000
 _KEYWORDS = {word: word for word in ("and", "or", "not", "in", "is", "if", "else", "True", "False", "None")}
 _KEYWORDS |= {"true": "True", "false": "False", "null": "None"}
 # Strings and numbers are matched too, so that nothing inside one is taken for a name.
@@ -43,9 +42,8 @@ class Constraint:
     """
 
     def __init__(self, text: Any) -> None:
-        if not isinstance(text, str) or len(text) > MAX_LENGTH:
-            expected = f"a condition of up to {MAX_LENGTH} characters, like `low < high`"
-            raise ValueError(f"expected {expected}; got {text!r:.60}.")
+        if not isinstance(text, str):
+            raise ValueError(f"expected a condition, like `low < high`; got {text!r:.60}.")
         self.text = text
         self.names: list[str] = []
         # Paths such as layers.0.width or loss.lambda are not Python, so each becomes a numbered name first.

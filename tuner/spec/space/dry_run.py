@@ -12,9 +12,9 @@ from functools import partial
 from itertools import chain, islice
 
 from tuner.errors import suggest
-from tuner.record.values import KeyPath, dotted, walk
-from tuner.spec.files.document import Document
-from tuner.spec.files.references import LOOP_ROOT, MAX_SUGGESTED_PATHS, MISSING, BadReference, reference_warnings
+from tuner.record.values import KeyPath, dotted
+from tuner.spec.files.document import MAX_WARNINGS, Document
+from tuner.spec.files.references import LOOP_ROOT, MISSING, BadReference, paths_to_suggest, reference_warnings
 from tuner.spec.settings.blocks import Loop
 from tuner.spec.settings.validation import validated
 from tuner.spec.space.configs import MAX_DRAWS, Candidate, Configs, Violation
@@ -77,10 +77,11 @@ def _check_loops(
 
 
 def _check_references(document: Document, candidates: list[Candidate]) -> None:
-    """Warn, once for each key, about the references that leave text where a value was probably meant."""
+    """Warns, once for each key, about the references that leave text where a value was probably meant."""
     warned: set[KeyPath] = set()
     for candidate in candidates:
-        for path, message in reference_warnings(candidate.written_config, candidate.config, skip=warned):
+        found = reference_warnings(candidate.written_config, candidate.config, skip=warned)
+        for path, message in islice(found, MAX_WARNINGS + 1 - len(warned)):  # each is slow, and no more are shown
             warned.add(path)
             document.warn((BASE, *path), message)
 
@@ -95,7 +96,7 @@ def _check_names(
             if any(configs.value_of(candidate, name) is not MISSING for candidate in candidates):
                 continue
             all_found = False
-            paths = [dotted(path) for path, _ in islice(walk(configs.base), MAX_SUGGESTED_PATHS)]
+            paths = paths_to_suggest(configs.base)
             document.fault(
                 ("constraints", index),
                 f"{name!r} is neither a full path in the base nor a key of the space. "

@@ -151,7 +151,7 @@ def inject(tree: dict[str, Any], assignments: Iterable[Assignment]) -> tuple[dic
     assignments = list(assignments)
     has_base = bool(tree[BASE])
     winners: dict[KeyPath, Assignment] = {}
-    for assignment in sorted(assignments, key=lambda each: (each.target.specificity, each.depth)):
+    for assignment in sorted(assignments, key=lambda entry: (entry.target.specificity, entry.depth)):
         winners |= dict.fromkeys(assignment.target.paths, assignment)
     for path in sorted(winners, key=len):
         try:
@@ -162,5 +162,5 @@ def inject(tree: dict[str, Any], assignments: Iterable[Assignment]) -> tuple[dic
             if not has_base:
                 tree = replaced(tree, (BASE, dotted(path[1:])), winners[path].value)
     winner_ids = set(map(id, winners.values()))
-    params = {each.target.key: each.value for each in assignments if id(each) in winner_ids}
+    params = {entry.target.key: entry.value for entry in assignments if id(entry) in winner_ids}
     return tree, params

@@ -22,6 +22,15 @@ def too_deep(source: str) -> InputError:
     return InputError(Fault(Place(source), "", f"nested past the limit of {MAX_DEPTH} levels. Flatten it."))
 
 
+def check_limits(size: int, depth: int, source: str) -> None:
+    """Raises InputError if a file's values so far, or their depth, pass a limit."""
+    if size > MAX_VALUES:
+        message = f"with any aliases expanded, this passes the limit of {MAX_VALUES:,} values. Make it smaller."
+        raise InputError(Fault(Place(source), "", message))
+    if depth > MAX_DEPTH:
+        raise too_deep(source)
+
+
 def _unwrapped(value: Any) -> Any:
     """Returns the built-in form of an object that stands for plain data, or else the object itself."""
     if type(value) in _SCALARS or isinstance(value, type):
@@ -48,11 +57,7 @@ class _Converter:
 
     def convert(self, value: Any, path: KeyPath) -> Any:
         self._size += size_of(value)
-        if self._size > MAX_VALUES:
-            raise self._error(path, f"written out, this passes the limit of {MAX_VALUES:,} values. Make it smaller.")
-        if len(path) > MAX_DEPTH:
-            raise too_deep(self._source)
-
+        check_limits(self._size, len(path), self._source)
         value = _unwrapped(value)
         if type(value) in _SCALARS:
             return value
@@ -73,7 +78,7 @@ class _Converter:
         return converted
 
     def _error(self, path: KeyPath, message: str) -> InputError:
-        return InputError(Fault(Place(self._source), dotted(path[:8]), message))
+        return InputError(Fault(Place(self._source), dotted(path), message))
 
 
 def plain_data(value: Any, source: str, path: KeyPath = ()) -> Any:

@@ -9,8 +9,8 @@ import yaml
 
 from tuner.errors import Fault, InputError, Place
 from tuner.record.values import KeyPath, dotted
-from tuner.spec.files.document import MAX_DEPTH, Document
-from tuner.spec.files.formats.plain_data import plain_data, too_deep
+from tuner.spec.files.document import Document
+from tuner.spec.files.formats.plain_data import check_limits, plain_data
 from tuner.spec.files.scalars import parse_scalar
 
 TAG = "tag:yaml.org,2002:"
@@ -57,8 +57,7 @@ class _Builder:
             yield event
 
     def _build(self, event: Any, path: KeyPath) -> Any:
-        if len(path) > MAX_DEPTH:
-            raise too_deep(self._source)
+        check_limits(len(self._document.places), len(path), self._source)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, path)
         if isinstance(event, yaml.ScalarEvent):

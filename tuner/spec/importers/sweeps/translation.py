@@ -12,14 +12,13 @@ from tuner.spec.files.document import Document
 from tuner.spec.files.scalars import is_number, without_quotes
 from tuner.spec.importers.sweeps.parameters import KEYS, kind_of, translate_parameter
 from tuner.spec.overrides import Override, apply_override
-from tuner.spec.settings.blocks import LIMITS
+from tuner.spec.settings.blocks import LIMITS, MIN_FACTOR
 from tuner.spec.space.dimensions import ALLOCATE
 from tuner.spec.space.injection import LOOP
 
 _VARIABLES = {"project": "WANDB_PROJECT", "entity": "WANDB_ENTITY"}  # in which the agent passes these keys on
 SWEEP_KEYS = ("program", "command", "method", "metric", "parameters", "run_cap", "early_terminate", "name", *_VARIABLES)
 DEFAULT_TRIALS = 100
-MIN_FACTOR = 1.5
 _METHODS = {"bayes": "auto", "random": "random", "grid": "grid"}
 _MODES = {"minimize": "min", "maximize": "max"}
 _DEFAULT_COMMAND = ["${interpreter}", "${program}", "${args}"]
@@ -102,7 +101,7 @@ class _Translator:
         self._set(("command",), [self._word(word) for word in words], source)
 
     def _word(self, word: Any) -> Any:
-        """Fills in the program, and escape each `${...}` inside a word, which W&B passes on as text."""
+        """Fills in the program, and escapes each `${...}` inside a word, which W&B passes on as text."""
         if word == "${program}":
             return self._data["program"]
         if not isinstance(word, str) or MACRO.fullmatch(word):
