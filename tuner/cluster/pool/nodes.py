@@ -45,7 +45,7 @@ def _probe_imports(node: str) -> ray.ObjectRef[Any]:
         import traceback
 
         try:
-            importlib.import_module("tuner.cluster.pool.slot")
+            importlib.import_module("tuner.cluster.pool.slot_trainable")
         except Exception as error:
             return "".join(traceback.format_exception_only(error))
         return None

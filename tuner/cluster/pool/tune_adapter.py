@@ -18,7 +18,7 @@ from ray.tune.search import Searcher
 
 from tuner.cluster.pool.capacity import NODE_LABEL
 from tuner.cluster.pool.dispatcher import Dispatcher
-from tuner.cluster.pool.slot import TrialTrainable
+from tuner.cluster.pool.slot_trainable import TrialTrainable
 from tuner.cluster.runtime import compat
 from tuner.cluster.runtime.environment import SCRATCH, changed_environment
 from tuner.core.states import SearchState
