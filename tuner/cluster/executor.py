@@ -1,13 +1,20 @@
-"""Ray as the place where a search runs."""
+"""Ray as the place where a search runs.
+
+Ray takes seconds to import and reads its settings as it does, so the modules that need it wait for `prepare`.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+from tuner.cluster.pool.share import Share
+from tuner.cluster.pool.worker_pool import WorkerPool
+from tuner.cluster.runtime import compat
 from tuner.cluster.runtime.connection import Connection, connected, import_ray
 from tuner.cluster.runtime.environment import STARTED_BY_TUNER, collector_paused
 from tuner.engine.loop import DriverLoop
@@ -16,39 +23,36 @@ from tuner.engine.worker_config import WorkerConfig
 from tuner.record.run import Run
 from tuner.spec.search_file import SearchFile
 
-# Ray takes seconds to import and reads its settings as it does, so the modules that need it wait for `prepare`.
-if TYPE_CHECKING:
-    from tuner.cluster.pool.capacity import Capacity
 
-
+@dataclass(frozen=True)
 class RayExecutor:
     """Runs attempts in the actors of a `tune.Tuner`.
 
-    Args:
+    Attributes:
         config: What each worker is told.
-        capacity: What a trial needs, and what the cluster has.
+        pool: The workers.
         warn: Shows a warning.
         on_loss: Is called if Ray itself goes away.
     """
 
-    def __init__(
-        self, config: WorkerConfig, capacity: Capacity, warn: Callable[[str], None], on_loss: Callable[[str], None]
-    ) -> None:
-        self._config = config
-        self._capacity = capacity
-        self._warn = warn
-        self._on_loss = on_loss
+    config: WorkerConfig
+    pool: WorkerPool
+    warn: Callable[[str], None]
+    on_loss: Callable[[str], None]
 
     def execute(self, loop: DriverLoop) -> None:
         """Runs the loop's attempts until the planner has no more work."""
         from tuner.cluster.dashboard.view import DashboardView
         from tuner.cluster.pool.dispatcher import Dispatcher
+        from tuner.cluster.pool.nodes import NodeChecks
         from tuner.cluster.pool.tune_adapter import run_under_tune
         from tuner.cluster.runtime.watchdog import Watchdog
 
-        with Watchdog(self._on_loss):
-            view = DashboardView(self._config.name, loop.planner.status().state)
-            run_under_tune(Dispatcher(loop, self._capacity, view, self._warn), self._config)
+        warn_once = cache(self.warn)
+        with Watchdog(self.on_loss):
+            view = DashboardView(self.config.name, loop.planner.status().state)
+            dispatcher = Dispatcher(loop, self.pool, NodeChecks(self.pool, warn_once), view.update, warn_once)
+            run_under_tune(dispatcher, self.config)
 
 
 class RayBackend:
@@ -57,10 +61,13 @@ class RayBackend:
     Args:
         spec: The search file.
         address: The cluster's address, or None for an embedded Ray.
+
+    Attributes:
+        pool: The search's workers, inside `connect`.
     """
 
+    pool: WorkerPool
     _connection: Connection
-    _capacity: Capacity
 
     def __init__(self, spec: SearchFile, address: str | None) -> None:
         self._spec = spec
@@ -79,12 +86,10 @@ class RayBackend:
     @contextmanager
     def connect(self) -> Iterator[str | None]:
         """Connects to Ray within the block, and yields the address of its dashboard."""
-        from tuner.cluster.pool.capacity import Capacity
-
         pip = self._spec.settings.environment.pip
         has_dashboard = self._spec.settings.tracking.dashboard
         with connected(self._spec.name, self._address, pip=pip, has_dashboard=has_dashboard) as self._connection:
-            self._capacity = Capacity.for_search(self._spec, is_embedded=self._connection.is_embedded)
+            self.pool = self._create_pool()
             yield self._connection.dashboard
 
     def executor(self, run: Run, warn: Callable[[str], None], on_loss: Callable[[str], None]) -> RayExecutor:
@@ -95,8 +100,21 @@ class RayBackend:
             location=run.store.location,
             driver=run.state.drivers[-1],
             settings=self._spec.settings,
-            gpus=self._capacity.gpu,
             variables=self._connection.variables | declared_variables(self._spec),
             secrets=self._spec.secrets,
         )
-        return RayExecutor(config, self._capacity, warn, on_loss)
+        return RayExecutor(config, self.pool, warn, on_loss)
+
+    def _create_pool(self) -> WorkerPool:
+        """Resolves `gpu: auto`, and raises InputError if the cluster can never hold a trial."""
+        from tuner.cluster.pool.nodes import live_nodes
+
+        resources = self._spec.settings.resources
+        nodes = live_nodes()
+        has_gpu = any(node.get("GPU") for node in nodes.values())
+        gpu = int(has_gpu) if resources.gpu == "auto" else resources.gpu
+        can_grow = not self._connection.is_embedded and compat.has_autoscaler()
+        try:
+            return WorkerPool(Share(resources.cpu, gpu, resources.workers), nodes, can_grow=can_grow)
+        except ValueError as shortfall:
+            raise self._spec.error(f"{shortfall} Ask for less, or use a larger cluster.", "resources") from None

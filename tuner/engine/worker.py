@@ -20,7 +20,7 @@ from tuner.core.states import TrialState
 from tuner.engine.health import ProcessHealth, may_stem_from_process
 from tuner.engine.mailbox import Mailbox, WorkerReport
 from tuner.engine.output import TrialOutput
-from tuner.engine.worker_config import WorkerConfig
+from tuner.engine.worker_config import HANG_GRACE_SECONDS, WorkerConfig
 from tuner.errors import TunerError
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
@@ -32,8 +32,6 @@ from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import activate
 from tuner.secrets.redaction import redacted_streams
 from tuner.storage.store import Store, open_store
-
-HANG_GRACE_SECONDS = 3
 
 
 def _check_storage(store: Store, run_id: str) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner.record.events import DriverStarted
 from tuner.secrets.placeholders import Secrets
 from tuner.spec.settings.blocks import Settings
 
 HASH_SEED = "PYTHONHASHSEED"
+HANG_GRACE_SECONDS = 3  # past a trial's time limit, after which its worker ends itself
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,14 @@ class WorkerConfig:
     location: str
     driver: DriverStarted
     settings: Settings
-    gpus: float  # for each rank
     variables: dict[str, str]  # for the worker to set in its environment
     secrets: Secrets
+    gpus: float = 0  # for each rank
+
+    def holding(self, cpu: float, gpu: float) -> WorkerConfig:
+        """Returns the config of a worker that was granted these for each rank, whatever the search file asks for."""
+        resources = self.settings.resources.model_copy(update={"cpu": cpu})
+        return replace(self, settings=self.settings.model_copy(update={"resources": resources}), gpus=gpu)
 
     @property
     def startup_variables(self) -> dict[str, str]:

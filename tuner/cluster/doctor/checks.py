@@ -68,7 +68,7 @@ def _examine_cluster(address: str, store: Store, probe: str | None, probe_error:
     import_ray(address)
     import ray
 
-    from tuner.cluster.pool.capacity import NODE_LABEL
+    from tuner.cluster.pool.share import NODE_LABEL
 
     with connected("doctor", address):
         task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(gather_facts)

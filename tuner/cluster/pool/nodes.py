@@ -11,7 +11,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError, WorkerCrashedError
 
-from tuner.cluster.pool.capacity import NODE_LABEL, Capacity
+from tuner.cluster.pool.share import NODE_LABEL, NodeResources
+from tuner.cluster.pool.worker_pool import WorkerPool
 from tuner.errors import SearchFailed
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,12 @@ class NoWorkers(SearchFailed):
     """Workers cannot be started."""
 
 
-def cannot_import(error: str) -> str:
+def live_nodes() -> dict[str, NodeResources]:
+    """Returns the resources of each live node, by its id."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def _cannot_import(error: str) -> str:
     """Returns the reason to leave out a node on which a worker's imports fail with this error."""
     return f"it cannot import what a worker needs ({' '.join(error.split())[-500:]}). Install tuner there."
 
@@ -58,13 +64,12 @@ class NodeChecks:
     """Records how each start of a worker went, and decides which nodes to exclude.
 
     Args:
-        capacity: What a trial needs, and what the cluster has.
+        pool: The workers, whose nodes this keeps up to date.
         warn: Shows a warning.
     """
 
-    def __init__(self, capacity: Capacity, warn: Callable[[str], None]) -> None:
-        self.excluded: set[str] = set()
-        self._capacity = capacity
+    def __init__(self, pool: WorkerPool, warn: Callable[[str], None]) -> None:
+        self._pool = pool
         self._warn = warn
         self._healthy: set[str] = set()  # nodes on which a worker has started
         self._startup_errors: Counter[str] = Counter()
@@ -80,7 +85,7 @@ class NodeChecks:
         self._failed_starts = 0
         for node in nodes:
             self._healthy.add(node)
-            self.excluded.discard(node)
+            self._pool.excluded_nodes.discard(node)
             self._pending_warnings.pop(node, None)
             self._startup_errors[node] = 0
 
@@ -89,9 +94,9 @@ class NodeChecks:
         logger.debug("A worker on node %s cannot train: %s", node, reason)
         self._startup_errors[node] += 1
         may_be_transient = node in self._healthy and self._startup_errors[node] < MAX_STARTUP_ERRORS
-        if may_be_transient or node in self.excluded:
+        if may_be_transient or node in self._pool.excluded_nodes:
             return
-        self.excluded.add(node)
+        self._pool.excluded_nodes.add(node)
         self._healthy.discard(node)
         self._excluded_at = time.monotonic()
         self._pending_warnings[node] = f"The node {_hostname(node)} gets no trials: {reason}"
@@ -103,20 +108,21 @@ class NodeChecks:
             raise NoWorkers(f"environment.pip could not be installed. Fix it, and run again:\n{output}")
         self._failed_starts += 1
         self._last_failure = error[-2000:]
-        for node in self._capacity.usable_nodes().keys() - self._healthy - self._probed - self.excluded:
+        for node in self._pool.usable_nodes() - self._healthy - self._probed:
             logger.debug("Probing the imports of node %s", node)
             self._probed.add(node)
             self._probes[_probe_imports(node)] = node
 
     def is_hopeless(self) -> bool:
         """Returns whether nodes were left out, the others have no room, and no healthy node was ever seen."""
-        return bool(self.excluded) and not self._healthy and not self._capacity.slots(self.excluded)
+        return bool(self._pool.excluded_nodes) and not self._healthy and not self._pool.capacity
 
-    def check(self, *, is_any_starting: bool) -> None:
+    def check(self) -> None:
         """Names the nodes that were left out, and raises NoWorkers if there is no point in waiting for a worker."""
+        self._pool.nodes = live_nodes()
         self._collect_probes()
         if self.is_hopeless():
-            if not is_any_starting or time.monotonic() - self._excluded_at > STARTING_SECONDS:
+            if not self._pool.slots or time.monotonic() - self._excluded_at > STARTING_SECONDS:
                 raise NoWorkers(
                     "\n".join(self._pending_warnings.values()) or "No node of the cluster can train; see above."
                 )
@@ -124,9 +130,7 @@ class NodeChecks:
         for text in self._pending_warnings.values():
             self._warn(text)
         self._pending_warnings.clear()
-        if self._failed_starts < MAX_FAILED_STARTS or self._probes:
-            return
-        if self._failed_starts >= MAX_FAILED_STARTS + self._capacity.slots():
+        if self._failed_starts >= MAX_FAILED_STARTS + self._pool.capacity and not self._probes:
             raise NoWorkers(
                 f"Ray could not start a worker, {self._failed_starts} times in a row:\n{self._last_failure}"
             )
@@ -148,4 +152,4 @@ class NodeChecks:
                 continue
             if error and node not in self._healthy:
                 self._failed_starts = 0  # they are explained
-                self.note_startup_error(node, cannot_import(error))
+                self.note_startup_error(node, _cannot_import(error))

@@ -1,48 +1,105 @@
-"""Gives a trial another try in a fresh process when its failure could be the fault of a used worker."""
+"""Gives a trial another try on a new worker, when its failure may have been its worker's fault.
+
+That is so if earlier trials have used the worker's process, or if other trials share its GPU. A failure that comes
+again on a new worker, with a card to itself, is the trial's own.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, deque
+import re
+import time
+from collections import Counter
+from collections.abc import Collection
 
+from tuner.cluster.pool.worker_pool import Slot
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
 from tuner.planning.attempts import Attempt
 
-LOSSES_BEFORE_FRESH = 2  # one lost worker is usually a lost node, and a restart costs seconds
+LOSSES_BEFORE_NEW_WORKER = 2  # one lost worker is usually a lost node, and a restart costs seconds
+MAX_WAIT_SECONDS = 60  # for a worker on a card that has been cleared; after that, the other cards are cleared too
+_GPU_WORDS = re.compile(r"cuda|cublas|cudnn|\bhip\b|\bgpu\b", re.IGNORECASE)
 
 
-class FreshRetries:
-    """Remembers which trials are owed a fresh worker, and holds their attempts until one has started.
+def is_out_of_gpu_memory(outcome: Outcome) -> bool:
+    """Returns whether the attempt failed for lack of memory on a GPU, and not on the host."""
+    return outcome.cause is Cause.OUT_OF_MEMORY and _GPU_WORDS.search(outcome.reason or "") is not None
 
-    A failure that comes again on the fresh worker is the trial's own, so each failure is retried at most once.
+
+class Retries:
+    """Remembers which trials need a new worker, and holds their attempts until one has started.
+
+    Attributes:
+        held: The attempts that wait, with the oldest first.
     """
 
     def __init__(self) -> None:
-        self.held: deque[Attempt] = deque()
-        self._owed: set[int] = set()
+        self.held: list[Attempt] = []
+        self._need_new_worker: set[int] = set()
+        self._need_whole_gpu: set[int] = set()  # some of those
+        self._retried: set[int] = set()
         self._losses: Counter[int] = Counter()
-        self._excused: set[int] = set()
+        self._card_to_clear: str | None = None
+        self._in_use_at = 0.0  # when that card was last seen with a worker on it
 
-    def excuse(self, trial: int, reason: str | None) -> Outcome:
-        """Returns the outcome to record in place of a failure that may not be the trial's own."""
-        self._owed.add(trial)
-        self._excused.add(trial)
+    def on_new_worker(self, trial: int, reason: str | None) -> Outcome:
+        """Orders a retry, and returns the outcome to record in place of the failure."""
+        self._need_new_worker.add(trial)
+        self._retried.add(trial)
         return Outcome(TrialState.PAUSED, f"it is tried again on a fresh worker, after {reason}", Cause.FAULTY_WORKER)
 
-    def was_excused(self, trial: int) -> bool:
-        """Returns whether the trial has been given another try before."""
-        return trial in self._excused
+    def on_whole_gpu(self, trial: int, card: str) -> Outcome:
+        """Orders a retry for which this card is cleared, and returns the outcome to record in place of the failure."""
+        if not self._need_whole_gpu:
+            self._card_to_clear = card
+            self._in_use_at = time.monotonic()
+        self._need_new_worker.add(trial)
+        self._need_whole_gpu.add(trial)
+        reason = "it ran out of memory on a shared GPU, and is tried again with a card to itself"
+        return Outcome(TrialState.PAUSED, reason, Cause.FAULTY_WORKER)
 
     def count_loss(self, trial: int) -> None:
         """Notes that a used worker died under the trial, as one does at a container's memory limit."""
         self._losses[trial] += 1
-        if self._losses[trial] >= LOSSES_BEFORE_FRESH:
-            self._owed.add(trial)
+        if self._losses[trial] >= LOSSES_BEFORE_NEW_WORKER:
+            self._need_new_worker.add(trial)
 
-    def is_owed(self, trial: int) -> bool:
-        """Returns whether the trial's next attempt has to wait for a fresh worker."""
-        return trial in self._owed
+    def was_retried(self, trial: int) -> bool:
+        """Returns whether `on_new_worker` has been called for the trial before."""
+        return trial in self._retried
 
-    def settle(self, trial: int) -> None:
-        """Notes that the trial has got its fresh worker."""
-        self._owed.discard(trial)
+    def suits(self, slot: Slot, attempt: Attempt) -> bool:
+        """Returns whether the attempt may run in this slot."""
+        if attempt.number in self._need_whole_gpu and slot.share.shares_gpu:
+            return False
+        return slot.is_new or attempt.number not in self._need_new_worker
+
+    def take(self, slot: Slot) -> Attempt | None:
+        """Returns a held attempt that suits a new slot. Those that need a whole card go first."""
+        suited = [attempt for attempt in self.held if slot.is_new and self.suits(slot, attempt)]
+        attempt = max(suited, key=lambda attempt: attempt.number in self._need_whole_gpu, default=None)
+        if attempt:
+            self.held.remove(attempt)
+        return attempt
+
+    def note_start(self, trial: int) -> None:
+        """Notes that the trial has got the worker that it needed."""
+        self._need_new_worker.discard(trial)
+        self._need_whole_gpu.discard(trial)
+
+    @property
+    def is_clearing_a_card(self) -> bool:
+        """Whether a held attempt waits for a whole card."""
+        return any(attempt.number in self._need_whole_gpu for attempt in self.held)
+
+    def note_cards_in_use(self, cards: Collection[str]) -> None:
+        """Takes the cards of all the workers that have started."""
+        if self._card_to_clear in cards:
+            self._in_use_at = time.monotonic()
+
+    def needs_card(self, card: str) -> bool:
+        """Returns whether a free worker on this card has to close, to make room for a held attempt."""
+        if not self.is_clearing_a_card:
+            return False
+        # The cleared card may have been lost with its node, or taken by another job.
+        return card == self._card_to_clear or time.monotonic() - self._in_use_at > MAX_WAIT_SECONDS

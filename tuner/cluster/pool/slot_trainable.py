@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -12,8 +13,38 @@ from ray import tune
 from tuner.cluster.dashboard.leaderboard import unlisted
 from tuner.cluster.pool.process import WorkerProcess
 from tuner.cluster.pool.rank_group import RankGroup
+from tuner.cluster.pool.share import NODE_LABEL, Share
 from tuner.core.decisions import Decision
 from tuner.engine.worker_config import WorkerConfig
+from tuner.planning.attempts import Attempt
+
+
+@dataclass(frozen=True)
+class ActorHandle:
+    """The driver's end of a `TrialTrainable`. It is a `WorkerHandle`."""
+
+    actor: Any
+    pid: int
+    card: str
+
+    def start(self, attempt: Attempt | None, report_seconds: float) -> None:
+        # Calls from one driver arrive in order, so this lands before Tune's next call of `step`.
+        self.actor.reset_config.remote({"attempt": attempt, "report_seconds": report_seconds})
+
+    def tell(self, decision: Decision) -> None:
+        self.actor.tell.remote(decision)
+
+    def kill(self) -> None:
+        ray.kill(self.actor)
+
+
+def placement_of(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    """Returns the resources that Tune reserves for a slot's config."""
+    bundles = Share(**config["share"]).bundles()
+    if not config["excluded_nodes"]:
+        return tune.PlacementGroupFactory(bundles)
+    selectors = [{NODE_LABEL: f"!in({config['excluded_nodes']})"} for bundle in bundles if bundle]
+    return tune.PlacementGroupFactory(bundles, bundle_label_selector=selectors)
 
 
 class TrialTrainable(tune.Trainable):
@@ -27,6 +58,7 @@ class TrialTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any], worker_config: WorkerConfig) -> None:  # type: ignore[override]
         """Starts the worker, or one for each rank."""
+        worker_config = worker_config.holding(config["share"]["cpu"], config["share"]["gpu"])
         self._name = worker_config.name
         self._report_seconds = 0.0
         self._is_introduced = False
@@ -61,5 +93,5 @@ class TrialTrainable(tune.Trainable):
             self._is_introduced = True
             context = ray.get_runtime_context()
             card = f"{context.get_node_id()}/{ray.get_gpu_ids()}"
-            result["actor"] = ray.cloudpickle.dumps((context.current_actor, os.getpid(), card))
+            result["handle"] = ray.cloudpickle.dumps(ActorHandle(context.current_actor, os.getpid(), card))
         return result

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import logging
 import math
+import pickle
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ray import tune
+from ray import cloudpickle, tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from tuner.cluster.pool.capacity import NODE_LABEL
-from tuner.cluster.pool.dispatcher import Dispatcher
-from tuner.cluster.pool.slot_trainable import TrialTrainable
+from tuner.cluster.pool.dispatcher import OVERTIME_SECONDS, Dispatcher
+from tuner.cluster.pool.slot_trainable import TrialTrainable, placement_of
 from tuner.cluster.runtime import compat
 from tuner.cluster.runtime.environment import SCRATCH, changed_environment
 from tuner.core.states import SearchState
@@ -29,10 +30,6 @@ from tuner.storage.store import is_disk_full
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SAVING_SECONDS = 120
-# The keys of a slot's config.
-EXCLUDED_NODES = "excluded_nodes"
-WHOLE_GPU = "whole_gpu"
 TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer output prints a banner at any verbosity
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -69,13 +66,13 @@ class _Bridge:
         logger.debug("The dispatcher failed", exc_info=error)
         if self.error is None:
             self.error = error
-            self._deadline = time.monotonic() + SAVING_SECONDS
+            self._deadline = time.monotonic() + OVERTIME_SECONDS
             self.dispatcher.planner.halt(SearchState.FAILED, "the search stopped after an error")
         if isinstance(error, StorageError) or is_disk_full(error):  # no checkpoint could go on record
             self._deadline = 0
 
     def has_attempt(self, key: str) -> bool:
-        slot = self.dispatcher.slots.get(key)
+        slot = self.dispatcher.pool.slots.get(key)
         return slot is not None and slot.attempt is not None
 
     def is_over(self) -> bool:
@@ -83,7 +80,7 @@ class _Bridge:
             return True
         if self.error is None:
             return False
-        return time.monotonic() >= self._deadline or not any(map(self.has_attempt, self.dispatcher.slots))
+        return time.monotonic() >= self._deadline or not any(map(self.has_attempt, self.dispatcher.pool.slots))
 
 
 _bridges: dict[int, _Bridge] = {}
@@ -107,13 +104,11 @@ class SlotSearcher(_Part, Searcher):
     def suggest(self, trial_id: str) -> Any:
         if self.bridge.is_over():
             return Searcher.FINISHED
-        if not self.bridge.guarded(lambda dispatcher: dispatcher.open_slot(trial_id)):
+        slot = self.bridge.guarded(lambda dispatcher: dispatcher.open_slot(trial_id))
+        if slot is None:
             return None
-        dispatcher = self.bridge.dispatcher
-        return {
-            EXCLUDED_NODES: ",".join(sorted(dispatcher.nodes.excluded)),
-            WHOLE_GPU: dispatcher.slots[trial_id].has_whole_gpu,
-        }
+        excluded_nodes = ",".join(sorted(self.bridge.dispatcher.pool.excluded_nodes))
+        return {"share": asdict(slot.share), "excluded_nodes": excluded_nodes}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -126,7 +121,13 @@ class SlotScheduler(_Part, FIFOScheduler):
     """Hands each result to the dispatcher, and stops the Tune trials of slots that it closes."""
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        stays = self.bridge.guarded(lambda dispatcher: dispatcher.on_result(trial.trial_id, result))
+        def deliver(dispatcher: Dispatcher) -> bool:
+            report = pickle.loads(result["report"])
+            if "handle" in result:
+                return dispatcher.on_start(trial.trial_id, cloudpickle.loads(result["handle"]), report)
+            return dispatcher.on_report(trial.trial_id, report)
+
+        stays = self.bridge.guarded(deliver)
         if stays or self.bridge.has_attempt(trial.trial_id):  # after an error, its trial has yet to save
             return self.CONTINUE
         return self.STOP
@@ -155,21 +156,6 @@ class SearchStopper(_Part, tune.Stopper):
         return self.bridge.is_over()
 
 
-def _placement(usual_bundles: list[dict[str, float]]) -> Callable[[dict[str, Any]], tune.PlacementGroupFactory]:
-    """Returns the function that gives Tune the resources for a slot's config."""
-
-    def for_slot(config: dict[str, Any]) -> tune.PlacementGroupFactory:  # nested, so workers need not import this file
-        bundles = usual_bundles
-        if config.get(WHOLE_GPU):
-            bundles = [bundle | {"GPU": 1} for bundle in usual_bundles]
-        if not config.get(EXCLUDED_NODES):
-            return tune.PlacementGroupFactory(bundles)
-        selectors = [{NODE_LABEL: f"!in({config[EXCLUDED_NODES]})"} for bundle in bundles if bundle]
-        return tune.PlacementGroupFactory(bundles, bundle_label_selector=selectors)
-
-    return for_slot
-
-
 def run_under_tune(dispatcher: Dispatcher, config: WorkerConfig) -> None:
     """Runs a `tune.Tuner` whose trials are the dispatcher's slots, until the search has no more work.
 
@@ -181,9 +167,7 @@ def run_under_tune(dispatcher: Dispatcher, config: WorkerConfig) -> None:
     bridge = _Bridge(dispatcher)
     _bridges[key] = bridge
     # The config may hold secrets, so it travels through the object store and not in the configs that Tune saves.
-    trainable = tune.with_resources(
-        tune.with_parameters(TrialTrainable, worker_config=config), _placement(dispatcher.capacity.bundles())
-    )
+    trainable = tune.with_resources(tune.with_parameters(TrialTrainable, worker_config=config), placement_of)
     trainable.__name__ = TrialTrainable.__name__  # which the dashboard shows
     try:
         with (
