@@ -8,9 +8,9 @@ import sys
 import tempfile
 
 from tuner.cluster.runtime.allocation import Allocation
-from tuner.cluster.runtime.embedded import DASHBOARD_PORT, own_ray_variables, reaped_afterwards, short_temp_paths
+from tuner.cluster.runtime.embedded import own_ray_variables, reaped_afterwards, short_temp_paths
 from tuner.cluster.runtime.environment import changed_environment
-from tuner.cluster.runtime.network import free_port
+from tuner.cluster.runtime.network import DASHBOARD_PORT, free_port
 from tuner.engine.interruption import children_shielded
 from tuner.runners.processes.leftovers import adopt_orphans
 

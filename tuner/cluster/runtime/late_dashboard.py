@@ -16,11 +16,10 @@ from contextlib import suppress
 
 import psutil
 
-from tuner.cluster.runtime.network import LOOPBACK, free_port
+from tuner.cluster.runtime.network import DASHBOARD_PORT, LOOPBACK, free_port
 
 logger = logging.getLogger(__name__)
 
-USUAL_PORT = 8265
 START_AFTER_SECONDS = 15  # without a visit, since `ray list` and `ray status` look the dashboard up in Ray instead
 
 
@@ -50,7 +49,7 @@ class LateDashboard:
         self._is_closed = False
         self._is_up = False
         self._reservation = socket.create_server((LOOPBACK, own_port))  # or a worker might be given that port
-        self._listener = socket.create_server((LOOPBACK, free_port(USUAL_PORT)))
+        self._listener = socket.create_server((LOOPBACK, free_port(DASHBOARD_PORT)))
         self.address = f"{LOOPBACK}:{self._listener.getsockname()[1]}"
         self._thread = threading.Thread(target=self._serve, name="dashboard", daemon=True)
         self._thread.start()

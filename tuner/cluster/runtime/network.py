@@ -11,6 +11,7 @@ from tuner.errors import InputError
 
 CONNECT_SECONDS = 5
 LOOPBACK = "127.0.0.1"
+DASHBOARD_PORT = 8265
 
 
 def check_reachable(host: str, port: int, address: str) -> None:
