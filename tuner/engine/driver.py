@@ -45,8 +45,7 @@ from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.storage.store import is_disk_full, open_store
-from tuner.views.report.refreshing import ReportRefresher
-from tuner.views.trackers.follower_control import following
+from tuner.views.trackers.follower import Follower
 
 logger = logging.getLogger(__name__)
 
@@ -240,16 +239,16 @@ class Driver:
                 freeze(code_of_run(self._store, driver), Path(driver.scratch))
             self._display.begin(planner.status, dashboard)
             with children_shielded():
-                stack.enter_context(following(self.recorder.run, self._spec.settings.tracking, self._display.warn))
-                refresher = stack.enter_context(closing(ReportRefresher(self._store)))
+                follower = stack.enter_context(closing(Follower(self.recorder.run, self._display.warn)))
             try:
-                with closing(refresher):
-                    self._execute(planner)
+                self._execute(planner)
             except SearchFailed:
+                follower.close()
                 self._write_report()  # or an open page would show the search as running for ever
                 raise
             self._finish(planner)
-            while_disconnecting = stack.enter_context(ThreadPoolExecutor())
+            while_disconnecting = stack.enter_context(ThreadPoolExecutor(max_workers=1))
+            while_disconnecting.submit(follower.finish)  # first, so that it cannot overwrite the last report
             while_disconnecting.submit(self._write_report)
 
     def _execute(self, planner: Planner) -> None:

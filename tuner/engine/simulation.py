@@ -24,11 +24,11 @@ from tuner.planning.planner import Planner
 from tuner.planning.resume_compatibility import driver_event
 from tuner.record.events import Event, FinalEvaluated
 from tuner.record.state import RunState
-from tuner.record.summaries import follow_up_summary, model_summary, trial_summary
 from tuner.record.values import copied
 from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import reveal
 from tuner.spec.search_file import SearchFile, load_search
+from tuner.views.model.formats import simulation_json
 
 Score = Callable[[int, dict[str, Any], int], float | Mapping[str, float]]
 Seconds = Callable[[dict[str, Any]], float]
@@ -199,13 +199,4 @@ def simulate(
     if not isinstance(workers, int) or workers < 1:
         raise InputError(f"workers must be a whole number of at least 1, got {workers!r}.")
     spec = load_search(file, open_task=False)
-    state = play(spec, SimulatedExecutor(spec, score, workers, seconds))
-    winner = state.winner()
-    assert state.ending
-    return {
-        "state": str(state.ending.state),
-        "reason": state.ending.reason,
-        "trials": [trial_summary(state, trial) for trial in state.trials.values()],
-        "best": model_summary(state, winner) if winner else None,
-        **follow_up_summary(state),
-    }
+    return simulation_json(play(spec, SimulatedExecutor(spec, score, workers, seconds)))
