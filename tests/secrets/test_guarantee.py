@@ -225,7 +225,7 @@ def test_a_run_of_an_earlier_release_resumes_and_shows_no_secret(project, as_a_n
     assert tuner.load_best(project.run).config["api_key"] == "MARKED-2"
 
     as_a_new_process()
-    run = project.write(base={"token": "MARKED-3", "api_key": None}, runs=runs).inline()
+    project.write(base={"token": "MARKED-3", "api_key": None}, runs=runs).inline()
     assert states(project.run) == ["completed", "completed"]
     assert marked_files(project.run) == [str(ledger)]
 
