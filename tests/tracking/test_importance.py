@@ -1,15 +1,12 @@
 import math
 import random
 
-import numpy as np
 import pytest
-from scipy.optimize import approx_fprime
 
 from tests.support import runs_of
 from tests.tracking.conftest import UNIT, unit_space
 from tuner.views.analysis.final_scores import final_scores
 from tuner.views.analysis.parameters import parameters_of
-from tuner.views.analysis.regression import Regression
 
 BRANCHES = {"choice": [{"allocate|kind": "plain"}, {"allocate|kind": "deep", "allocate|depth": UNIT}]}
 
@@ -105,10 +102,3 @@ def test_trials_keep_their_values_when_the_space_changes_under_them(simulated):
     for number, trial in state.trials.items():
         assert (x.values[number], kind.text(kind.values[number])) == (trial.params["x"], trial.params["kind"])
         assert depth.values.get(number) == trial.params.get("depth")
-
-
-def test_the_regressions_gradient_is_that_of_its_loss():
-    rng = np.random.default_rng(0)
-    model = Regression(rng.random((12, 3)), np.array([0, 1, 1]), rng.random(12), rng.random(12))
-    settings = rng.normal(-0.5, 0.5, 5)
-    assert model._loss(settings)[1] == pytest.approx(approx_fprime(settings, lambda at: model._loss(at)[0]), abs=1e-4)

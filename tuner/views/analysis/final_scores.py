@@ -25,10 +25,9 @@ ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class FinalScore:
-    """A score that is signed so that higher is better, with the share of the stages that had to be estimated."""
+    """A score that is signed so that higher is better."""
 
     value: float
-    estimated_share: float = 0.0
     has_diverged: bool = False
 
 
@@ -84,10 +83,8 @@ def final_scores(state: RunState) -> dict[int, FinalScore]:
 
     stops = sorted({curve.end for curve in curves.values()} - {math.inf})
     stops = stops[:: max(1, math.ceil(len(stops) / MAX_STAGES))]
-    stages = list(pairwise([*stops, math.inf]))
     values = {number: curve.scores[-1] for number, curve in curves.items()}
-    estimated = dict.fromkeys(curves, 0.0)
-    for start, end in stages:
+    for start, end in pairwise([*stops, math.inf]):
         onward = [curve for curve in curves.values() if curve.end >= end]
         if not onward:
             break
@@ -100,10 +97,9 @@ def final_scores(state: RunState) -> dict[int, FinalScore]:
                 values[number] = curve.at(start)
             if curve.end < end:
                 values[number] = stretch * values[number] + shift
-                estimated[number] += 1 / len(stages)
 
-    scores = {number: FinalScore(value, estimated[number]) for number, value in values.items()}
-    worst = FinalScore(min(values.values()), estimated_share=1, has_diverged=True)
+    scores = {number: FinalScore(value) for number, value in values.items()}
+    worst = FinalScore(min(values.values()), has_diverged=True)
     for trial in state.trials.values():
         if trial.state is TrialState.DIVERGED:
             scores[trial.number] = worst

@@ -50,9 +50,9 @@ class Parameter:
     def is_ordered(self) -> bool:
         return self.options is None or self.numbers is not None
 
-    @property
-    def has_varied(self) -> bool:
-        return len(set(self.values.values())) > 1
+    def varies_among(self, trials: Iterable[int]) -> bool:
+        """Returns whether the trials with these numbers differ in it."""
+        return len({self.values[number] for number in trials if number in self.values}) > 1
 
     def text(self, value: float) -> str:
         """Returns one of `values` as users know it."""
@@ -97,7 +97,7 @@ class _SpaceReader:
             for name, value in self._read(trial).items():
                 found[name][trial.number] = value
         parameters = [self._parameter(name, values) for name, values in found.items() if values]
-        varied = [parameter for parameter in parameters if parameter.has_varied]
+        varied = [parameter for parameter in parameters if parameter.varies_among(parameter.values)]
         counts = Counter(parameter.label for parameter in varied)
         labels = [self._qualified(each) if counts[each.label] > 1 else each.label for each in varied]
         for parameter, label in zip(varied, _distinct(labels), strict=True):
