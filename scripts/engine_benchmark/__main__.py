@@ -1,7 +1,12 @@
-"""python -m scripts.engine_benchmark [cold] [busy] [driver] [decisions] [commands] [scripts]"""
+"""python -m scripts.engine_benchmark [--against COMMIT] [cold] [busy] [driver] [decisions] [commands] [scripts] [scale]
+
+With no part named, it runs all but `scale`. With `--against`, each part runs on that commit's code and then on this.
+"""
 
 from __future__ import annotations
 
+import argparse
+import compileall
 import json
 import os
 import shutil
@@ -21,6 +26,7 @@ import tuner
 
 from .command_overhead import scripts
 
+ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sys.executable).parent
 COLD_TRIALS = 16
 COLD_EPOCHS = 10
@@ -45,21 +51,21 @@ def seconds_of(*command: str | Path) -> float:
 
 def cold() -> None:
     """Times a whole search against a Tune script. Both train every trial for all of its epochs."""
-    loop = {"length": f"{COLD_EPOCHS} epochs"}
+    search = {"trials": COLD_TRIALS, "halving": False}
     tune_times = []
-    our_times: dict[bool, list[float]] = {True: [], False: []}  # by `search.verify`, which Tune has nothing like
+    our_times = []
     for _ in range(3):
         tune_times.append(seconds_of(sys.executable, "plain_tune.py", str(COLD_TRIALS), str(COLD_EPOCHS)))
-        for verify, times in our_times.items():
-            search = {"trials": COLD_TRIALS, "halving": False, "verify": verify}
-            times.append(seconds_of(*write("Tiny", search=search, loop=loop, plateau=False)))
-            status = json.loads(subprocess.check_output([PROGRAMS / "tuner", "status", "runs/bench", "--json"]))
-            assert [len(trial["scores"]) for trial in status["trials"]] == [COLD_EPOCHS] * COLD_TRIALS
+        command = write("Tiny", search=search, loop={"length": f"{COLD_EPOCHS} epochs"}, plateau=False)
+        our_times.append(seconds_of(*command))
+        status = json.loads(subprocess.check_output([PROGRAMS / "tuner", "status", "runs/bench", "--json"]))
+        assert [len(trial["scores"]) for trial in status["trials"]] == [COLD_EPOCHS] * COLD_TRIALS
     tune = statistics.median(tune_times)
-    print(f"{COLD_TRIALS} trials of {COLD_EPOCHS} epochs from cold, median of 3: Tune {tune:.1f} s")
-    for verify, times in our_times.items():
-        ours = statistics.median(times)
-        print(f"tuner with search.verify {verify}: {ours:.1f} s, {tune / ours:.2f}x")
+    ours = statistics.median(our_times)
+    print(
+        f"{COLD_TRIALS} trials of {COLD_EPOCHS} epochs from cold, median of 3: "
+        f"Tune {tune:.1f} s, tuner {ours:.1f} s, {tune / ours:.2f} times as fast"
+    )
 
 
 def busy() -> None:
@@ -77,8 +83,8 @@ def busy() -> None:
         print(f"trials of {seconds} s, {method}: slots busy", *(f"{share:.1%}" for share in shares))
 
 
-def driver() -> None:
-    for method, trials in (("random", 1000), ("auto", 1000), ("random", 10_000)):
+def driver(searches: tuple[tuple[str, int], ...] = (("random", 1000), ("auto", 1000))) -> None:
+    for method, trials in searches:
         command = write("Timed", search={"method": method, "trials": trials}, loop={"length": "1 step"})
         cpu, memory = 0.0, 0
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as running:
@@ -94,6 +100,10 @@ def driver() -> None:
             f"{trials:,} empty trials, {method}: {1000 * cpu / trials:.1f} ms of driver CPU each, "
             f"{memory / 1e6:.0f} MB; status {status:.2f} s, as JSON {as_json:.2f} s"
         )
+
+
+def scale() -> None:
+    driver((("random", 10_000),))
 
 
 def decisions() -> None:
@@ -117,17 +127,37 @@ def commands() -> None:
         print(f"tuner {arguments[0]}: {seconds:.2f} s")
 
 
+def compare(commit: str, names: list[str], folder: Path) -> None:
+    """Runs this benchmark's parts on the commit's package and on this one in turn, so that both meet one machine."""
+    archive = subprocess.check_output(["git", "archive", commit, "tuner"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    shutil.copytree(ROOT / "scripts", folder / "scripts")
+    compileall.compile_dir(folder / "tuner", quiet=1)
+    for name in names:
+        for label, root in ((commit, folder), ("now", ROOT)):
+            print(f"--- {name}: {label}", flush=True)
+            environment = os.environ | {"PYTHONPATH": str(root)}
+            subprocess.run([sys.executable, "-m", __package__, name], cwd=root, env=environment, check=True)
+
+
 def main() -> None:
-    parts: dict[str, Callable[[], None]] = {
-        each.__name__: each for each in (cold, busy, driver, decisions, commands, scripts)
-    }
-    if not set(sys.argv[1:]) <= set(parts):
-        sys.exit(__doc__)
+    usual = (cold, busy, driver, decisions, commands, scripts)
+    parts: dict[str, Callable[[], None]] = {part.__name__: part for part in (*usual, scale)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--against")
+    parser.add_argument("names", nargs="*", default=[part.__name__ for part in usual])
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    compileall.compile_dir(ROOT / "tuner", quiet=1)  # as pip has done for Ray, and does for an installed tuner
     with tempfile.TemporaryDirectory() as folder:
+        if arguments.against:
+            compare(arguments.against, arguments.names, Path(folder))
+            return
         for name in ("tasks.py", "plain_tune.py"):
             shutil.copy(Path(__file__).with_name(name), folder)
         os.chdir(folder)
-        for name in sys.argv[1:] or parts:
+        for name in arguments.names:
             parts[name]()
 
 

@@ -111,9 +111,9 @@ class RankGroup:
         for other in others:
             report.nodes += other.nodes
             report.needs_restart |= other.needs_restart
-        for each in (report, *others):
-            if each.outcome and each.outcome.was_raised:
-                report.outcome = each.outcome
+        for outcome in (report.outcome, *(other.outcome for other in others)):
+            if outcome and outcome.was_raised:
+                report.outcome = outcome
                 report.needs_restart = True  # the other ranks are stuck waiting for the one that raised
                 break
         return report
