@@ -66,7 +66,8 @@ def load_trainer(
     saved = artifacts.read_weights(file)
     if device is None:
         device = choose_device()
-    with contextlib.chdir("." if is_read_only else code.working_folder), seeded(0):  # the caller's generators stay as they are
+    folder = "." if is_read_only else code.working_folder
+    with contextlib.chdir(folder), seeded(0):  # the caller's generators stay as they are
         context = TaskContext(code.load(), settings, store, torch.device(device))
         trainer = context.trainer_for(attempt, artifacts, is_loading=True, total_steps=saved["total_steps"])
         trainer.set_up()
