@@ -67,48 +67,80 @@ def fit(first, loader, sampler, dropout):
         report(int(next(iter(loader))) + sampler.generator.random() + NOISE.rand() + dropout(), {"epoch": epoch + 1})
 
 
-def logs_after_its_report(config):
-    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
-        report(random.random(), {"epoch": epoch + 1})
-        note("logs", epoch)
-
-
-def calls_in_its_condition(config):
-    epochs = list(range(load(tuner.get_checkpoint())["epoch"]))
-    while len(epochs) < 4:
-        epochs.append(len(epochs))
-        report(random.random(), {"epoch": len(epochs)})
-
-
 def draws_after_some_reports(config):
     for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
         report(random.random(), {"epoch": epoch + 1})
-        if epoch == 2:
+        if epoch == 1:
             random.random()
 
 
 def decays_after_its_report(config):
     state = {"rate": 1} | load(tuner.get_checkpoint())
-    for epoch in range(state["epoch"], 4):
+    epoch = state["epoch"]
+    while epoch < 4:
         report(state["rate"], state | {"epoch": epoch + 1})
         state["rate"] *= 0.5
+        epoch += 1
 
 
-def steps_a_scheduler_after_its_report(config):
-    import torch
+class Shuffler:
+    def __init__(self):
+        self.names = list(range(9))
+        self.order = np.arange(9)
 
-    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)]), 10)
+    def first(self):
+        random.shuffle(self.names)
+        np.random.shuffle(self.order)
+        self.calls = getattr(self, "calls", 0) + 1
+        return 100 * self.calls + 10 * self.names[0] + self.order[0]
+
+
+def shuffles_in_place(config):
+    shuffler = Shuffler()
     for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        report(shuffler.first(), {"epoch": epoch + 1})
+
+
+def runs_out_of_patience(config):
+    history = kept = []
+    bad_epochs = 0
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 9):
+        history.append(random.random())
+        report(sum(kept), {"epoch": epoch + 1})
+        bad_epochs += history[-1] < 1
+        if bad_epochs == 4:
+            break
+
+
+def reports_before_it_trains(config):
+    state = {"weights": [0.0]} | load(tuner.get_checkpoint())
+    weights = np.array(state["weights"])
+    step = state["epoch"]
+    while True:
+        if step % config.get("every", 1) == 0:
+            report(weights[0] + random.random(), {"epoch": step, "weights": weights.tolist()})
+        weights += random.random()
+        step += 1
+        if step > 3 * config.get("every", 1):
+            break
+
+
+def forgets_its_momentum(config):
+    momentum = np.zeros(3)
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        momentum += 1
+        report(momentum[0], {"epoch": epoch + 1})
+
+
+def repeats_an_epoch(config):
+    for epoch in range(max(0, load(tuner.get_checkpoint())["epoch"] - 2), 4):
         report(epoch, {"epoch": epoch + 1})
-        scheduler.optimizer.step()
-        scheduler.step()
 
 
 def reports_within_an_epoch(config):
-    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
-        for place, example in enumerate(random.sample(range(4), 4)):
-            if place == 1:
-                report(example, {"epoch": epoch})
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 2):
+        for example in random.sample(range(2), 2):
+            report(example, {"epoch": epoch + 1})
 
 
 def keeps_an_iterator(config):
@@ -117,11 +149,37 @@ def keeps_an_iterator(config):
         report(next(examples), {"epoch": epoch + 1})
 
 
-def shuffles_in_place(config):
-    order = list(range(9))
-    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
-        random.shuffle(order)
-        report(order[0], {"epoch": epoch + 1})
+def trains_with_torch(config):
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(2, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Linear(4, 1)
+    )
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    workers = {"num_workers": 1, "persistent_workers": True} if config.get("has_workers") else {}
+    loader = torch.utils.data.DataLoader(torch.randn(8, 2), 4, shuffle=True, **workers)
+    batch = next(iter(torch.utils.data.DataLoader(loader.dataset)))
+    first = 0
+    if folder := tuner.get_checkpoint():
+        state = torch.load(folder / "state.pt")
+        first = state["epoch"]
+        model.load_state_dict(state["model"])
+        if not config.get("forgets"):
+            optimizer.load_state_dict(state["optimizer"])
+    for epoch in range(first, 4):
+        for batch in loader:
+            loss = model(batch).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        note("epochs", epoch + 1)
+        with tempfile.TemporaryDirectory() as folder:
+            state = {"epoch": epoch + 1, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state, Path(folder, "state.pt"))
+            tuner.report({"score": loss}, checkpoint=folder)
+        scheduler.step()
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tuner.errors import ReportError
-from tuner.runners.command.startup.tuner_connection import connection, send
+from tuner.runners.command.startup.tuner_connection import METRIC_VARIABLE, connection, is_first_rank, send
 from tuner.runners.reports.metrics import as_metrics
 from tuner.runners.resume.resuming import Resumer, Training
-from tuner.runners.resume.state import ResumeState
+from tuner.runners.resume.state import NOT_EXACT, ResumeState, read_resume_state
+from tuner.runners.resume.training_loop import TrainingLoop, has_other_ranks
 
-METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name, in a command's environment
 UNSCORED = "tuner.unscored"  # the source of a callback's evaluations that lack the objective
 SEVERAL_MODELS = "TunerCallback was given several separate models, such as folds, so the luckiest would count."
 
@@ -35,6 +35,9 @@ class Listener(Protocol):
 
     def on_report(self, metrics: Any, checkpoint: str | None, resume_state: ResumeState | None) -> None:
         """Takes a report, and raises TrialStopped if the trial is to end."""
+
+    def on_next_pass(self, resume_state: ResumeState) -> None:
+        """Takes what a resume from the latest report needs, and raises TrialStopped if the trial is to end."""
 
     def get_checkpoint(self) -> Path | None:
         """Returns the folder with the checkpoint to resume from."""
@@ -53,7 +56,8 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         del _listeners[os.getpid()]
-        _resumers.pop(os.getpid()).close()
+        if loop := _resumers.pop(os.getpid()).loop:
+            loop.close()
 
 
 def is_in_trial() -> bool:
@@ -78,7 +82,8 @@ def is_score(metrics: dict[str, float]) -> bool:
 def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None = None) -> None:
     """Reports an evaluation, which counts as one epoch. Outside a search, this does nothing.
 
-    It does not return if the trial is to stop or pause. `finally` blocks still run.
+    It does not return if the trial is to stop or pause, though a loop that resumes from checkpoints first finishes
+    its pass. `finally` blocks still run.
 
     Args:
         metrics: Numbers by name, with the objective among them. NumPy's scalars and one-element tensors will do.
@@ -92,11 +97,15 @@ def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None
     """
     if not is_in_trial():
         return
+    loop = resumer().loop
+    state = loop.on_report(sys._getframe(1), has_checkpoint=checkpoint is not None) if loop else {}
+    if state is None:
+        return
     if checkpoint is not None:
-        _send_report(metrics, checkpoint, resumer().state_at_report(sys._getframe(1)))
+        _send_report(metrics, checkpoint, state)
         return
     with unscored_model(resumer()) as folder:
-        _send_report(metrics, folder, {"is_exact": False} if folder else None)
+        _send_report(metrics, folder, state | NOT_EXACT)
 
 
 @contextmanager
@@ -126,11 +135,18 @@ def _send_report(
         raise TrialStopped
 
 
+def _send_next_pass(resume_state: ResumeState) -> None:
+    if listener := _listeners.get(os.getpid()):
+        listener.on_next_pass(resume_state)
+    elif (worker := connection()) and not worker.next_pass(resume_state):
+        raise TrialStopped
+
+
 def get_checkpoint() -> Path | None:
     """Returns the folder to resume from, or None on a fresh start and outside a search.
 
-    The folder holds what was last given to `report`: a folder's contents, or a file under its own name. The random
-    generators go on from that report, once the code enters the loop that made it.
+    The folder holds what was last given to `report`: a folder's contents, or a file under its own name. Random
+    generators and plain values go on from that report, once the code enters the loop that made it.
 
     Example:
         >>> if folder := tuner.get_checkpoint():
@@ -139,7 +155,8 @@ def get_checkpoint() -> Path | None:
     if not is_in_trial():
         return None
     folder = _checkpoint_folder()
-    resumer().on_get_checkpoint(folder, sys._getframe(1))
+    if resumer().loop is None and (is_first_rank() or not has_other_ranks()):
+        resumer().loop = TrainingLoop(read_resume_state(folder) if folder else {}, sys._getframe(1), _send_next_pass)
     return folder
 
 

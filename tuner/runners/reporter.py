@@ -12,7 +12,7 @@ from tuner.core.decisions import Decision, Outcome
 from tuner.core.files import MediaFile, SavedFile, SharedFile
 from tuner.core.objective import RunningScore
 from tuner.core.progress import Progress
-from tuner.core.states import Phase, TrialState
+from tuner.core.states import Cause, Phase, TrialState
 from tuner.errors import missing_metric
 from tuner.methods.curves import has_stalled
 from tuner.methods.plateau import ASSUMED_REPORTS, PlateauDetector
@@ -25,6 +25,7 @@ from tuner.runners.outbox import Outbox
 from tuner.spec.settings.blocks import Settings
 
 FLAT_SPACING = 1.02  # a long flat curve is looked at again each time that it has grown by this factor
+INCOMPLETE = Outcome(TrialState.PAUSED, "its checkpoint is incomplete", Cause.INCOMPLETE_CHECKPOINT)
 
 
 def as_recorded(metrics: Mapping[str, float]) -> Numbers:
@@ -70,6 +71,7 @@ class Reporter:
         self._attempt = attempt
         self._plateau = PlateauDetector(settings.plateau) if settings.plateau and not attempt.runs_to_its_end else None
         self._rung = 0
+        self._owes_a_question = False
         self._running = RunningScore()
         for recorded in attempt.recorded[attempt.inherited :]:  # a fork earns its own score
             self._running.add(self._objective, recorded.score, recorded.at, is_returned=recorded.is_returned)
@@ -113,6 +115,7 @@ class Reporter:
         weights_score: float | None = None,
         rate: float | None = None,
         phase: Phase | None = None,
+        asks_later: bool = False,
     ) -> Decision | None:
         """Takes one evaluation.
 
@@ -126,6 +129,7 @@ class Reporter:
             weights_score: What the weights of a returned score earned in their own report, if that differs.
             rate: The learning rate, if that is known.
             phase: Where the schedule stands, if that is known.
+            asks_later: Whether the trial can be paused only a little later, at which point `ask` has to be called.
 
         Returns:
             The decision that ends the attempt, or None if it continues or has reached its length.
@@ -156,7 +160,13 @@ class Reporter:
         if is_flat and not self.is_replaying:
             self.wait_for_save()
             self._link.send(Flat())
-        if self._should_ask(score, at, is_flat=is_flat):
+        self._owes_a_question = self._should_ask(score, at, is_flat=is_flat)
+        return None if asks_later else self.ask()
+
+    def ask(self) -> Decision | None:
+        """Returns the decision that ends the attempt after its latest evaluation, if there is one."""
+        if self._owes_a_question:
+            self._owes_a_question = False
             self.wait_for_save()
             self._link.ask()
         return self.decision

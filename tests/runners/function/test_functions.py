@@ -32,7 +32,7 @@ def one_trial(project, function, config=None, **changes):
 
 
 def stored(project):
-    return sorted(file for file in project.run.glob("trials/**/*") if file.is_file())
+    return sorted(file for file in project.run.glob("trials/**/*") if file.is_file() and file.suffix != ".resume")
 
 
 def trained_twice(project):

@@ -19,7 +19,6 @@ from tuner.errors import DamagedFile, TaskError
 from tuner.planning.messages import Claim
 from tuner.record.events import FilesReleased
 from tuner.record.recorder import Recorder
-from tuner.record.run import Run
 from tuner.storage.store import LocalStore
 from tuner.training.checkpoint.tensor_files import load_state
 
@@ -88,7 +87,7 @@ def test_shared_files_go_with_the_last_file_that_needs_them(project):
     most = []
 
     def spy(event):
-        run = Run(project.run)
+        run = tuner.open_run(project.run)
         stored = run.store.sizes("shared")
         assert all(shared.path in stored for file in kept_files(run) for shared in file.saved.shared)
         most.append(len(stored))
@@ -188,7 +187,7 @@ def test_two_workers_share_a_backbone_through_pauses_a_kill_and_the_safety_net(p
     search = {"method": "auto", "trials": 5, "halving": True, "verify": True, "concurrency": 2}
     project.write(BACKBONE, search=search, base={"ballast": LARGE, "die_at": 7}, loop={"length": "4 epochs"})
     project.tune(cluster)
-    run = Run(project.run)
+    run = tuner.open_run(project.run)
     assert (project.folder / ".died").exists()
     assert {trial["state"] for trial in run.status()["trials"]} <= {"completed", "pruned"}
     checks = {check["kind"]: check["outcome"] for check in run.status()["checks"]}

@@ -16,6 +16,7 @@ from tuner.runners.integrations.lightning_best import CHECKPOINT, best_models, r
 from tuner.runners.integrations.lightning_position import FitPosition
 from tuner.runners.reports.metrics import numbers_among
 from tuner.runners.resume.resuming import Training
+from tuner.runners.resume.state import NOT_EXACT
 from tuner.secrets.placeholders import active, map_texts
 
 
@@ -201,7 +202,7 @@ class TunerCallback(Callback):
         self._save_model(trainer, folder)
         position = self._position
         if not position or not all(_from_all_ranks(trainer, position.is_exact(in_epoch=in_epoch))):
-            return folder / CHECKPOINT, {"is_exact": False}
+            return folder / CHECKPOINT, NOT_EXACT
         state = {
             "training": self._training.number,
             "positions": _from_all_ranks(trainer, position.state_dict(in_epoch=in_epoch)),

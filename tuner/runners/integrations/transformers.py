@@ -25,11 +25,10 @@ from tuner.runners.integrations.plain_attributes import PlainAttributes
 from tuner.runners.reports.metrics import numbers_among
 from tuner.runners.resume.generators import find_generators, set_states, states_of
 from tuner.runners.resume.resuming import Training
-from tuner.runners.resume.state import ResumeState
+from tuner.runners.resume.state import NOT_EXACT, ResumeState
 
 EARLIER_BEST = "earlier-best"  # the folder, in a checkpoint, of the model that the trainer would go back to
 _ONLY_FOR_TRAINING = shutil.ignore_patterns("optimizer.*", "scheduler.*", "scaler.*", "rng_state*", EARLIER_BEST)
-_NOT_EXACT = {"is_exact": False}
 
 
 def _checkpoint_folder(args: TrainingArguments, step: int) -> str:
@@ -232,7 +231,7 @@ class TunerCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, given: dict[str, Any]
     ) -> ResumeState:
         if not self._training or not self._attributes:
-            return _NOT_EXACT
+            return NOT_EXACT
         in_epoch = not float(state.epoch or 0).is_integer()
         # The trainer would draw the next batches before it restores its generators, and could not restore a worker's.
         has_lasting_workers = args.dataloader_num_workers and args.dataloader_persistent_workers
@@ -240,7 +239,7 @@ class TunerCallback(TrainerCallback):
         # It would also train at least one more step, unless no epoch is left.
         trains_on = control.should_training_stop and (in_epoch or state.global_step < state.max_steps)
         if loses_batches or trains_on or (in_epoch and args.ignore_data_skip):
-            return _NOT_EXACT
+            return NOT_EXACT
         return {
             "training": self._training.number,
             "attributes": self._attributes.state_dict(),
@@ -273,7 +272,7 @@ class TunerCallback(TrainerCallback):
             self._report(state)
             return
         self._save_as_it_is(args, state, given, folder)
-        self._report(state, folder, _NOT_EXACT)
+        self._report(state, folder, NOT_EXACT)
 
     def _save_as_it_is(self, args: TrainingArguments, state: TrainerState, given: dict[str, Any], folder: str) -> None:
         if self._trainer:

@@ -6,23 +6,26 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from tuner.core.decisions import Outcome
 from tuner.core.files import SavedFile
 from tuner.core.progress import START, Progress
-from tuner.core.states import Cause, TrialState
+from tuner.core.states import Cause, CheckKind, CheckOutcome, TrialState
 from tuner.core.steps import epoch_name, rate_name, step_name
-from tuner.errors import ReportError, suggest
+from tuner.errors import ReportError, TunerError, suggest
 from tuner.planning.attempts import Attempt
+from tuner.record.events import Checked, CheckpointSaved
 from tuner.record.lengths import with_fraction
 from tuner.runners.base import WorkerContext
-from tuner.runners.reporter import Reporter
+from tuner.runners.reporter import INCOMPLETE, Reporter
 from tuner.runners.reports.checkpoints import check_checkpoint, checkpoint_stem, store_checkpoint, unpack_checkpoint
 from tuner.runners.reports.spare_checkpoints import SpareCheckpoints, is_same_score, is_too_large
-from tuner.runners.resume.state import ResumeState, is_exact, store_resume_state, unpack_resume_state
+from tuner.runners.resume.state import NOT_EXACT, ResumeState, is_exact, store_resume_state, unpack_resume_state
 from tuner.secrets.saved_files import fill_in
 from tuner.storage.store import checksum
 
@@ -82,6 +85,8 @@ class ReportedAttempt:
         self._reads_checkpoints = False
         self._has_told_setup = False
         self._latest_checkpoint: SavedFile | None = None  # of the latest report, if the trial can resume from it
+        self._pending: SavedFile | None = None  # that checkpoint, until the loop has come round to its next pass
+        self._has_told_obstacle = False
         self._unpacked: tempfile.TemporaryDirectory[str] | None = None
         self._spares = SpareCheckpoints(context.settings.objective.primary) if may_return else None
         self._models_saved = 0
@@ -91,6 +96,7 @@ class ReportedAttempt:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._drop_pending()
         if self._unpacked:
             self._unpacked.cleanup()
         if self._spares:
@@ -112,9 +118,10 @@ class ReportedAttempt:
         checkpoint = self._attempt.checkpoint
         if checkpoint and not self.has_scores:
             unpacked = tempfile.TemporaryDirectory(prefix="tuner-checkpoint-", ignore_cleanup_errors=True)
-            unpack_checkpoint(self._store, checkpoint, Path(unpacked.name, "checkpoint"))
-            unpack_resume_state(self._store, checkpoint, Path(unpacked.name, "checkpoint"))
-            fill_in(Path(unpacked.name, "checkpoint"))
+            folder = Path(unpacked.name, "checkpoint")
+            unpack_checkpoint(self._store, checkpoint, folder)
+            unpack_resume_state(self._store, checkpoint, folder, is_forked=self._attempt.is_forked)
+            fill_in(folder)
             self._unpacked = unpacked
             self._latest_checkpoint = checkpoint
             self._start = self._attempt.checkpoint_at
@@ -151,6 +158,9 @@ class ReportedAttempt:
         Raises:
             ReportError: If the objective or `objective.step` is missing, or the checkpoint does not exist.
         """
+        resume_state = resume_state or {}
+        if outcome := self._check_resume(resume_state) or self.on_next_pass(NOT_EXACT):
+            return outcome
         self._check_has_objective(metrics)
         self._check_has_step(metrics)
         source = Path(checkpoint) if checkpoint else None
@@ -172,7 +182,10 @@ class ReportedAttempt:
             is_wanted = self._reads_checkpoints or self._settings.keep.checkpoints
             if is_exact(resume_state) and (is_wanted or (self._spares and is_too_large(source))):
                 self._latest_checkpoint = store_checkpoint(self._store, self._attempt, number, source)
-                store_resume_state(self._store, self._latest_checkpoint, resume_state)
+                if not resume_state.get("awaits_next_pass"):
+                    store_resume_state(self._store, self._latest_checkpoint, resume_state)
+                elif not self._at.is_complete:
+                    self._pending = self._latest_checkpoint
 
         def save_weights() -> SavedFile | None:
             assert source
@@ -183,7 +196,8 @@ class ReportedAttempt:
             metrics,
             self._at,
             save_weights=save_weights if source else None,
-            checkpoint=self._latest_checkpoint,
+            checkpoint=None if self._pending else self._latest_checkpoint,
+            asks_later=self._pending is not None,
             rate=_finite(metrics, rate_name(metrics)),
         )
         if decision:
@@ -193,6 +207,18 @@ class ReportedAttempt:
         if source and self._spares:
             self._spares.add(score, source)
         return self.outcome_if_out_of_time()
+
+    def on_next_pass(self, resume_state: ResumeState) -> Outcome | None:
+        """Makes the latest report's checkpoint a place to resume, and returns the outcome if the attempt ends there."""
+        if self._pending is None:
+            return None
+        if is_exact(resume_state):
+            store_resume_state(self._store, self._pending, resume_state)
+            self._record_pending()
+        else:
+            self._drop_pending()
+        decision = self._reporter.ask()
+        return decision.outcome(self._at) if decision else None
 
     def has_model_of(self, place: int) -> bool:
         """Returns whether the result is what `save_model` stored for the evaluation at this place in `evaluations`."""
@@ -224,6 +250,8 @@ class ReportedAttempt:
         Args:
             metrics: What a function has returned. Its score stands, whatever was reported before.
         """
+        if self._pending and self._settings.keep.checkpoints:
+            self._record_pending()
         if metrics is None:
             return Outcome(TrialState.COMPLETED, at=replace(self._at, fraction=1.0))
         self._check_has_objective(metrics)
@@ -246,6 +274,30 @@ class ReportedAttempt:
             return None
         reason = f"it passed its time limit of {self._settings.search.trial_timeout} (search.trial_timeout)"
         return Outcome(TrialState.FAILED, reason, Cause.TIME_LIMIT, at=self._at)
+
+    def _record_pending(self) -> None:
+        file, self._pending = self._pending, None
+        self._reporter.record(CheckpointSaved, file=file, at=self._at)
+
+    def _drop_pending(self) -> None:
+        """Deletes a checkpoint after which the loop has not come round, unless it is the trial's model."""
+        if self._pending and self._pending != self._reporter.weights:
+            self._latest_checkpoint = None
+            with suppress(OSError, TunerError):  # the next driver deletes what the record does not name
+                self._store.delete(self._pending.path)
+        self._pending = None
+
+    def _check_resume(self, resume_state: ResumeState) -> Outcome | None:
+        """Records why a resume differs or would differ, and ends an attempt that has resumed wrongly."""
+        failed = partial(self._reporter.record, Checked, kind=CheckKind.RESUME, outcome=CheckOutcome.FAILED)
+        checkpoint = self._attempt.checkpoint
+        if "difference" in resume_state and checkpoint and self._attempt.checks_restore:
+            failed(of=checkpoint.path, message=resume_state["difference"])
+            return INCOMPLETE
+        if "obstacle" in resume_state and self._settings.search.verify and not self._has_told_obstacle:
+            self._has_told_obstacle = True
+            failed(of=None, message=resume_state["obstacle"])
+        return None
 
     def _check_has_objective(self, metrics: Mapping[str, float]) -> None:
         metric = self._settings.objective.metric

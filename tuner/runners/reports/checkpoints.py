@@ -13,7 +13,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from tuner.core.files import SavedFile, trial_folder
+from tuner.core.files import FileStamp, SavedFile, file_stamp, trial_folder
 from tuner.errors import DamagedFile, InputError, ReportError, SearchFailed
 from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
@@ -26,10 +26,10 @@ from tuner.storage.mirror import download_file
 from tuner.storage.store import LocalStore, Store, checksum
 
 
-def _stamps(source: Path) -> dict[Path, int]:
+def _stamps(source: Path) -> dict[Path, FileStamp]:
     """Returns when each file was last written."""
     files = filter(Path.is_file, [source, *source.rglob("*")])
-    return {file: file.stat().st_mtime_ns for file in files}
+    return {file: file_stamp(file.stat()) for file in files}
 
 
 def check_checkpoint(store: Store, source: Path) -> None:

@@ -34,7 +34,8 @@ def global_generators() -> dict[str, Any]:
     return generators
 
 
-def _generator_types() -> tuple[type, ...]:
+def generator_types() -> tuple[type, ...]:
+    """Returns the classes of random generators in the libraries that are imported."""
     types: list[type] = [random.Random]
     if numpy_random := sys.modules.get("numpy.random"):
         types += [numpy_random.RandomState, numpy_random.Generator]
@@ -48,7 +49,7 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS)
 
 
-def _members(value: Any) -> Mapping[Any, Any]:
+def members_of(value: Any) -> Mapping[Any, Any]:
     """Returns what a value holds, without running any of its code."""
     cls = type(value)
     if cls in (list, tuple) or issubclass(cls, dict):
@@ -74,12 +75,8 @@ def _members(value: Any) -> Mapping[Any, Any]:
 
 def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the global generators, and those that these values lead to, nearest first."""
-    return global_generators() | find_instances(roots, _generator_types())
-
-
-def find_instances(roots: Mapping[str, Any], types: tuple[type, ...]) -> dict[str, Any]:
-    """Returns the objects of these types that the values lead to, by their paths."""
-    found = {}
+    found = global_generators()
+    types = generator_types()
     waiting = deque((root, root, value) for root, value in roots.items())
     # Each root is searched in full, since a variable that leads to a generator now may not exist at a resume.
     seen: set[tuple[str, int]] = set()
@@ -91,7 +88,7 @@ def find_instances(roots: Mapping[str, Any], types: tuple[type, ...]) -> dict[st
         if issubclass(type(value), types):
             found[path] = value
             continue
-        for key, member in _members(value).items():
+        for key, member in members_of(value).items():
             is_empty = type(member) in _SCALARS or (issubclass(type(member), dict) and not dict.__len__(member))
             if type(key) in _SCALARS and not is_empty:
                 waiting.append((root, f"{path}.{key}", member))

@@ -18,8 +18,12 @@ if TYPE_CHECKING:  # a script that reports imports this module, and should start
 
 SUFFIX = ".resume"  # the recorder knows it too, and deletes such a file with its checkpoint
 
-# Plain data, such as the states of random generators. With `is_exact: False`, no trial resumes from the checkpoint.
+# Plain data, such as the states of random generators. A report's may also have an `obstacle`, which says why it is
+# not exact, or a `difference`, which says how the resume before it went wrong.
 ResumeState = dict[str, Any]
+
+NOT_EXACT: ResumeState = {"is_exact": False}  # no trial resumes from the checkpoint
+AWAITS_NEXT_PASS: ResumeState = {"awaits_next_pass": True}  # the state follows once the loop has come round
 
 
 def is_exact(state: ResumeState | None) -> bool:
@@ -35,7 +39,7 @@ def store_resume_state(store: Store, checkpoint: SavedFile, state: ResumeState |
         file.write_text(json.dumps(map_texts(state, active().hide)), "utf-8")
 
 
-def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path) -> None:
+def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path, *, is_forked: bool) -> None:
     """Writes a checkpoint's state, if it has one, beside the folder into which the checkpoint was unpacked.
 
     Raises:
@@ -49,7 +53,7 @@ def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path) -> No
             state = json.loads(file.read_bytes())
         except ValueError:
             raise DamagedFile(store.address(path), checkpoint.path) from None
-    Path(f"{folder}{SUFFIX}").write_text(json.dumps(active().fill(state)), "utf-8")
+    Path(f"{folder}{SUFFIX}").write_text(json.dumps(active().fill(state) | {"is_forked": is_forked}), "utf-8")
 
 
 def read_resume_state(folder: Path) -> ResumeState:

@@ -15,7 +15,7 @@ from tuner.errors import DamagedFile
 from tuner.planning.attempts import Attempt
 from tuner.record.events import CheckpointSaved, EvaluatedBefore, FinalEvaluated, Logged, ModelBuilt, SnapshotSaved
 from tuner.runners.failures import outcome_of
-from tuner.runners.reporter import Reporter, as_recorded
+from tuner.runners.reporter import INCOMPLETE, Reporter, as_recorded
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.clock import SharedClock
 from tuner.runners.task.context import TaskContext
@@ -28,7 +28,6 @@ from tuner.training.interfaces import LogEntry, Metrics, TrainerCallback
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_COST = 0.05  # of the time, at most, by default
 BRIEF_SECONDS = 0.5
-INCOMPLETE = Outcome(TrialState.PAUSED, "its checkpoint is incomplete", Cause.INCOMPLETE_CHECKPOINT)
 
 
 class TaskAttempt(TrainerCallback):

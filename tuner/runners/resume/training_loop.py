@@ -1,0 +1,278 @@
+"""Follows the loop of code that calls `get_checkpoint` and `report`, from inside its process.
+
+The rule: a resumed loop has to arrive at a state that the undisturbed loop was in. That is the top of the pass after
+the checkpoint's report or, for a loop that reports before it trains, that same report again. What training has changed
+is noted at both places. Generators and plain values are put back, and all else has to match.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from tuner.runners.resume.generators import (
+    States,
+    find_generators,
+    global_generators,
+    is_library,
+    set_states,
+    states_of,
+)
+from tuner.runners.resume.loops import Loop, LoopTracer, callers, find_loop, loops_of
+from tuner.runners.resume.state import AWAITS_NEXT_PASS, NOT_EXACT, ResumeState
+from tuner.runners.resume.variables import Scopes, Snapshot, Variables
+
+MAX_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The loop's state at a report, or at the top of a pass."""
+
+    variables: Snapshot
+    generators: States
+
+
+def has_other_ranks() -> bool:
+    """Returns whether this process is one of several that train together."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_world_size() > 1)
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _prefix(frame: FrameType) -> str:
+    """Returns what the paths of a frame's own variables start with."""
+    code = frame.f_code
+    return f"{os.path.basename(code.co_filename) if code.co_name == '<module>' else code.co_name}:"
+
+
+def _scopes(frames: list[FrameType]) -> Scopes:
+    scopes = {f"{os.path.basename(frame.f_code.co_filename)}:": frame.f_globals for frame in frames}
+    return scopes | {_prefix(frame): frame.f_locals for frame in frames}
+
+
+def _users_frames(frame: FrameType) -> list[FrameType]:
+    return [caller for caller in callers(frame) if not is_library(caller.f_code.co_filename)]
+
+
+def _variables(loop: Loop, frame: FrameType) -> Variables:
+    return Variables(_scopes(_users_frames(frame)), {_prefix(frame) + name for name in loop.overwritten})
+
+
+def _generators(frame: FrameType) -> dict[str, Any]:
+    scopes = _scopes(list(callers(frame))).items()
+    roots = {prefix + name: value for prefix, variables in scopes for name, value in list(variables.items())}
+    return find_generators({path: value for path, value in roots.items() if ":__" not in path})
+
+
+def _restore(saved: Snapshot, loop: Loop, frame: FrameType) -> None:
+    _variables(loop, frame).restore(saved)
+    if sys.version_info < (3, 13):  # where a function's `f_locals` is a copy
+        for caller in _users_frames(frame):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(caller), ctypes.c_int(0))
+
+
+def _listed(paths: list[str]) -> str:
+    """Names the variables and their attributes, without what lies deeper."""
+    shown = [[part for part in path.split(":", 1)[-1].split(".") if not part.startswith("_")] for path in paths]
+    names = list(dict.fromkeys(f"`{'.'.join(parts[:2])}`" for parts in shown))
+    return ", ".join(names[:MAX_NAMED]) + (" and more" if len(names) > MAX_NAMED else "")
+
+
+class TrainingLoop:
+    """Gives each checkpoint what a resume needs besides, and makes sure of a resume.
+
+    Args:
+        saved: What came with the checkpoint that the code has just been given. It is empty on a fresh start.
+        frame: Where the code has asked for that.
+        on_next_pass: Takes the state for the latest report's checkpoint, and may raise to end the trial.
+    """
+
+    def __init__(self, saved: ResumeState, frame: FrameType, on_next_pass: Callable[[ResumeState], None]) -> None:
+        self._on_next_pass = on_next_pass
+        self._asked_at = {caller.f_code: caller.f_lasti for caller in callers(frame)}
+        self._thread = threading.get_ident()
+        self._owed = saved if saved.get("loop") else None  # until the code has arrived at its checkpoint's state
+        self._missed: list[str] = []  # what differed at the top of the loop
+        self._counters: list[str] = saved.get("counters", [])  # they tell which pass it is, so they are never set
+        self._changed: set[str] = set()  # the paths that training has changed, in this attempt or before
+        self._entries: dict[str, Snapshot] = {}  # of each loop that may turn out to be the one, by its name
+        self._start: Snapshot | None = None
+        self._latest: tuple[Moment, Moment] | None = None  # a report, and the top of the pass after it
+        self._repeats_its_report = False
+        self._awaiting_site: object = None  # of the report after which the loop has not come round yet
+        self._sites_within_a_pass: set[object] = set()
+        self._tracer: LoopTracer | None = None
+
+        if not has_other_ranks():  # so that even a script that sets no seed splits its data as before
+            set_states(global_generators(), saved.get("first_generators", {}))
+        self._first_generators = states_of(global_generators())
+        if self._owed:
+            self._tracer = LoopTracer(self._saved_loop, self._on_resumed_entry)
+        else:
+            set_states(_generators(frame), saved.get("generators", {}))
+            self._tracer = LoopTracer(self._unseen_loops, self._on_entry)
+
+    def on_report(self, frame: FrameType, *, has_checkpoint: bool) -> ResumeState | None:
+        """Returns what goes with a report, or None if it only repeats the one that the code has resumed from."""
+        self.close()
+        self._sites_within_a_pass.add(self._awaiting_site)
+        self._awaiting_site = None
+        found = find_loop(frame, self._asked_at) if threading.get_ident() == self._thread else None
+        state: ResumeState = {}
+        if self._owed:
+            saved, self._owed = self._owed, None
+            if found and self._is_repeat(saved, *found):
+                return None
+            state["difference"] = self._difference()
+        if not has_checkpoint:
+            return state
+        if found:
+            return state | self._state_at_report(frame, *found)
+        if has_other_ranks():
+            return state | NOT_EXACT
+        generators = self._used(states_of(_generators(frame)))
+        return state | ({"generators": generators, "first_generators": self._first_generators} if generators else {})
+
+    def close(self) -> None:
+        """Stops tracing the code."""
+        if self._tracer:
+            self._tracer.stop()
+
+    # The start of training, against which its changes are told from those of a setup, such as a temporary path.
+
+    def _unseen_loops(self, frame: FrameType) -> list[Loop]:
+        code = frame.f_code
+        if is_library(code.co_filename) or str(frame.f_globals.get("__name__")).startswith("tuner."):
+            return []
+        return [loop for loop in loops_of(code) if str(loop.name) not in self._entries]
+
+    def _on_entry(self, loop: Loop, frame: FrameType) -> None:
+        self._entries[str(loop.name)] = _variables(loop, frame).snapshot
+        if loop.calls_report:
+            self.close()
+
+    # A resume.
+
+    def _saved_loop(self, frame: FrameType) -> list[Loop]:
+        if not self._owed or frame.f_code.co_qualname != self._owed["loop"][1]:
+            return []
+        return [loop for loop in loops_of(frame.f_code) if loop.name == self._owed["loop"]]
+
+    def _on_resumed_entry(self, loop: Loop, frame: FrameType) -> None:
+        assert self._owed
+        self._on_entry(loop, frame)
+        self.close()
+        if "at_next_pass" in self._owed:
+            self._missed = self._arrive(self._owed, "at_next_pass", loop, frame)
+            if not self._missed:
+                self._owed = None
+
+    def _is_repeat(self, saved: ResumeState, loop: Loop, frame: FrameType) -> bool:
+        """Returns whether the code has arrived at its checkpoint's own report."""
+        if loop.name != saved["loop"] or "at_report" not in saved:
+            return False
+        missed = self._arrive(saved, "at_report", loop, frame)
+        counters = set(self._counters)
+        if not self._missed or (counters & set(self._missed) and not counters & set(missed)):
+            self._missed = missed  # the message is about the place at which the counters were right
+        return not missed
+
+    def _arrive(self, saved: ResumeState, place: str, loop: Loop, frame: FrameType) -> list[str]:
+        """Puts back what can be, if the code is at this place of its checkpoint. Returns the paths that differ."""
+        expected = Snapshot(saved[place]["values"], saved[place]["digests"])
+        expected_generators = saved[place]["generators"]
+        self._changed |= set(expected.paths)
+        fixed = expected.only({*expected.digests, *self._counters})
+        missed = fixed.differences(_variables(loop, frame).snapshot)
+        if has_other_ranks():  # those are out of reach, and have to stay in step with this one
+            now = states_of(_generators(frame))
+            missed += [f"the generator {path}" for path, state in expected_generators.items() if now.get(path) != state]
+        elif not missed or place == "at_next_pass":
+            set_states(_generators(frame), expected_generators)
+        if not missed and not saved.get("is_forked"):  # a fork's plain values follow from its own config
+            if not has_other_ranks():
+                _restore(expected, loop, frame)
+            missed = expected.differences(_variables(loop, frame).snapshot)
+        return missed
+
+    def _difference(self) -> str:
+        if not self._missed:
+            return "A resumed trial reports before it enters its training loop. Make that report only on a fresh start."
+        return (
+            f"In a resumed trial, {_listed(self._missed)} differs from what it was in the undisturbed one. Save it in "
+            "the checkpoint and load it, and change it only before the checkpoint is saved."
+        )
+
+    # A checkpoint.
+
+    def _state_at_report(self, frame: FrameType, loop: Loop, loop_frame: FrameType) -> ResumeState:
+        site = tuple((caller.f_code, caller.f_lasti) for caller in callers(frame))
+        if site in self._sites_within_a_pass:
+            return NOT_EXACT
+        self._start = self._start or self._entries.get(str(loop.name))
+        at_report = self._moment(loop, loop_frame)
+        if iterators := at_report.variables.iterators:
+            obstacle = (
+                f"The training loop keeps its place in {_listed(iterators)}, which no checkpoint holds. Make a new "
+                "iterator for each pass, and do without persistent_workers."
+            )
+            return NOT_EXACT | {"obstacle": obstacle}
+        if self._latest:
+            # If the weights move only after the report, a pause need not wait for a whole pass to learn it again.
+            before, top = (moment.variables.digests for moment in self._latest)
+            self._repeats_its_report |= before != top == at_report.variables.digests
+        if self._repeats_its_report:
+            return self._state(loop, at_report=at_report)
+
+        def watched(traced: FrameType) -> list[Loop]:
+            if traced is loop_frame and traced.f_lineno > loop.last_line:
+                self.close()
+            return [loop] if traced is loop_frame else []
+
+        self._awaiting_site = site
+        self._tracer = LoopTracer(watched, lambda *_: self._on_top(at_report, loop, loop_frame))
+        return AWAITS_NEXT_PASS
+
+    def _on_top(self, at_report: Moment, loop: Loop, frame: FrameType) -> None:
+        self.close()
+        self._awaiting_site = None
+        at_top = self._moment(loop, frame)
+        self._latest = at_report, at_top
+        moved = at_top.variables.differences(at_report.variables)
+        if loop.targets:
+            self._counters = sorted(_prefix(frame) + name for name in loop.targets)
+        else:  # the whole numbers that have gone on since the report
+            numbers = [path for path in moved if type(at_top.variables.values.get(path)) is int]
+            self._counters = [path for path in numbers if path.removeprefix(_prefix(frame)).isidentifier()]
+        places = {"at_report": at_report, "at_next_pass": at_top}
+        if at_top.variables.iterators:
+            del places["at_next_pass"]
+        elif not moved:  # nothing follows the report, so a resume cannot come to it again
+            del places["at_report"]
+        self._on_next_pass(self._state(loop, **places))
+
+    def _moment(self, loop: Loop, frame: FrameType) -> Moment:
+        now = _variables(loop, frame).snapshot
+        # A library's loop has no known start. Its plain values are then the library's business.
+        self._changed.update(now.differences(self._start) if self._start else now.digests)
+        return Moment(now, states_of(_generators(frame)))
+
+    def _used(self, generators: States) -> States:
+        return {path: state for path, state in generators.items() if state != self._first_generators.get(path)}
+
+    def _state(self, loop: Loop, **moments: Moment) -> ResumeState:
+        state: ResumeState = {"loop": loop.name, "counters": self._counters, "first_generators": {}}
+        for place, moment in moments.items():
+            changed = moment.variables.only(self._changed.union(self._counters))
+            used = self._used(moment.generators)
+            state[place] = {"values": changed.values, "digests": changed.digests, "generators": used}
+            state["first_generators"] |= {path: first for path, first in self._first_generators.items() if path in used}
+        return state
