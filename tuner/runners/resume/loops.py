@@ -128,8 +128,8 @@ def _describe(flow: _Flow, span: range, name: list[Any]) -> Loop:
         # A tracer hears of whole lines. If the loop has only one, its top is where it starts.
         top = next((instruction.offset for instruction in body if _line(instruction) > _line(head)), span.start)
     else:
-        # A `while` has a second copy of its condition at its end, which jumps to the first line of its body.
-        top = body[-1].argval if _line(body[-1]) == _line(head) else span.start
+        # A `while` ends with a copy of its condition, which jumps to the first line of its body.
+        top = body[-1].argval
     live = {variable for variable in _stored(body) if flow.is_live(variable, top)}
     return Loop(
         name=name,

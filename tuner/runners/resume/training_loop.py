@@ -194,7 +194,7 @@ class TrainingLoop:
         missed = fixed.differences(_variables(loop, frame).snapshot)
         if has_other_ranks():  # those are out of reach, and have to stay in step with this one
             now = states_of(_generators(frame))
-            missed += [f"the generator {path}" for path, state in expected_generators.items() if now.get(path) != state]
+            missed += [path for path, state in expected_generators.items() if now.get(path) != state]
         elif not missed or place == "at_next_pass":
             set_states(_generators(frame), expected_generators)
         if not missed and not saved.get("is_forked"):  # a fork's plain values follow from its own config
@@ -206,9 +206,10 @@ class TrainingLoop:
     def _difference(self) -> str:
         if not self._missed:
             return "A resumed trial reports before it enters its training loop. Make that report only on a fresh start."
+        generators = " With several ranks, that goes for each one's random generators too." if has_other_ranks() else ""
         return (
-            f"In a resumed trial, {_listed(self._missed)} differs from what it was in the undisturbed one. Save it in "
-            "the checkpoint and load it, and change it only before the checkpoint is saved."
+            f"A resumed trial differs from an undisturbed one in {_listed(self._missed)}. Save that in the checkpoint "
+            f"and load it, and do not change it between the save and the loop's next pass.{generators}"
         )
 
     # A checkpoint.
