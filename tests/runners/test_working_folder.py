@@ -70,7 +70,8 @@ def test_on_an_object_store_the_files_are_kept_and_the_winner_is_repeated(projec
     assert (project.folder / "model").read_text() == '{"x": 2}'
 
 
-def test_relative_paths_read_what_they_did_and_large_data_is_not_copied(project):
+def test_relative_paths_read_what_they_did_and_large_data_is_not_copied(project, monkeypatch):
+    monkeypatch.setattr("tuner.runners.working_folder.image.MAX_NEIGHBOURS", 100_000)  # pytest crowds `../..`
     write(project, {".env": "1", ".gitignore": "local", "local/a": "2", "../near/b": "3", "../../far": "4"})
     write(project, {"bin/tool": "#!/bin/sh\necho 5", "data/part/small": "6"})
     (project.folder / "bin/tool").chmod(0o755)

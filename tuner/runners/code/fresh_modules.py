@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -45,13 +45,15 @@ class FreshCode:
 
     Args:
         code: The user's code.
+        importing: Returns the context for each import.
 
     Attributes:
         task: The class or the function, as it was last imported.
     """
 
-    def __init__(self, code: TaskCode) -> None:
+    def __init__(self, code: TaskCode, importing: Callable[[], AbstractContextManager[None]]) -> None:
         self._code = code
+        self._importing = importing
         self._folders = tuple(os.path.join(folder, "") for folder in (code.root, *code.package_folders))
         self._is_own: dict[str, bool] = {}  # by a module's name
         self._is_stale = False
@@ -76,7 +78,8 @@ class FreshCode:
                     del sys.modules[name]
 
     def _load(self) -> None:
-        self.task = self._code.load()
+        with self._importing():
+            self.task = self._code.load()
         self._modules = self._own_modules()
         self._digest = self._digest_now()
         self._is_stale = False

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -27,17 +25,11 @@ from tuner.runners.command.secret_inputs import with_secrets
 from tuner.runners.command.wandb_agent import wandb_agent
 from tuner.runners.reporter import Reporter
 from tuner.runners.working_folder.folder import WorkingFolder
-from tuner.runners.working_folder.image import IMAGE, freeze, new_scratch
 from tuner.secrets.placeholders import reveal
 from tuner.secrets.saved_files import filled_meanwhile
 from tuner.spec.commands.macros import ARGUMENT_FORMS, WANDB_FILE, Macros, macros_in, trial_variables
 from tuner.spec.commands.passing import Passing, passed_params
 from tuner.spec.commands.scripts import script_of
-
-
-def _stop_the_search(outcome: Outcome, reason: str) -> Outcome:
-    """Returns the outcome of a trial whose score cannot be trusted, for a reason that later trials would share."""
-    return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, at=outcome.at)
 
 
 def _own_paths(environment: dict[str, str], name: str, working: WorkingFolder) -> list[str]:
@@ -73,32 +65,20 @@ class CommandRunner:
         self._driver = context.code.driver
         self._passing = Passing.of(self._driver)
         self._editable_folders = _editable_folders()
-        scratch = self._driver.scratch
-        is_in_search = context.store is context.code.store  # and not under `tuner train`
-        if not (is_in_search and scratch and os.access(Path(scratch, IMAGE), os.W_OK)):  # as on another machine
-            self._own_scratch = new_scratch()
-            scratch = self._own_scratch.name
-            freeze(context.code, Path(scratch))
-        self._scratch = Path(scratch).resolve()
+        self._working = WorkingFolder(context)
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         attempt = replace(attempt, params=passed_params(self._driver, attempt.params, attempt.config))
         with (
             trial_folders(self._context.store, attempt) as folders,
-            filled_meanwhile(folders.own, folders.written),
-            self._working_folder(attempt, folders) as working,
+            filled_meanwhile(folders.own),
+            self._working.lent_to(attempt, reporter),
+            self._working.protecting_linked_files(),
         ):
             folders.write_inputs(attempt)
-            with with_secrets(attempt, folders, self._scratch) as (given, given_folders):
-                outcome = self._launch(given, reporter, given_folders, working)
-            if changed := working.changed_shared_path():
-                return _stop_the_search(
-                    outcome,
-                    f"{changed} has changed during the search. Trials share it with each other and with you, since "
-                    "it is too large to copy or lies outside the project. If it is a cache that is now complete, "
-                    "nothing needs fixing. Otherwise have the script write to ${trial_dir} or to another folder",
-                )
-            return outcome
+            with with_secrets(attempt, folders, self._working.scratch) as (given, given_folders):
+                outcome = self._launch(given, reporter, given_folders)
+        return self._working.checked(attempt, outcome)
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return nullcontext()
@@ -106,26 +86,9 @@ class CommandRunner:
     def free_memory(self) -> None:
         """A command's memory goes with its processes."""
 
-    @contextmanager
-    def _working_folder(self, attempt: Attempt, folders: TrialFolders) -> Iterator[WorkingFolder]:
-        # The name stays the same from one attempt to the next, because checkpoints may hold absolute paths.
-        root = self._scratch / f"trial-{attempt.number}-{attempt.repeat}"
-        if root.exists():  # a lost worker has left it, whose processes may still be writing
-            shutil.rmtree(root.rename(tempfile.mkdtemp(dir=self._scratch)), ignore_errors=True)
-        root.mkdir()
-        try:
-            working = WorkingFolder(self._scratch, root)
-            working.restore(folders.written)
-            try:
-                with working.protecting_linked_files():
-                    yield working
-            finally:
-                working.keep(folders.written)
-        finally:
-            shutil.rmtree(root, ignore_errors=True)
-
-    def _launch(self, attempt: Attempt, reporter: Reporter, folders: TrialFolders, working: WorkingFolder) -> Outcome:
-        environment = self._environment(attempt, working)
+    def _launch(self, attempt: Attempt, reporter: Reporter, folders: TrialFolders) -> Outcome:
+        working = self._working
+        environment = self._environment(attempt)
         own, inputs = str(folders.own), str(folders.inputs)
         macros = Macros(attempt.params, attempt.config, own, inputs, environment.get, self._passing.parser)
         arguments = reveal(macros.expand(self._context.code.command))
@@ -133,7 +96,7 @@ class CommandRunner:
         script = script_of(arguments)
         if script and (own_script := working.own_version(script)):
             arguments[arguments.index(script)] = own_script
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+        with tempfile.TemporaryDirectory(dir=working.scratch) as folder:
             parsed = ParsedValues(macros.passed_values(self._context.code.command), Path(folder))
             with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
                 variables |= parsed.variables
@@ -141,7 +104,9 @@ class CommandRunner:
                 outcome = run_command(self._context, attempt, reporter, launch, saved_in)
             parsed.keep_spelling(folders.inputs)
             reason = parsed.refusal() or self._missed_values(outcome, attempt, folders, parsed)
-        return _stop_the_search(outcome, reason) if reason else outcome
+        if reason:  # the score cannot be trusted, and nor could later ones
+            return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, at=outcome.at)
+        return outcome
 
     def _missed_values(
         self, outcome: Outcome, attempt: Attempt, folders: TrialFolders, parsed: ParsedValues
@@ -166,7 +131,8 @@ class CommandRunner:
                 )
         return None
 
-    def _environment(self, attempt: Attempt, working: WorkingFolder) -> dict[str, str]:
+    def _environment(self, attempt: Attempt) -> dict[str, str]:
+        working = self._working
         settings = self._context.settings
         defaults = {"PYTHONHASHSEED": "0", "GIT_OPTIONAL_LOCKS": "0"}  # `git status` would rewrite the user's index
         if os.path.lexists(working.path / ".venv"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, chdir
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.reports.metrics import as_metrics, as_number
 from tuner.runners.resume.resuming import Resumer
 from tuner.runners.resume.state import ResumeState
+from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.secrets.placeholders import reveal
 
 Function = Callable[[dict[str, Any]], Any]
@@ -140,9 +141,15 @@ class FunctionRunner:
 
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
-        self._code = FreshCode(context.code)
+        self._folder = WorkingFolder(context)
+        self._code = FreshCode(context.code, self._folder.importing)
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
+        with self._folder.lent_to(attempt, reporter), chdir(self._folder.path):
+            outcome = self._call(attempt, reporter)
+        return self._folder.checked(attempt, outcome)
+
+    def _call(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         with self._code.for_a_trial() as function, ReportedAttempt(self._context, attempt, reporter) as reported:
             isolation.seed_everything(attempt.seed)
             with isolation.numeric_settings_kept():

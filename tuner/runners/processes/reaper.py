@@ -12,13 +12,14 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
 # In the background, since Ray kills a worker's direct children as the worker exits.
 _WAIT_AND_RUN = """trap '' HUP INT TERM; exec 3<&0; (read -r dismissal <&3 || exec "$@") &"""
+_DELETE = 'mv "$0" "$0.gone" && rm -rf "$0.gone"'  # so that a worker that lives on never sees half of it
 KILL_SECONDS = 5  # a process that hangs in the kernel, as on a lost NFS server, outlasts SIGKILL
 
 _lifelines: set[int] = set()
@@ -34,7 +35,36 @@ def _close_lifelines() -> None:
 os.register_at_fork(after_in_child=_close_lifelines)
 
 
-class Reaper:
+class _Waiter:
+    """A shell that runs a command once this process has died."""
+
+    def __init__(self) -> None:
+        self._pipe, self._lifeline = os.pipe()
+        _lifelines.add(self._lifeline)
+
+    def start(self, *command: str) -> None:
+        subprocess.run(
+            ["/bin/sh", "-c", _WAIT_AND_RUN, "reaper", *command],
+            cwd="/",
+            stdin=self._pipe,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            check=True,
+        )
+
+    def dismiss(self) -> bool:
+        """Has the shell exit without doing anything. Returns False in a fork, which cannot."""
+        if self._lifeline not in _lifelines:
+            return False
+        _lifelines.remove(self._lifeline)
+        os.write(self._lifeline, b"\n")
+        os.close(self._lifeline)
+        os.close(self._pipe)
+        return True
+
+
+class Reaper(_Waiter):
     """Starts a reaper for this process.
 
     Args:
@@ -44,26 +74,21 @@ class Reaper:
     """
 
     def __init__(self, variable: str, value: str, folder: str = "") -> None:
-        self._fork_mark, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
-        pipe = f"pipe:[{os.fstat(self._fork_mark).st_ino}]"
-        arguments = [variable, value, folder, str(os.getpid()), str(self._fork_mark), pipe]
-        subprocess.run(
-            ["/bin/sh", "-c", _WAIT_AND_RUN, "reaper", sys.executable, "-P", __file__, *arguments],
-            stdin=self._fork_mark,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            check=True,
-        )
+        super().__init__()
+        pipe = f"pipe:[{os.fstat(self._pipe).st_ino}]"
+        self.start(sys.executable, "-P", __file__, variable, value, folder, str(os.getpid()), str(self._pipe), pipe)
 
-    def dismiss(self) -> None:
-        """Has the reaper exit without killing anything."""
-        if self._lifeline in _lifelines:
-            _lifelines.remove(self._lifeline)
-            os.write(self._lifeline, b"\n")
-            os.close(self._lifeline)
-            os.close(self._fork_mark)
+
+@contextmanager
+def deleted_afterwards(folder: str) -> Iterator[None]:
+    """Deletes a folder when the block ends, or when this process dies."""
+    waiter = _Waiter()
+    waiter.start("/bin/sh", "-c", _DELETE, folder)
+    try:
+        yield
+    finally:
+        if waiter.dismiss():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def with_descendants(parents: set[psutil.Process]) -> set[psutil.Process]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 
 import torch
 
@@ -16,6 +16,7 @@ from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import free_memory, isolated
+from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.training.cache import drop_values_from
 from tuner.training.devices import choose_device
 from tuner.training.ranks import Ranks
@@ -32,20 +33,33 @@ class TaskRunner:
 
     def __init__(self, context: WorkerContext) -> None:
         resources = context.settings.resources
-        self._code = FreshCode(context.code)  # first, since its imports may give torch another kind of device
+        ranks = Ranks(context.rank, resources.workers)
+        self._folder = WorkingFolder(context, ranks.gather if ranks.size > 1 else None)
+        # Before the device is chosen, since the code's imports may give torch another kind.
+        self._code = FreshCode(context.code, self._folder.importing)
         has_gpu = None if context.is_gpu_optional else bool(context.gpus)
         device = choose_device(has_gpu=has_gpu)
-        ranks = Ranks(context.rank, resources.workers)
         self._context = TaskContext(
-            self._code.task, context.settings, context.store, device, ranks, shares_frozen_tensors=True
+            self._code.task,
+            context.settings,
+            context.store,
+            device,
+            ranks,
+            shares_frozen_tensors=True,
+            while_caching=self._folder.lasting,
         )
         self._threads = max(1, int(resources.cpu))
         torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # the first optimizer imports for seconds
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         drop_values_from(self._context.cache, self._code.stale_modules)
-        with self._code.for_a_trial() as self._context.task_class:
-            return TaskAttempt(self._context, attempt, reporter).run()
+        with (
+            self._folder.lent_to(attempt, reporter),
+            chdir(self._folder.path),
+            self._code.for_a_trial() as self._context.task_class,
+        ):
+            outcome = TaskAttempt(self._context, attempt, reporter).run()
+        return self._folder.checked(attempt, outcome)
 
     @contextmanager
     def isolated(self, attempt: Attempt) -> Iterator[None]:

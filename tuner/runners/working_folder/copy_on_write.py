@@ -60,8 +60,11 @@ def copied_on_write(files: Mapping[str, Path], make_own: Callable[[str], None]) 
         files: The file that each link leads to.
         make_own: Replaces a link with a copy of its file.
     """
-    sizes = {link: file.stat().st_size for link, file in files.items()}
-    links = sorted((link for link in files if sizes[link] <= MAX_LEASED_BYTES), key=lambda link: -sizes[link])
+    if not files:
+        yield
+        return
+    sizes = {link: file.stat().st_size for link, file in files.items() if file.exists()}
+    links = sorted((link for link in sizes if sizes[link] <= MAX_LEASED_BYTES), key=lambda link: -sizes[link])
     with ExitStack() as stack:
         leases: dict[str, int] = {}
         stack.callback(_end_all, leases)

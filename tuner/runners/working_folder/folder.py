@@ -1,35 +1,36 @@
-"""The folder in which one attempt at a command runs: a copy of the frozen image of the user's folder."""
+"""The folder in which a worker runs its trials. Each finds it as the search began, and what each writes is kept."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from itertools import islice
+import stat
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 
+from tuner.core.decisions import Outcome
+from tuner.core.files import LINKS_FILE, written_folder
+from tuner.core.states import AttemptKind, Cause, TrialState
+from tuner.planning.attempts import Attempt
+from tuner.runners.base import WorkerContext
+from tuner.runners.reporter import Reporter
+from tuner.runners.working_folder.changes import FOLDER, Listing, Stamp, listing_of, stamp_of
+from tuner.runners.working_folder.copy import ImageCopy, copy_file
 from tuner.runners.working_folder.copy_on_write import copied_on_write
-from tuner.runners.working_folder.image import IMAGE, PROJECT_LINK, inside, is_managed
+from tuner.runners.working_folder.image import Image, freeze, inside, is_frozen, new_scratch
+from tuner.runners.working_folder.kept_files import KeptFiles, discard_earlier
+from tuner.runners.working_folder.shared_paths import changed_shared_path, records_access
+from tuner.secrets.saved_files import filled_meanwhile
 
 ABOVE = "_parent"  # stands for `..` among the files that are kept
-MAX_WATCHED = 200_000  # entries behind each link, nearest first, which take a second or two to look at
+CLOCK_TICK_NS = 20_000_000  # two writes within this may give a file the same time
+CHECK_COST = 0.05  # of the time, at most, for looking behind links where trials may be very short
 
-
-def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """Yields what a folder holds at any depth, each folder before its content, without following links."""
-    with os.scandir(folder) as listing:
-        entries = list(listing)
-    for entry in entries:
-        yield entry
-        if entry.is_dir(follow_symlinks=False):
-            yield from _entries(Path(entry.path))
-
-
-def _stamp(path: str | Path) -> tuple[int, int, int]:
-    status = os.lstat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+Gather = Callable[[Path], list[Path]]  # waits for all ranks of a trial, and returns what each has passed
 
 
 def kept_name(path: str, working: Path) -> str:
@@ -37,87 +38,114 @@ def kept_name(path: str, working: Path) -> str:
     return "/".join(ABOVE if part == ".." else part for part in Path(os.path.relpath(path, working)).parts)
 
 
-def _is_incidental(name: str) -> bool:
-    """Returns whether merely reading code or data leaves a file or a folder of this name."""
-    return name == "__pycache__" or name.endswith(".lock")
-
-
-def _changes_under(top: Path, since: int) -> Iterator[str | None]:
-    """Looks at each entry under a path, and yields its path if it has changed since a time, or else None."""
-    waiting = deque([top])
-    while waiting:
-        path = waiting.popleft()
-        try:
-            has_changed = path.stat().st_ctime_ns > since
-            if not path.is_dir():
-                yield str(path) if has_changed and path.is_file() else None
-                continue
-            if is_managed(path):
-                continue
-            with os.scandir(path) as listing:
-                entries = list(listing)
-            is_explained = False  # a folder changes with each entry that is added, and with each that is deleted
-            for entry in entries:
-                is_new = entry.stat(follow_symlinks=False).st_ctime_ns > since
-                is_explained |= is_new
-                if _is_incidental(entry.name):
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    waiting.append(Path(entry.path))
-                else:
-                    yield entry.path if is_new else None
-            yield str(path) if has_changed and not is_explained else None
-        except OSError:  # it cannot be read, or the user's own link leads nowhere
-            continue
+def _moved(source: Path, place: Path) -> bool:
+    try:
+        os.replace(source, place)
+    except OSError:  # the run is on another disk
+        return False
+    return True
 
 
 class WorkingFolder:
-    """Builds an attempt's own copy of the image, and afterwards tells what the attempt did to it.
+    """Lends one copy of the user's folder to each attempt on a worker in turn.
 
     Args:
-        scratch: The folder that holds the image.
-        root: Where the copy goes.
+        context: The worker.
+        gather: How the ranks of a trial reach each other, if it has several. Those on one machine share one copy.
 
     Attributes:
-        path: The project's place in the copy, which is the command's working directory.
-        root: The copy.
+        scratch: A private folder on this machine.
+
+    Example:
+        >>> with folder.lent_to(attempt, reporter), contextlib.chdir(folder.path):
+        ...     outcome = train()
+        >>> return folder.checked(attempt, outcome)
     """
 
-    def __init__(self, scratch: Path, root: Path) -> None:
-        self.root = root
-        self._project = (scratch / PROJECT_LINK).readlink()
-        self._frozen_at = (scratch / PROJECT_LINK).lstat().st_ctime_ns
-        self._stamps: dict[str, tuple[int, int, int]] = {}
-        self._shared: dict[str, Path] = {}  # where each link leads that leaves the copy
-        self.path = inside(root, self._project)
-        self._copy(scratch / IMAGE)
+    def __init__(self, context: WorkerContext, gather: Gather | None = None) -> None:
+        self._context = context
+        self._gather = gather
+        cleanup = ExitStack()
+        weakref.finalize(self, cleanup.close)
+        driver = context.code.driver
+        is_in_search = context.store is context.code.store  # and not under `tuner train`
+        if is_in_search and driver and driver.scratch and is_frozen(Path(driver.scratch)):
+            scratch = Path(driver.scratch).resolve()
+            self.scratch = Path(cleanup.enter_context(new_scratch(parent=scratch)))
+        else:  # as on another machine
+            scratch = self.scratch = Path(cleanup.enter_context(new_scratch()))
+            freeze(context.code, scratch)
+        self._image = Image(scratch)
+        self._copy = ImageCopy(self._image, self.scratch)
+        cleanup.callback(self._copy.close)
+        self._knows_use = records_access(self.scratch)
+        self._next_check = 0.0
+        self._is_shared = False  # whether the copy is another rank's
+        self._stored: Listing = {}  # the state of the copy that the kept files stand for
 
-    def _copy(self, image: Path) -> None:
-        for entry in _entries(image):
-            place = f"{self.root}{entry.path.removeprefix(str(image))}"
-            if entry.is_dir(follow_symlinks=False):
-                os.mkdir(place)
-                continue
-            if not entry.is_symlink():
-                shutil.copy2(entry.path, place)
-            else:
-                target = os.readlink(entry.path)
-                os.symlink(target, place)
-                if os.path.isabs(target):
-                    self._shared[place] = Path(target)
-                    os.utime(place, ns=(0, 0), follow_symlinks=False)
-            self._stamps[place] = _stamp(place)
+    @property
+    def root(self) -> Path:
+        """The copy, which also holds what lies above the project."""
+        return self._copy.root
+
+    @property
+    def path(self) -> Path:
+        """The project's place in the copy, which is a trial's working directory."""
+        return inside(self.root, self._image.project)
+
+    @contextmanager
+    def lent_to(self, attempt: Attempt, reporter: Reporter) -> Iterator[None]:
+        """Gives an attempt the files of earlier ones, and keeps what it writes, at each checkpoint and at its end."""
+        with ExitStack() as stack:
+            if self._gather:
+                self._join_the_first_rank_here(self._gather(self._copy.first_root))
+            if not self._is_shared:
+                self._copy.reset()  # what the last trial's processes and other ranks wrote after its end
+                stack.callback(self._copy.reset)
+                if attempt.kind is not AttemptKind.CHECK:  # which loads the winner as a user would, without its files
+                    stack.enter_context(self._keeping(attempt, reporter))
+            if self._gather:
+                self._gather(self.root)  # no rank starts before the files are back
+            yield
+
+    @contextmanager
+    def lasting(self) -> Iterator[None]:
+        """Lets later trials have what the block writes. It is for what they share anyway: imports and cached values."""
+        root = self.root
+        before = self._copy.listing()
+        self._copy.rename(self._copy.first_root)  # so that the absolute paths which the block takes stay valid
+        try:
+            yield
+            self._copy.make_lasting(before)
+        finally:
+            self._copy.rename(root)
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Enters the folder for an import of the user's code."""
+        with chdir(self.path), self.lasting():
+            yield
+
+    def checked(self, attempt: Attempt, outcome: Outcome) -> Outcome:
+        """Returns the outcome, or one that stops the search if something that trials share has changed."""
+        began = time.monotonic()
+        if attempt.kind is not AttemptKind.TRAIN or self._is_shared or began < self._next_check:
+            return outcome
+        changed = changed_shared_path(self._image, self.root, knows_use=self._knows_use)
+        if not self._context.code.command:
+            self._next_check = began + (time.monotonic() - began) / CHECK_COST
+        if not changed:
+            return outcome
+        reason = (
+            f"{changed} has changed during the search. Trials share it with each other and with you, since it is too "
+            "large to copy or lies outside the project. If it is a cache that is now complete, nothing needs fixing. "
+            "Otherwise move it out of the way, or have trials write to another relative path"
+        )
+        return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, at=outcome.at)
 
     def protecting_linked_files(self) -> AbstractContextManager[None]:
-        """Returns a context in which a write to a linked file goes to a copy, where the system allows that."""
-        above = self._project.parents
-        files = {link: target for link, target in self._shared.items() if target.parent not in above}
-        return copied_on_write({link: file for link, file in files.items() if os.path.isfile(file)}, self._make_own)
-
-    def _make_own(self, link: str) -> None:
-        if os.path.islink(link):
-            os.replace(shutil.copy2(self._shared[link], self.root / ".tuner-copy"), link)
-            self._stamps[link] = _stamp(link)
+        """Returns a context in which a child process that writes to a linked file gets a copy, where that can be."""
+        return copied_on_write(self._image.linked_files, self._make_own)
 
     def own_version(self, path: str) -> str | None:
         """Returns the copy's place for an absolute path in the user's folder, or None if it has no copy of that."""
@@ -125,66 +153,95 @@ class WorkingFolder:
             return None
         real = Path(os.path.realpath(path))
         place = inside(self.root, real)
-        if real.is_relative_to(self._project) and place.exists() and place.resolve() == place:
+        if real.is_relative_to(self._image.project) and place.exists() and place.resolve() == place:
             return str(place)
         return None
 
-    def restore(self, kept: Path) -> None:
-        """Puts back what an earlier attempt wrote."""
-        if not kept.is_dir():
+    def _make_own(self, name: str) -> None:
+        if (link := self.root / name).is_symlink():
+            os.replace(shutil.copy2(self._image.links[name], self.scratch / "own"), link)
+            self._stored = self._stored | {name: stamp_of(link.lstat())}
+
+    def _join_the_first_rank_here(self, roots: list[Path]) -> None:
+        first = next(filter(os.path.isdir, roots))
+        if first != self.root and not self._is_shared:
+            self._copy.give_way_to(first)
+            self._is_shared = True
+
+    @contextmanager
+    def _keeping(self, attempt: Attempt, reporter: Reporter) -> Iterator[None]:
+        store = self._context.store
+        kept = KeptFiles(store, attempt, spare=self.scratch / "kept")
+        with ExitStack() as stack:
+            stack.callback(kept.close)
+            if not self._gather:  # ranks know their copy by its first name
+                self._take_the_name_of(attempt)
+                stack.callback(self._copy.rename, self._copy.first_root)
+            if attempt.checkpoint or attempt.kind is AttemptKind.FINAL:
+                self._restore(kept)
+            elif self._context.rank == 0:
+                discard_earlier(store, written_folder(attempt.number, attempt.repeat), attempt)
+            self._stored = self._copy.listing()
+            reporter.on_checkpoint = lambda: self._keep(kept)  # or a resume after a kill would find them gone
+            stack.callback(self._keep, kept, is_last=True)
+            yield
+
+    def _take_the_name_of(self, attempt: Attempt) -> None:
+        """Gives the copy a name that stays the same from one attempt to the next, as checkpoints may hold paths."""
+        root = self._image.scratch / f"trial-{attempt.number}-{attempt.repeat}"
+        if os.path.isdir(root) and not os.path.islink(root):  # a lost worker's, whose processes may still be writing
+            shutil.rmtree(root.rename(tempfile.mkdtemp(dir=self.scratch)), ignore_errors=True)
+        self._copy.rename(root)
+
+    def _restore(self, kept: KeptFiles) -> None:
+        kept.fetch()
+        if not kept.folder.is_dir():
             return
-        for entry in _entries(kept):
-            if entry.is_dir(follow_symlinks=False):
-                continue
-            parts = [".." if part == ABOVE else part for part in Path(entry.path).relative_to(kept).parts]
-            place = Path(os.path.normpath(self.path.joinpath(*parts)))
-            if place.parent.resolve() != place.parent:  # the folder has since grown too large to be copied
-                continue
-            place.parent.mkdir(parents=True, exist_ok=True)
+        with filled_meanwhile(kept.folder):
+            for name, stamp in listing_of(kept.folder).items():
+                parts = [".." if part == ABOVE else part for part in name.split("/")]
+                place = Path(os.path.normpath(self.path.joinpath(*parts)))
+                if name == LINKS_FILE or place.parent.resolve() != place.parent:  # it has grown too large to be copied
+                    continue
+                if stamp == FOLDER:
+                    with suppress(FileExistsError):
+                        place.mkdir()
+                else:
+                    copy_file(kept.folder / name, place)
+
+    def _keep(self, kept: KeptFiles, *, is_last: bool = False) -> None:
+        """Brings the kept files up to date. The last time, they are moved out of the copy where that is possible."""
+        if self._copy.listing() is self._stored:
+            return
+        held = self._copy.open_files() if is_last else {}
+        settled_before = time.time_ns() - CLOCK_TICK_NS
+        now = self._copy.listing()
+        for name, stamp in self._stored.items():
+            if name not in now or (now[name] == FOLDER) != (stamp == FOLDER):
+                kept.remove(self._kept_name(name))
+        changed = {name: stamp for name, stamp in now.items() if stamp != self._stored.get(name)}
+        for name, stamp in changed.items():
+            if "__pycache__" not in name.split("/"):
+                may_move = is_last and name not in held and not self._copy.is_lasting(name)
+                with suppress(FileNotFoundError):  # a thread or a process of the trial has just removed it
+                    self._put(kept, name, stamp, may_move=may_move)
+        kept.publish()
+        unsettled = {name: Stamp(stamp.mode) for name, stamp in changed.items() if stamp.mtime_ns > settled_before}
+        self._stored = now | unsettled if unsettled else now
+
+    def _put(self, kept: KeptFiles, name: str, stamp: Stamp, *, may_move: bool) -> None:
+        source = self.root / name
+        place = kept.place_for(self._kept_name(name))
+        if stamp == FOLDER:
+            place.mkdir(exist_ok=True)
+        elif stat.S_ISLNK(stamp.mode):
+            target = os.readlink(source)
+            if Path(target).is_relative_to(self.root):
+                target = os.path.relpath(kept.folder / kept_name(target, self.path), place.parent)
             place.unlink(missing_ok=True)
-            shutil.copy2(entry.path, place, follow_symlinks=False)
+            place.symlink_to(target)
+        elif stat.S_ISREG(stamp.mode) and not (may_move and _moved(source, place)):
+            copy_file(source, place)
 
-    def keep(self, kept: Path) -> None:
-        """Moves the files that are new or have changed into a folder, in place of what that held."""
-        shutil.rmtree(kept, ignore_errors=True)
-        for entry in _entries(self.root):
-            is_file_or_link = entry.is_symlink() or entry.is_file()
-            if not is_file_or_link or self._stamps.get(entry.path) == _stamp(entry.path):
-                continue
-            place = self._place_among(kept, entry.path)
-            if "__pycache__" in place.relative_to(kept).parts:
-                continue
-            place.parent.mkdir(parents=True, exist_ok=True)
-            if entry.is_symlink() and Path(target := os.readlink(entry.path)).is_relative_to(self.root):
-                place.symlink_to(os.path.relpath(self._place_among(kept, target), place.parent))
-            else:
-                shutil.move(entry.path, place)
-
-    def _place_among(self, kept: Path, path: str) -> Path:
-        return kept / kept_name(path, self.path)
-
-    def changed_shared_path(self) -> str | None:
-        """Returns a path that the attempt shared with the user and that has changed since the freeze, if any has.
-
-        Following a link sets its time of access. So only what the attempt has used is looked at, and the user's other
-        work stops no search. Where the disk keeps no such times, all that is linked within the project is looked at.
-        """
-        knows_use = self._records_access()
-        for link, target in self._shared.items():
-            if not os.path.islink(link):
-                continue  # the attempt has put a file of its own there
-            was_used = os.lstat(link).st_atime_ns > 0 if knows_use else target.is_relative_to(self._project)
-            if was_used and not _is_incidental(target.name):
-                changes = islice(_changes_under(target, self._frozen_at), MAX_WATCHED)
-                if changed := next(filter(None, changes), None):
-                    return changed
-        return None
-
-    def _records_access(self) -> bool:
-        probe = self.root / ".tuner-probe"
-        probe.symlink_to(".")
-        os.utime(probe, ns=(0, 0), follow_symlinks=False)
-        probe.stat()
-        was_recorded = probe.lstat().st_atime_ns > 0
-        probe.unlink()
-        return was_recorded
+    def _kept_name(self, name: str) -> str:
+        return kept_name(f"{self.root}/{name}", self.path)

@@ -13,20 +13,24 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from tuner.core.files import MARKER
 from tuner.record.code.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
 from tuner.runners.code.task_code import TaskCode
+from tuner.runners.processes.reaper import deleted_afterwards
+from tuner.runners.working_folder.changes import listing_of
 from tuner.spec.commands.scripts import entry_file, python_sources
 from tuner.storage.store import LocalStore
 
 IMAGE = "image"
 PROJECT_LINK = "project"  # to the folder that the image stands for; it is made last, so its time is that of the freeze
 SCRATCH_PREFIX = "tuner-folders-"
+MAX_NEIGHBOURS = 200  # a folder with more, such as /tmp or /home, takes too long to link unless it is the parent
 _PATH_ABOVE = re.compile(r"(?<![\w./])(?:\./)?((?:\.\./)+[\w.-]*\w)")
 _JOINED_ABOVE = re.compile(r"""(?:["']\.\.["']\)?|\.parent\.parent) *[,/] *["']([\w.-]*\w)""")  # join("..", "out")
 
@@ -39,10 +43,45 @@ def is_managed(folder: Path) -> bool:
     return is_run or os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
 
 
-def new_scratch() -> tempfile.TemporaryDirectory[str]:
-    """Returns a private folder for an image and the trials' copies of it. It is outside the run, as it holds `.env`."""
-    parent = os.environ.get("TUNER_SCRATCH")
-    return tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True)
+@contextmanager
+def new_scratch(parent: Path | None = None) -> Iterator[str]:
+    """Yields a private folder for an image or a copy of it. It is outside the run, as it holds `.env`."""
+    folder = os.path.realpath(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent or os.environ.get("TUNER_SCRATCH")))
+    with deleted_afterwards(folder):
+        yield folder
+
+
+def is_frozen(scratch: Path) -> bool:
+    """Returns whether this process can use the image in a scratch folder."""
+    return os.path.lexists(scratch / PROJECT_LINK) and os.access(scratch, os.W_OK)
+
+
+class Image:
+    """The image in a scratch folder.
+
+    Attributes:
+        root: The folder that stands for the file system's root.
+        project: The user's folder.
+        frozen_at: When the image was made, in nanoseconds by the disk's clock.
+        listing: All that it holds.
+        links: The target of each link that leaves it.
+    """
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self.root = scratch / IMAGE
+        self.project = (scratch / PROJECT_LINK).readlink()
+        self.frozen_at = (scratch / PROJECT_LINK).lstat().st_ctime_ns
+        self.listing = listing_of(self.root)
+        names = [name for name, stamp in self.listing.items() if stat.S_ISLNK(stamp.mode)]
+        targets = {name: os.readlink(f"{self.root}/{name}") for name in names}
+        self.links = {name: Path(target) for name, target in targets.items() if os.path.isabs(target)}
+
+    @cached_property
+    def linked_files(self) -> dict[str, Path]:
+        """The links that stand for files which were too large to copy."""
+        above = set(self.project.parents)
+        return {name: target for name, target in self.links.items() if target.parent not in above and target.is_file()}
 
 
 def inside(image: Path, path: Path) -> Path:
@@ -52,6 +91,8 @@ def inside(image: Path, path: Path) -> Path:
 
 def _project_of(code: TaskCode) -> Path:
     """Returns the user's own folder where this machine has it, and otherwise the run's copy of it."""
+    if not code.command:
+        return code.working_folder.resolve()
     if code.home and code.home.is_dir():
         return code.home.resolve()
     return code.root.resolve()
@@ -108,9 +149,12 @@ class _Freezer:
 
     def link_the_rest(self, folder: Path) -> None:
         """Links whatever a folder above the project holds that has not been added."""
-        for path in _children(folder):
-            if not os.path.lexists(place := inside(self._image, path)):
-                place.symlink_to(path)
+        copy = inside(self._image, folder)
+        with suppress(PermissionError):  # such as /home on a shared machine
+            names = os.listdir(folder)
+            if len(names) <= MAX_NEIGHBOURS or folder == self._project.parent:
+                for name in set(names) - set(os.listdir(copy)):
+                    os.symlink(os.path.join(folder, name), f"{copy}/{name}")
 
     def _walk(self, path: Path, parents: tuple[Path, ...] = ()) -> Iterator[_Entry]:
         if not os.access(path, os.R_OK) or (path.is_symlink() and self._stays_a_link(path, parents)):
@@ -210,12 +254,10 @@ def _make_programs_executable(files: list[Path]) -> None:
 
 
 def freeze(code: TaskCode, scratch: Path) -> None:
-    """Writes the image of a command's folder into `scratch`. The run's copy of the code wins over the user's files."""
+    """Writes the image of the user's folder into `scratch`. For a command, the run's copy of the code wins over it."""
     image = scratch.resolve() / IMAGE
     project = _project_of(code)
     recorded = [code.root / name for name in code.files]
-    _make_programs_executable(recorded)
-    places = {file: project / file.relative_to(code.root) for file in recorded}
     entry = entry_file(code.command, project)
     sources = [entry, *python_sources(entry, project)] if entry else []
     code_folders = {folder for source in sources for folder in source.parents}
@@ -230,8 +272,10 @@ def freeze(code: TaskCode, scratch: Path) -> None:
     freezer.add(sorted(neighbours))
     for folder in project.parents:
         freezer.link_the_rest(folder)
-    for file, place in places.items():
-        _restore_recorded(file, inside(image, place))
+    if code.command:  # a task or a function is imported from the run's copy itself
+        _make_programs_executable(recorded)
+        for file in recorded:
+            _restore_recorded(file, inside(image, project / file.relative_to(code.root)))
     if isinstance(code.store, LocalStore):
         _hide(inside(image, code.store.root.resolve()))
     (scratch / PROJECT_LINK).symlink_to(project)

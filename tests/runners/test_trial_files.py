@@ -1,0 +1,89 @@
+"""Functions and tasks run in a working folder too, so their relative files are each trial's own."""
+
+import os
+import sys
+
+import pytest
+
+import tuner
+from tests.record.conftest import s3, s3_endpoint  # noqa: F401
+from tests.runners.test_working_folder import files_in, scores, write, write_large
+from tests.support import runs_of
+
+SEARCH = {"base": {"x": 0}, "objective": {"metric": "score", "mode": "max"}, "search": {"method": "queue"}}
+PAUSING = {
+    "task": "writing.py:keeps_its_best",
+    "loop": {"length": "4 epochs"},
+    "space": {"allocate|x": {"uniform": [0, 100]}},
+    "search": {"method": "auto", "trials": 10, "halving": {"first": "1 epochs", "factor": 2}},
+}
+DOWNLOADING = {
+    "task": "downloading.py:Downloading",
+    "loop": {"length": "1 steps"},
+    "runs": runs_of({"x": 1}, {"x": 2}),
+    "search": {"verify": False, "concurrency": 1},
+}
+
+
+@pytest.mark.parametrize("has_inotify", [True, False])
+def test_each_trial_finds_the_folder_as_it_was_and_its_own_files_are_kept(project, monkeypatch, has_inotify):
+    if not has_inotify:
+        monkeypatch.setattr("tuner.runners.working_folder.changes.IN_ANY_CHANGE", 0)  # which the kernel refuses
+    mine = {"mine": "the user's", "gone": "the user's"}
+    write(project, mine)
+    before = os.getcwd()
+    run = project.write(SEARCH, task="writing.py:careless", runs=runs_of({"x": 2}, {"x": -1}, {"x": 1})).inline()
+    assert [found["files"] for found in project.notes("found")] == [mine] * 3
+    for number, x in enumerate(["2", "-1", "1"]):
+        assert files_in(project.run / f"trials/000{number}/work") == {"last": x, "out/best": x, "mine": x}
+    assert files_in(tuner.load_best(run)) == {"best": "2"}
+    assert {name: (project.folder / name).read_text() for name in mine} == mine
+    assert not (project.folder / "out").exists()
+    assert os.getcwd() == before
+
+
+def test_a_trial_that_writes_nothing_keeps_nothing(project):
+    run = project.write(SEARCH, task="functions.py:draws", runs=runs_of({"x": 1})).inline()
+    assert run.best() and not list(project.run.glob("trials/*/work"))
+
+
+def test_a_log_that_a_library_holds_open_gives_each_trial_its_own_lines(project):
+    project.write(SEARCH, task="writing.py:logs", runs=runs_of({"x": 1}, {"x": 2})).inline()
+    vars(sys).pop("library_log").close()
+    assert [file.read_text() for file in sorted(project.run.glob("trials/*/work/train.log"))] == ["1\n", "2\n"]
+
+
+@pytest.mark.parametrize("storage", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
+def test_a_paused_trial_finds_its_own_files_at_the_same_paths(project, request, storage):
+    changes = {"storage": request.getfixturevalue("s3")} if storage == "s3" else {}
+    trials = project.write(SEARCH, **PAUSING, **changes).inline().status()["trials"]
+    assert project.notes("resumes")
+    for trial in trials:
+        assert trial["scores"] == [trial["params"]["x"] + epoch + 1 for epoch in range(len(trial["scores"]))]
+
+
+@pytest.mark.slow
+def test_a_trial_whose_worker_is_killed_gets_the_files_of_its_checkpoint(project, cluster):
+    project.write(SEARCH, task="writing.py:keeps_its_best", runs=runs_of({"x": 10, "dies_at": 4}), base={"dies_at": 0})
+    project.tune(cluster)
+    assert tuner.open_run(project.run).best()["scores"] == [11, 12, 13, 14]
+
+
+def test_a_write_to_a_file_that_is_too_large_to_copy_stops_the_search(project):
+    write_large(project.folder / "data/large")
+    run = project.write(SEARCH, task="writing.py:appends_to_data", runs=runs_of({"x": 1}, {"x": 2})).inline()
+    assert (run.phase, scores(run)) == ("failed", [None])
+    assert str(project.folder / "data/large") in run.status()["reason"]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_cached_value_keeps_its_files_and_ranks_share_a_folder(project, request, ranks):
+    project.write(SEARCH, **DOWNLOADING, resources={"workers": ranks})
+    if ranks == 1:
+        project.inline()
+    else:
+        project.tune(request.getfixturevalue("cluster"))
+    assert scores(tuner.open_run(project.run)) == [10, 20]
+    assert len(project.notes("downloads")) == ranks
+    assert [read["scale"] for read in project.notes("read")] == ["1"] * ranks + ["2"] * ranks
+    assert not (project.folder / "data").exists()
