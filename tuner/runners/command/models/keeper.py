@@ -14,7 +14,8 @@ from tuner.core.objective import Objective, RunningScore
 from tuner.record.code.snapshot import MAX_FILE_BYTES
 from tuner.runners.command.models.kinds import is_named_as_model
 from tuner.runners.command.models.packing import Folders, files_of, pack
-from tuner.runners.command.models.pairing import Pairer, Pairing, Score, Side
+from tuner.runners.command.models.pairing import Pairer, Pairing, Side
+from tuner.runners.command.models.placement import Score, Timeline
 from tuner.runners.command.models.restoring import has_restored_best
 from tuner.runners.command.models.versions import LostVersion, Version
 from tuner.runners.command.models.watcher import FileWatcher
@@ -168,7 +169,7 @@ class ModelKeeper:
     def _needed(self) -> set[Version]:
         scores = self._scores()
         versions = self._files.versions
-        pairer = Pairer(versions, scores, self._objective, has_ended=False)
+        pairer = Pairer(versions, Timeline(versions, scores, self._objective, has_ended=False))
         needed = set()
         for side in (None, *Side):
             pairing = pairer.pairing(side)
@@ -210,7 +211,8 @@ class ModelKeeper:
         if self._reported.has_checkpoints or not recorded:
             return
         scores = self._scores()
-        pairing = Pairer(self._files.versions, scores, self._objective, has_ended=has_ended).pairing()
+        timeline = Timeline(self._files.versions, scores, self._objective, has_ended=has_ended)
+        pairing = Pairer(self._files.versions, timeline).pairing()
         indexes = [index for index in _whole(pairing, scores, has_ended or is_quiet, has_ended) if index < recorded]
         if not pairing.is_observed and pairing.models:
             # The first score was the best, the scores were only given afterwards, or the files may be no model.
