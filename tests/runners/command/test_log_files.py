@@ -370,11 +370,11 @@ def test_a_switch_names_a_rows_phase(tmp_path, name, text):
     assert read(tmp_path, name, text, "loss").series == {f"{name} training": [1], f"{name} validation": [2]}
 
 
-def test_thousands_are_read_and_a_cell_without_digits_is_no_score(tmp_path):
-    assert read(tmp_path, "m.csv", 'epoch,val_loss\n0,"1,234.5"\n1,N/A\n2,7\n').scores == [1234.5, 7]
+def test_a_cell_without_digits_is_no_score(tmp_path):
+    assert read(tmp_path, "m.csv", "epoch,val_loss\n0,1234.5\n1,N/A\n2,7\n").scores == [1234.5, 7]
 
 
-@pytest.mark.parametrize("cell", ['"1,234"', "1,234.5", "0.5 (best)"])
+@pytest.mark.parametrize("cell", ['"1,234"', '"1,234.5"', "1,234.5", "0,25", "0.5 (best)"])
 def test_a_score_that_is_not_a_number_is_an_error(tmp_path, cell):
     with pytest.raises(TaskError, match=r"m\.csv has .* for val_loss, which is not a number"):
         read(tmp_path, "m.csv", f"epoch,val_loss\n0,{cell}\n1,7\n")

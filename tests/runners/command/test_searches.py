@@ -159,6 +159,11 @@ def test_a_first_trial_without_a_score_stops_the_search_and_shows_what_it_printe
     assert "It gave val/loss, acc. Did you mean 'val/loss'?" in message
 
 
+@pytest.mark.parametrize("score", ["0,25", "1,250"])
+def test_a_score_with_a_comma_that_may_be_decimal_stops_the_search(project, score):
+    assert f"The score {score} has a comma" in failure_of(project, ["echo", f"step 1,000 val_loss={score}", "${x}"])
+
+
 def test_a_program_that_cannot_start_stops_the_search(project):
     message = failure_of(project, "./printing.py ${args}")
     assert "cannot start './printing.py': Permission denied. Make it executable" in message

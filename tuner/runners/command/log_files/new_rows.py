@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from tuner.runners.command.inbox import Message
-from tuner.runners.command.log_files.rows import COUNTER_COLUMN, Objective
+from tuner.runners.command.log_files.rows import COUNTER_COLUMN, MetricMatcher
 
 
 class NewRows:
@@ -16,7 +16,7 @@ class NewRows:
     script that starts the file over may well write the very same rows again.
     """
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: MetricMatcher) -> None:
         self._objective = objective
         self._given: Counter[int] = Counter()
         self._in_version: Counter[int] = Counter()  # the rows of the file since its latest rewrite

@@ -18,7 +18,6 @@ NAME_COLUMNS = ("metric", "metric_name", "tag", "key", "name", "variable")
 VALUE_COLUMNS = ("value", "metric_value", "score")
 # What `str` makes of a number that was never unwrapped: tensor(0.5, device='cuda:0'), np.float32(0.5), [0.5] or 50%.
 WRAPPED_NUMBER = re.compile(r"[\w.]+\(\[?([^,()\[\]]+)\]?(?:, \w+=.*)?\)|\[([^,]+)\]|(.+)%")
-GROUPED_NUMBER = re.compile(r"(?<![\d.])-?[1-9]\d{0,2}(?:,\d{3})+\.\d+")  # without its point, 1,234 could be 1.234
 DELIMITERS = ",\t;|"
 FIRST_LINES = 20  # in which a header is looked for, below comments and titles
 
@@ -31,8 +30,6 @@ def as_number(cell: Any) -> float | None:
         cell = wrapped[1] or wrapped[2] or wrapped[3]
     if isinstance(cell, str) and "_" in cell:  # `float` would read the time 20240101_1200 as a number
         return None
-    if isinstance(cell, str) and GROUPED_NUMBER.fullmatch(cell):
-        cell = cell.replace(",", "")
     try:
         return float(cell)
     except (ValueError, OverflowError):
@@ -45,7 +42,7 @@ def _words(name: str) -> frozenset[str]:
     return frozenset(re.findall(r"[^\W_]+", spaced.lower()))
 
 
-class Objective:
+class MetricMatcher:
     """Tells which names could be the objective's, so that files without any are passed over.
 
     It is generous, since the choice of a series is made elsewhere: `val_loss` may be `Loss/val`, or `loss` in the
@@ -77,7 +74,7 @@ def long_format_columns(columns: list[str]) -> tuple[str, str] | None:
     return None
 
 
-def as_message(source: str, path: str, cells: Mapping[str, Any], objective: Objective) -> Message:
+def as_message(source: str, path: str, cells: Mapping[str, Any], objective: MetricMatcher) -> Message:
     """Returns a row's numbers, in the context of its file and of the cells that name its phase or part."""
     row = dict(cells)
     if long_format := long_format_columns(list(row)):
@@ -114,7 +111,7 @@ class Table:
         other_columns: The columns of a table that lacks the objective.
     """
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: MetricMatcher) -> None:
         self._objective = objective
         self._columns: list[str] = []
         self._delimiter = DELIMITERS[0]
@@ -135,11 +132,11 @@ class Table:
             self._look_for_header(line)
             return {}
         cells = self._split_record(line)
-        has_numbers = any(as_number(cell) is not None for cell in cells)
+        numbers = sum(as_number(cell) is not None for cell in cells)
         is_too_long = any(cells[len(self._columns) :])
-        if is_too_long and self._delimiter == "," and GROUPED_NUMBER.search(line) and not line.startswith("#"):
-            return dict.fromkeys(self._columns, line)  # a comma within a number has shifted the cells
-        if not has_numbers or line.startswith("#") or is_too_long:
+        if is_too_long and numbers > len(cells) / 2 and not line.startswith("#"):
+            return dict.fromkeys(self._columns, line)  # its cells have shifted, so no column has a number
+        if not numbers or line.startswith("#") or is_too_long:
             self._take_if_header(line)
             return {}
         if not is_whole and len(cells) < len(self._columns):
@@ -148,16 +145,13 @@ class Table:
         return dict(zip(self._columns, cells, strict=False))
 
     def _split_record(self, line: str) -> list[str]:
-        record = self._open_record + line
-        self._open_record = ""
-        try:
-            cells = next(csv.reader([record], delimiter=self._delimiter, skipinitialspace=True, strict=True))
-        except csv.Error as error:
-            if "unexpected end" in str(error):
-                self._open_record = record + "\n"
-                return []
-            cells = _split(record, self._delimiter)
-        if self._delimiter == ";":  # the locales that separate with semicolons write decimal commas
+        record = f"{self._open_record}{line}\n"
+        cells = _raw_cells(record, self._delimiter)
+        is_open = bool(cells) and cells[-1].endswith("\n")  # only quotes keep a line break in a cell
+        self._open_record = record if is_open else ""
+        if is_open:
+            return []
+        if self._delimiter == ";":  # as in R's `write.csv2`, which has decimal commas
             return [cell.strip().replace(",", ".") for cell in cells]
         return [cell.strip() for cell in cells]
 
@@ -165,7 +159,7 @@ class Table:
         self._lines_without_header += 1
         if self._lines_without_header > FIRST_LINES or self._take_if_header(line):
             return
-        cells = _split(line, max(DELIMITERS, key=line.count))
+        _, cells = _split(line)
         if len(cells) == len(self._previous_cells) > 1 and not self.other_columns:
             for above, cell in zip(self._previous_cells, cells, strict=True):
                 if above and as_number(above) is None and as_number(cell) is not None:
@@ -173,8 +167,7 @@ class Table:
         self._previous_cells = cells
 
     def _take_if_header(self, line: str) -> bool:
-        delimiter = max(DELIMITERS, key=line.count)
-        columns = _split(line.removeprefix("#"), delimiter)  # `numpy.savetxt` writes its header as a comment
+        delimiter, columns = _split(line.removeprefix("#"))  # `numpy.savetxt` writes its header as a comment
         if not long_format_columns(columns) and not any(map(self._objective.may_be, columns)):
             return False
         if len(columns) == 1 and " " in columns[0]:  # a sentence
@@ -187,8 +180,14 @@ class Table:
         return True
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def _raw_cells(record: str, delimiter: str) -> list[str]:
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    except csv.Error:
+        return next(csv.reader([record], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:  # a cell is too long for a log's
         return []
+
+
+def _split(line: str) -> tuple[str, list[str]]:
+    """Returns the delimiter of a line that may be a header, and its cells."""
+    delimiter = max(DELIMITERS, key=line.count)
+    return delimiter, [cell.strip() for cell in _raw_cells(line, delimiter)]

@@ -13,7 +13,7 @@ from tuner.runners.command.log_files.new_rows import NewRows
 from tuner.runners.command.log_files.rows import (
     COUNTER_COLUMN,
     FIRST_LINES,
-    Objective,
+    MetricMatcher,
     Table,
     as_message,
     as_number,
@@ -46,7 +46,7 @@ class TextFile:
         is_behind: Whether there is more to read at once.
     """
 
-    def __init__(self, path: str, context: str, objective: Objective, names: dict[str, None]) -> None:
+    def __init__(self, path: str, context: str, objective: MetricMatcher, names: dict[str, None]) -> None:
         self._path = path
         self._context = context
         self._objective = objective
@@ -177,7 +177,7 @@ class TextFile:
         if self._has_scores and self._unreadable:
             raise TaskError(
                 f"{self._context} has {self._unreadable!r:.80} for {self._objective.metric}, which is not a number. "
-                "Have the script write it as a plain one, such as 1234.5."
+                "Have the script write plain numbers, such as 1234.5, and no more cells in a row than the header has."
             )
 
     def _unless_config(self, row: Message, is_whole: bool) -> Iterator[Message]:

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuner.runners.command.inbox import Message
-from tuner.runners.command.log_files.rows import Objective
+from tuner.runners.command.log_files.rows import MetricMatcher
 from tuner.runners.command.log_files.text_file import CSV, ENDINGS, JSON_LINES, TextFile
+from tuner.runners.command.startup.tuner_connection import CHORE_SHARE
 
-COMPARED_BYTES = 4096  # at each end of a file
-TIMESTAMP_SECONDS = 2  # the coarsest that a file system keeps
 if TYPE_CHECKING:
     from tuner.runners.command.log_files.event_folder import EventFolder
 
@@ -26,8 +25,9 @@ __all__ = ["CSV", "JSON_LINES", "TENSORBOARD", "LogFiles"]
 TENSORBOARD = "tensorboard"
 SKIPPED_FOLDERS = ("mlruns", "mlartifacts", ".git", "__pycache__")
 PAUSE_SECONDS = 0.05  # the least time between two looks at the files
-SEARCH_SHARE = 0.05  # of the time, for finding new logs among a folder's other files
 MAX_NAMES = 200
+COMPARED_BYTES = 4096  # at each end of a file
+TIMESTAMP_SECONDS = 2  # the coarsest that a file system keeps
 
 
 def _ends(path: str, size: int) -> bytes:
@@ -101,7 +101,7 @@ class LogFiles:
 
     def __init__(self, folders: Sequence[Path], metric: str) -> None:
         self._folders = folders
-        self._objective = Objective(metric)
+        self._objective = MetricMatcher(metric)
         self._names: dict[str, None] = {}
         self._text_files: dict[str, TextFile] = {}
         self._event_folders: dict[str, EventFolder] = {}
@@ -172,7 +172,7 @@ class LogFiles:
         else:
             self._search = _walk(self._folders)
         spent = min(time.monotonic() - began, PAUSE_SECONDS)  # an import or a stall does not put the search off
-        self._next_search = time.monotonic() + spent / SEARCH_SHARE
+        self._next_search = time.monotonic() + spent / CHORE_SHARE
         return messages
 
     def _read(self, file: TextFile | EventFolder) -> list[Message]:

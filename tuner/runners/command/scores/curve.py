@@ -7,6 +7,7 @@ from functools import partial
 from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause
+from tuner.errors import ReportError
 from tuner.planning.attempts import Attempt
 from tuner.record.events import SeriesChosen
 from tuner.runners.command.scores.candidate import Candidate
@@ -82,6 +83,12 @@ class Curve:
         if self.followed.source == WANDB_SUMMARY:  # only its last value means anything
             self._recorded = len(self.followed.readings) - 1
         reading = self.followed.readings[self._recorded]
+        if reading.ambiguous:
+            raise ReportError(
+                f"The score {reading.ambiguous} has a comma, which may be a decimal one or set thousands apart, in: "
+                f"{reading.sample:.200}\nHave the script print a plain number, such as 1234.5. "
+                "If its locale adds the comma, set LC_ALL: C under environment.variables."
+            )
         self._recorded += 1
         self._reporter.counts_to_an_end |= reading.counts_to_an_end
         return self._reported.report(reading.joined | reading.metrics, step=reading.step, heard_at=reading.heard_at)

@@ -57,6 +57,7 @@ class Reading:
         sample: The line or the row, as a person would recognise it.
         step: The source's own step.
         tolerance: How far the value may have been rounded.
+        ambiguous: The value's text, if a comma leaves it open to two readings.
         counters: The whole numbers before it on its line. One that goes round and round shows that lines are parts.
         counts_to_an_end: Whether the script says how far it has to go, as in `epoch 3/400`.
         line_above: A number for the text of the line above, by which alone two unlabelled data sets may differ.
@@ -74,6 +75,7 @@ class Reading:
     kind: Kind = Kind.PLAIN
     step: float | None = None
     tolerance: float = 0.0
+    ambiguous: str = ""
     counters: tuple[int, ...] = ()
     splits: Mapping[str, str] = field(default_factory=dict)
     needs_setting: bool = False

@@ -16,8 +16,10 @@ MAX_OTHER_METRICS = 50
 
 _NUMBER = r"""
     [-+\N{MINUS SIGN}]?
-    (?: (?P<grouped> [1-9]\d{0,2} (?:,\d{3})++ (?!\d) (?:\.\d+)?+ )
-      | (?: \d++ (?:[.,]\d++)?+ | \.\d++ ) \.?+ (?:[eE][-+]?\d++)?+ (?!\d)
+    (?: (?: [1-9]\d{0,2} (?:,\d{3})++ \.\d++
+          | \d++ (?: \.\d++ | (?:,\d++)++ (?!\.\d) )?+
+          | \.\d++
+        ) \.?+ (?:[eE][-+]?\d++)?+ (?!\d)
       | (?i: nan | inf(?:inity)? ) \b
     )"""
 # A number, perhaps in quotes, in brackets or inside `tensor(...)`, and perhaps out of a total, as in `9871/10000`.
@@ -34,6 +36,7 @@ _AFTER_NAME = r"""
         (?: [-\d.]++ [ ]* (?: -+> | → ) [ ]* )?  # the value before a change
       | [ \t]++ )"""
 
+_GROUPED = re.compile(r"\D?\d{1,3}(?:,\d{3})+(?:,\d{3}|\.\d+)\S*")  # as no decimal comma or list is written
 _ONE_VALUE = re.compile(rf"\s* {_VALUE}", re.VERBOSE)
 _WHOLE_CELL = re.compile(rf"\s* {_VALUE} \s* %? \s* \*? \s*", re.VERBOSE)
 # With only spaces after the name, prose looks much the same.
@@ -51,10 +54,16 @@ _SECOND_VALUE = re.compile(rf"%?[ ]?/[ ]?(?=[-+]?\d*\.\d) {_VALUE}", re.VERBOSE)
 
 @dataclass(frozen=True, slots=True)
 class Number:
-    """A printed number, and half the unit of its last digit."""
+    """A printed number.
+
+    Attributes:
+        tolerance: Half the unit of its last digit.
+        ambiguous: Its text, if a comma in it may be a decimal one, as in `1,250`. Its value then ignores that.
+    """
 
     value: float
     tolerance: float = 0.0
+    ambiguous: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +90,7 @@ class Field:
 
 
 def _number(match: re.Match[str]) -> Number:
-    text = match["number"].replace("\N{MINUS SIGN}", "-").replace(",", "" if match["grouped"] else ".")
+    text = match["number"].replace("\N{MINUS SIGN}", "-").replace(",", "")
     text = re.sub(r"\.(?!\d)", "", text)  # the full stop of a sentence
     value = float(text)
     if match["total"]:
@@ -89,7 +98,9 @@ def _number(match: re.Match[str]) -> Number:
     if match["scale"]:
         return Number(value * (1e6 if match["scale"] == "M" else 1e3))
     digits, _, exponent = text.lower().partition("e")
-    return Number(value, float(f"0.5e{int(exponent[:9] or 0) - len(digits.partition('.')[2])}"))
+    tolerance = float(f"0.5e{int(exponent[:9] or 0) - len(digits.partition('.')[2])}")
+    is_ambiguous = "," in match["number"] and not _GROUPED.fullmatch(match["number"])
+    return Number(value, tolerance, match["number"] if is_ambiguous else "")
 
 
 def number_at(text: str) -> Number | None:

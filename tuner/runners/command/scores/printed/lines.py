@@ -81,7 +81,7 @@ class LineReader:
             if number is None:
                 return []
             metrics = metrics_in(line) | {self._metric: number.value}
-            return [Reading(PRINTED, PATTERN, metrics, line.strip(), Phase.VALIDATION)]
+            return [Reading(PRINTED, PATTERN, metrics, line.strip(), Phase.VALIDATION, ambiguous=number.ambiguous)]
 
         text = line
         values = json_values(line)
@@ -133,6 +133,7 @@ class LineReader:
             self._phase_of(labels, text_fields, own_labels),
             kind,
             tolerance=number.tolerance,
+            ambiguous=number.ambiguous,
             counters=tuple(map(int, _COUNTER.findall(_CLOCK.sub("", prefix)))),
             splits={INDEX: " ".join(filter(None, [index_in(line), *data_sets]))},
         )
@@ -162,7 +163,9 @@ class LineReader:
         metrics = first.metrics | {self._metric: number.value}
         return [
             replace(first, words=(*first.words, "first"), phase=phases[0]),
-            replace(first, words=(*first.words, "second"), phase=phases[1], metrics=metrics),
+            replace(
+                first, words=(*first.words, "second"), phase=phases[1], metrics=metrics, ambiguous=number.ambiguous
+            ),
         ]
 
 

@@ -52,6 +52,7 @@ def _reading(
         phase,
         kind_of(words),
         tolerance=number.tolerance,
+        ambiguous=number.ambiguous,
         splits={INDEX: index or index_in(labels)},
     )
 
