@@ -94,6 +94,35 @@ def test_the_export_holds_what_earned_the_score(project, each, end, score, files
     assert {file.name: file.read_text() for file in tuner.load_best(run).iterdir()} == files
 
 
+TORCH_SCRIPT = """
+import copy, sys, time, torch
+
+def train(habit):
+    net = torch.nn.Linear(1, 1)
+    for loss in (0.5, 0.4, 0.2, 0.6, 0.9):
+        time.sleep(0.05)
+        net.bias.data.fill_(loss)
+        if habit == "copies the model":
+            net.eval()
+        print(f"val_loss={loss}")
+        if loss == 0.2:
+            best, kept, aliased = copy.deepcopy(net), copy.deepcopy(net.state_dict()), net.state_dict()
+    if habit != "copies the model":
+        net.load_state_dict(aliased if habit == "forgets to copy" else kept)
+    torch.save({"net": (best if habit == "copies the model" else net).state_dict()}, "net")
+
+train(sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_weights_that_are_restored_in_silence_have_their_own_score(project):
+    (project.folder / "train.py").write_text(TORCH_SCRIPT)
+    runs = runs_of(*({"habit": habit} for habit in ("restores", "copies the model", "forgets to copy")))
+    run = search(project, "python train.py ${habit}", runs=runs)
+    assert [trial["score"] for trial in run.status()["trials"]] == [0.2, 0.2, 0.9]
+
+
 def test_a_disk_without_leases_has_each_save_copied(project, monkeypatch):
     monkeypatch.setattr(watcher, "take_lease", lambda _: None)
     assert result(search(project, saving("every+large"))) == (0.2, [0.2])

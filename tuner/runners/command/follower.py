@@ -21,9 +21,17 @@ from tuner.runners.command.execution import Execution, Launch, Output
 from tuner.runners.command.inbox import Message
 from tuner.runners.command.models.keeper import ModelKeeper
 from tuner.runners.command.models.packing import Folders
+from tuner.runners.command.models.restoring import SavedWeights
 from tuner.runners.command.scores.listener import Listener
 from tuner.runners.command.scores.scorer import Scorer
-from tuner.runners.command.startup.tuner_connection import GET_CHECKPOINT, NEXT_PASS, REPORT, TERMINATED, WAITING
+from tuner.runners.command.startup.tuner_connection import (
+    GET_CHECKPOINT,
+    NEXT_PASS,
+    REPORT,
+    SAVED_WEIGHTS,
+    TERMINATED,
+    WAITING,
+)
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.secrets.redaction import LineRedactor
@@ -112,6 +120,8 @@ class _Follower:
             self._on_report(message)
         elif message.source == WAITING:
             self._on_waiting(message)
+        elif message.source == SAVED_WEIGHTS:
+            self._keeper.saved_weights.append(SavedWeights.of(message))
         elif message.source == TERMINATED:
             if message.sender is self._scoring_process and not self._was_stopped:
                 self._terminated_at = self._keeper.count()

@@ -16,33 +16,16 @@ from tuner.runners.command.models.kinds import is_named_as_model
 from tuner.runners.command.models.packing import Folders, files_of, pack
 from tuner.runners.command.models.pairing import Pairer, Pairing, Side
 from tuner.runners.command.models.placement import Score, Timeline
-from tuner.runners.command.models.restoring import has_restored_best
+from tuner.runners.command.models.restoring import SavedWeights, score_of_final_model
 from tuner.runners.command.models.versions import LostVersion, Version
 from tuner.runners.command.models.watcher import FileWatcher
+from tuner.runners.command.startup.tuner_connection import BURST_SECONDS, Allowance
 from tuner.runners.reports.attempt import ReportedAttempt
 
 LOOK_SECONDS = 0.05
 QUIET_SECONDS = 0.5  # without a score or a write, after which no save is taken to be under way
-LATEST_SECONDS = 2.0  # for which a script waits at a score
 STORE_SECONDS = 5.0  # the least time between two models that a running script puts into the run
 MAX_SPARE_BYTES = 250_000_000  # of saves that are held for scores which may yet arrive
-
-
-class _Allowance:
-    """Limits a chore to a twentieth of the time, beyond a first second."""
-
-    def __init__(self) -> None:
-        self._free_at = time.monotonic() - 20
-
-    @property
-    def is_left(self) -> bool:
-        return time.monotonic() >= self._free_at
-
-    @contextmanager
-    def spending(self) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self._free_at = max(self._free_at, began - 20) + 20 * (time.monotonic() - began)
 
 
 class ModelKeeper:
@@ -61,9 +44,9 @@ class ModelKeeper:
         self._copies = tempfile.TemporaryDirectory(prefix=".tuner-saves-", dir=folders.copy.parent)
         roots = (folders.own, folders.copy)
         self._files = FileWatcher(roots, folders.name_of, Path(self._copies.name))
-        self._looking = _Allowance()
-        self._pairing = _Allowance()
-        self._storing = _Allowance()
+        self._looking = Allowance()
+        self._pairing = Allowance()
+        self._storing = Allowance()
         self._released_at: dict[float, float] = {}  # by the time at which the score was heard
         self._looked_at = 0.0
         self._stored_at = time.monotonic()
@@ -72,6 +55,7 @@ class ModelKeeper:
         self._writer_waits = False
         self._is_frozen = False
         self._stored: list[Version] = []
+        self.saved_weights: list[SavedWeights] = []
         self.unrecorded: Callable[[], list[tuple[float, float]]] = list  # each further score, and when it was heard
 
     def close(self) -> None:
@@ -95,7 +79,7 @@ class ModelKeeper:
         if writer_waited or (len(self._files.versions) != self._sorted_out and self._pairing.is_left):
             self._sort_out(may_release=writer_waited)
         if time.monotonic() - self._stored_at > STORE_SECONDS and self._storing.is_left and not self._is_frozen:
-            with self._storing.spending():
+            with self._storing:
                 self._store((), has_ended=False, is_quiet=False)
             self._stored_at = time.monotonic()
 
@@ -106,7 +90,7 @@ class ModelKeeper:
         Yields whether it has just given a score. If that came by a log file, it may be late, and the order is unknown.
         """
         times = [at for _, at in self.unrecorded()[-1:]] or [last.heard_at for last in self._reported.evaluations[-1:]]
-        is_new = bool(times) and times[0] not in self._released_at and time.time() - times[0] < LATEST_SECONDS
+        is_new = bool(times) and times[0] not in self._released_at and time.time() - times[0] < BURST_SECONDS
         if not (is_new and is_order_known and self._looking.is_left):
             yield is_new
             return
@@ -139,7 +123,7 @@ class ModelKeeper:
         """
         if has_ended:
             self._look()
-        self._store(last_lines if has_ended else (), has_ended=has_ended, is_quiet=is_quiet)
+        self._store(last_lines, has_ended=has_ended, is_quiet=is_quiet)
 
     def count(self) -> int:
         """Returns how many scores have come."""
@@ -152,7 +136,7 @@ class ModelKeeper:
     def _look(self) -> None:
         self._scores_seen = self.count()
         if not self._is_frozen and not self._reported.has_checkpoints:
-            with self._looking.spending():
+            with self._looking:
                 self._files.look(self._scores_seen, is_in_step=bool(self._released_at))
         self._looked_at = time.monotonic()
 
@@ -160,7 +144,7 @@ class ModelKeeper:
         """Lets go of the versions that cannot turn out to be the result."""
         if self._files.has_waiting_writer and not may_release:
             return
-        with self._pairing.spending():
+        with self._pairing:
             needed = self._needed() if not self._reported.has_checkpoints else set()
         self._files.hold_only(needed)
         self._sorted_out = len(self._files.versions)
@@ -198,13 +182,6 @@ class ModelKeeper:
                 leaders.append(index)
         return leaders[::-1]
 
-    def _restored(self, scores: list[Score], last_lines: Sequence[str]) -> int | None:
-        """Returns the index of the best score, if the script has gone back to that model."""
-        finite = [index for index, score in enumerate(scores) if math.isfinite(score.value)]
-        best = max(finite, key=lambda index: self._objective.signed(scores[index].value), default=0)
-        metric = self._objective.metric
-        return best if has_restored_best(last_lines, metric, best=scores[best].value, last=scores[-1].value) else None
-
     def _store(self, last_lines: Sequence[str], *, has_ended: bool, is_quiet: bool) -> None:
         """Puts the best model that is whole into the run, unless it is there."""
         recorded = len(self._reported.evaluations)
@@ -219,7 +196,9 @@ class ModelKeeper:
             best = self._ranked(list(range(recorded)), scores)[:1]
             is_first_save = is_quiet and best == [0] and any(is_named_as_model(file.name) for file in pairing.models)
             indexes = best if has_ended or is_first_save else []
-        restored = self._restored(scores, last_lines) if indexes == [len(scores) - 1] else None
+        restored = None
+        if has_ended and indexes == [len(scores) - 1]:
+            restored = score_of_final_model(timeline, self.saved_weights, last_lines, self._objective.metric)
         logs = []
         if has_ended or self._is_frozen:
             logs = [log for log in self._files.logs if _size(log) <= MAX_FILE_BYTES]

@@ -31,6 +31,8 @@ HOOKS = {
     "mlflow.tracking.client": ("mlflow_tracking", "hook_client"),
     "mlflow.tracking.fluent": ("mlflow_tracking", "hook_fluent"),
     "torch.distributed.distributed_c10d": ("ranks", "hook_process_group"),
+    "torch.nn.modules.module": ("torch_weights", "hook_module"),
+    "torch.serialization": ("torch_weights", "hook_save"),
     "tensorboard.summary.writer.event_file_writer": ("wandb_metrics", "hook_writer"),
     "tensorboardX.event_file_writer": ("wandb_metrics", "hook_writer"),
     "wandb": ("wandb_sweep", "hook_wandb"),

@@ -52,7 +52,11 @@ LIGHTNING = "lightning.log"
 GET_CHECKPOINT = "tuner.get_checkpoint"
 NEXT_PASS = "tuner.next_pass"  # the training loop has come round to its top, where it can be paused
 WAITING = "tuner.waiting"  # the process may have given a score, and waits until the worker has looked at its files
+SAVED_WEIGHTS = "tuner.saved_weights"  # says when the weights that `torch.save` has written were first seen
 TERMINATED = "tuner.terminated"  # the process that waits has had a SIGTERM
+
+CHORE_SHARE = 0.05  # of the time, for each chore that holds a script or its worker up
+BURST_SECONDS = 2.0  # which such a chore may take at once, and so the longest that a script waits at a score
 
 
 def is_first_rank() -> bool:
@@ -112,8 +116,28 @@ class Connection:
         return answer
 
 
+class Allowance:
+    """Limits a chore to a small share of the time. Do the chore in a `with` block, and only while `is_left`."""
+
+    def __init__(self) -> None:
+        self._free_at = float("-inf")
+        self._began = 0.0
+
+    @property
+    def is_left(self) -> bool:
+        return time.monotonic() >= self._free_at
+
+    def __enter__(self) -> None:
+        self._began = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        # A token bucket: each second of the chore takes 1 / CHORE_SHARE to earn back, and BURST_SECONDS can be saved.
+        earned_until = max(self._free_at, self._began - BURST_SECONDS / CHORE_SHARE)
+        self._free_at = earned_until + (time.monotonic() - self._began) / CHORE_SHARE
+
+
 class Pacer:
-    """Holds a process up until the worker has caught up with it, for at most a twentieth of its time.
+    """Holds a process up until the worker has caught up with it, as far as an allowance goes.
 
     It has a socket of its own, since a signal's handler may print or log while it waits.
     """
@@ -123,19 +147,18 @@ class Pacer:
         self._lock = _thread.allocate_lock()
         self._socket: _socket.socket | None = None
         self._unanswered = 0
-        self._free_at = time.monotonic() - 40
+        self._allowance = Allowance()
 
     def wait(self) -> None:
-        """Returns once the worker has read all that this process has given, or has been busy for two seconds."""
-        began = time.monotonic()
-        if began < self._free_at or not self._lock.acquire(blocking=False):
+        """Returns once the worker has read all that this process has given, or has been busy for a while."""
+        if not self._allowance.is_left or not self._lock.acquire(blocking=False):
             return
         try:
-            self._wait()
+            with self._allowance:
+                self._wait()
         except OSError:  # the trial is over, or the worker is busy
             pass
         finally:
-            self._free_at = max(self._free_at, began - 40) + 20 * (time.monotonic() - began)
             self._lock.release()
 
     def note_termination(self) -> None:
@@ -150,7 +173,7 @@ class Pacer:
         if self._pid != os.getpid():
             self._pid, self._unanswered = os.getpid(), 0
             self._socket = _socket.socket(_socket.AF_UNIX)
-            self._socket.settimeout(2)
+            self._socket.settimeout(BURST_SECONDS)
             self._socket.connect(os.environ.get(SOCKET_VARIABLE, ""))
         assert self._socket
         self._socket.send(b'{"source": "%s"}\n' % WAITING.encode(), getattr(_socket, "MSG_NOSIGNAL", 0))
