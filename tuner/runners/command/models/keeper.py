@@ -45,6 +45,7 @@ class ModelKeeper:
         roots = (folders.own, folders.copy)
         self._files = FileWatcher(roots, folders.name_of, Path(self._copies.name))
         self._looking = Allowance()
+        self._looking_in_step = Allowance()  # apart, so that a slow start does not use up the looks that matter most
         self._pairing = Allowance()
         self._storing = Allowance()
         self._released_at: dict[float, float] = {}  # by the time at which the score was heard
@@ -75,7 +76,8 @@ class ModelKeeper:
         writer_waited, self._writer_waits = self._writer_waits, self._files.has_waiting_writer
         is_due = time.monotonic() - self._looked_at > LOOK_SECONDS or self.count() > self._scores_seen
         if writer_waited or (is_due and self._looking.is_left and not self._writer_waits):
-            self._look()
+            with self._looking:
+                self._look()
         if writer_waited or (len(self._files.versions) != self._sorted_out and self._pairing.is_left):
             self._sort_out(may_release=writer_waited)
         if time.monotonic() - self._stored_at > STORE_SECONDS and self._storing.is_left and not self._is_frozen:
@@ -91,11 +93,12 @@ class ModelKeeper:
         """
         times = [at for _, at in self.unrecorded()[-1:]] or [last.heard_at for last in self._reported.evaluations[-1:]]
         is_new = bool(times) and times[0] not in self._released_at and time.time() - times[0] < BURST_SECONDS
-        if not (is_new and is_order_known and self._looking.is_left):
+        if not (is_new and is_order_known and self._looking_in_step.is_left):
             yield is_new
             return
         self._released_at[times[0]] = time.time()
-        self._look()
+        with self._looking_in_step:
+            self._look()
         yield True
         self._released_at[times[0]] = time.time()
 
@@ -136,8 +139,7 @@ class ModelKeeper:
     def _look(self) -> None:
         self._scores_seen = self.count()
         if not self._is_frozen and not self._reported.has_checkpoints:
-            with self._looking:
-                self._files.look(self._scores_seen, is_in_step=bool(self._released_at))
+            self._files.look(self._scores_seen, is_in_step=bool(self._released_at))
         self._looked_at = time.monotonic()
 
     def _sort_out(self, *, may_release: bool) -> None:

@@ -26,7 +26,7 @@ _TEXT_FIELD = re.compile(
 )
 _DATA_SET_AFTER = re.compile(r"%? on (?:the )?([\w.-]+)")
 # Neither `dev=cuda` nor `(next eval in 100 steps)` is a label.
-_ASIDE = re.compile(r"\w+=(?=[A-Za-z])|\((?:[^()\s]+ ){3,}[^()\s]+\)")
+_ASIDE = re.compile(r"\b\w++=(?=[A-Za-z])|\((?:[^()\s]+ ){3,}[^()\s]+\)")
 _PAIR_OF_LABELS = re.compile(r"[A-Za-z]/(?:best|val|valid|test) $")
 # A meter shows a batch's value and the average so far, as in `[ 3/40] Acc@1 98.0 ( 71.5)`.
 _BATCH_COUNTER = re.compile(r"\[\s*\d+\s*/\s*\d+\s*\]|(?i:batch|iter\w*)\W*\d+\s*/\s*\d+")
