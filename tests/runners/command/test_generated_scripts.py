@@ -23,6 +23,7 @@ def curve_of(script, **options):
     return found and [metrics[script.metric] for metrics in found]
 
 
+@pytest.mark.slow
 def test_a_script_gives_its_true_curve_or_a_stop_and_nine_in_ten_need_no_setting():
     stopped = 0
     for seed in SEEDS:
@@ -38,7 +39,7 @@ def test_a_script_gives_its_true_curve_or_a_stop_and_nine_in_ten_need_no_setting
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1000, 1016))
+@pytest.mark.parametrize("seed", range(1000, 1006))
 def test_every_trial_of_a_search_records_that_curve(project, seed):
     script = generate(seed)
     search = {

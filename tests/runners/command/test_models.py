@@ -61,22 +61,22 @@ def test_the_result_is_the_best_score_that_has_files(project, habits, score):
     assert run.best()["scores"] == [0.5, 0.2, 0.6, 0.4, 0.7, 0.9]
 
 
-def epochs(project, each, end=""):
-    """A script that runs `each` after every score, and then `end`. Its best loss is 0.2, and its last 0.9."""
+def epochs(project, in_epoch, end=""):
+    """A script that runs `in_epoch` after every score, and then `end`. Its best loss is 0.2, and its last 0.9."""
     (project.folder / "train.py").write_text(
         "def save(name, loss):\n"
         "    with open(name, 'w') as file:\n"
         "        file.write(str(loss))\n"
         f"for epoch, loss in enumerate([{LOSSES}]):\n"
         "    print(f'epoch {epoch} val_loss={loss}')\n"
-        f"    {each}\n"
+        f"    {in_epoch}\n"
         f"{end}\n"
     )
     return "python train.py"
 
 
 @pytest.mark.parametrize(
-    ("each", "end", "score", "files"),
+    ("in_epoch", "end", "score", "files"),
     [
         ("save('w.txt', loss)", "", 0.2, {"w.txt": "0.2"}),
         ("save('weights.csv', loss)", "", 0.2, {"weights.csv": "0.2"}),
@@ -88,8 +88,8 @@ def epochs(project, each, end=""):
         ("epoch < 2 and save('best.pt', loss); epoch % 2 or save('last.pt', loss)", "", 0.2, {"best.pt": "0.2"}),
     ],
 )
-def test_the_export_holds_what_earned_the_score(project, each, end, score, files):
-    run = search(project, epochs(project, each, end))
+def test_the_export_holds_what_earned_the_score(project, in_epoch, end, score, files):
+    run = search(project, epochs(project, in_epoch, end))
     assert run.best()["score"] == score
     assert {file.name: file.read_text() for file in tuner.load_best(run).iterdir()} == files
 

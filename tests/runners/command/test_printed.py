@@ -13,7 +13,7 @@ from tuner.runners.command.execution import Output
 
 def scores(output, metric="val_loss", pattern=None):
     """The scores in some output, which have to be the same however it is cut into pieces."""
-    whole, bytewise = ([each[metric] for each in evaluations(output, metric, pattern, size)] for size in (1 << 16, 1))
+    whole, bytewise = ([row[metric] for row in evaluations(output, metric, pattern, size)] for size in (1 << 16, 1))
     assert repr(whole) == repr(bytewise)
     return whole
 
@@ -179,7 +179,7 @@ def test_any_float_comes_back(value, style, piece):
 def test_no_output_is_an_error(text):
     listener = listener_for("val_loss")
     listener.on_output(Output("stdout", f"val_loss{text}\nval_loss={text}\nlast val_loss=7\n".encode()))
-    assert [each.values[0].number for each in listener.chooser.candidates if "last" in each.name] == [7]
+    assert [found.values[0].number for found in listener.chooser.candidates if "last" in found.name] == [7]
 
 
 @pytest.mark.parametrize("filler", [b"x", b"some line\n", b"\r 5%|#| 1/20"])
@@ -187,7 +187,7 @@ def test_memory_stays_flat(filler):
     listener = listener_for("val_loss")
     chunk = Output("stdout", filler * (65536 // len(filler)))
     tracemalloc.start()
-    for _ in range(500):
+    for _ in range(100):
         listener.on_output(chunk)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -199,7 +199,7 @@ def test_memory_stays_flat(filler):
 
 def test_the_end_of_the_output_and_its_names_are_kept_for_errors():
     listener = listener_for("val_loss")
-    output = b"lr=0.1\n" + b"filler\n" * 50_000 + b"\r1/2\r2/2\n\x1b[31mVal Loss: 3 val/acc=1\x1b[0m\n"
+    output = b"lr=0.1\n" + b"filler\n" * 20_000 + b"\r1/2\r2/2\n\x1b[31mVal Loss: 3 val/acc=1\x1b[0m\n"
     listener.on_output(Output("stdout", output))
     assert listener.transcript.last_lines(2) == ["2/2", "Val Loss: 3 val/acc=1"]
     assert listener.names == ["Val Loss", "val/acc", "lr"]

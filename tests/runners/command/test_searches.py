@@ -105,7 +105,7 @@ def test_pruning_ends_the_whole_tree_at_once(project):
     command = COMMAND["command"] + " --child --hang-above 5"
     search = {"method": "queue", "halving": {"first": "1 epoch", "factor": 2}}
     run = project.write(COMMAND, command=command, runs=runs_of({"x": 1}, {"x": 9}), search=search).inline()
-    assert [(each["state"], len(each["scores"])) for each in run.status()["trials"]] == [
+    assert [(trial["state"], len(trial["scores"])) for trial in run.status()["trials"]] == [
         ("completed", 3),
         ("pruned", 1),
     ]

@@ -24,8 +24,7 @@ from tuner.runners.command.startup.tuner_connection import (
 
 STARTUP_FOLDER = Path(__file__).with_name("startup")
 POLL_SECONDS = 0.1
-MAX_READS = 100  # enough for all that a terminal or a pipe can hold
-MAX_FINAL_READS = 1000
+MAX_READS = 1000  # enough for all that a terminal, a pipe or a socket can hold
 OTHER_RANKS = "other ranks"  # the stream of every process that is not the first rank
 
 
@@ -118,7 +117,7 @@ class Execution:
             yield from self._receive()
             yield from self.log_files.poll()
             yield None
-        for _ in range(MAX_FINAL_READS):
+        for _ in range(MAX_READS):
             if self._wait(0) == {self._tree.control.fileno()}:
                 break
             yield from self._receive()
@@ -136,7 +135,7 @@ class Execution:
         """Returns the descriptors that have something to read, as soon as there are any."""
         poll = select.poll()
         sockets = [self._tree.control, *self._inbox.sockets]
-        for descriptor in (*self._open_streams.values(), self._other_ranks, *(each.fileno() for each in sockets)):
+        for descriptor in (*self._open_streams.values(), self._other_ranks, *(socket.fileno() for socket in sockets)):
             poll.register(descriptor, select.POLLIN)
         return {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 CHUNK_BYTES = 1 << 20
+SAME_STEP_SECONDS = 0.25  # a script may log the metrics of one step in several calls, one right after the other
 MAX_FOLDER_BYTES = 70  # the whole path of a Unix socket has to fit in about 100
 
 
@@ -112,6 +113,6 @@ class Inbox:
 
     def close(self) -> None:
         """Closes every connection, and removes the socket."""
-        for each in self.sockets:
-            each.close()
+        for connection in self.sockets:
+            connection.close()
         self._folder.cleanup()

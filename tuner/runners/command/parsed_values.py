@@ -49,7 +49,7 @@ class ParsedValues:
     def keep_spelling(self, inputs: Path) -> None:
         """Keeps the spellings that the hooks have changed, since the command that repeats the trial has no hooks."""
         spelt = {number: arguments for number, arguments in self._found(TAKEN) if arguments is not None}
-        changed = {number: each for number, each in spelt.items() if each != self._values[number].arguments}
+        changed = {number: words for number, words in spelt.items() if words != self._values[number].arguments}
         if changed:
             (inputs / SPELLING_FILE).write_text(json.dumps(changed), "utf-8")
         elif spelt:  # the script may have changed since an earlier attempt

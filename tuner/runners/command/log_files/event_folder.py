@@ -18,9 +18,8 @@ from tensorboard.compat.tensorflow_stub import errors
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
 from tensorboard.util.tensor_util import make_ndarray
 
-from tuner.runners.command.inbox import Message
+from tuner.runners.command.inbox import SAME_STEP_SECONDS, Message
 
-JOINING_SECONDS = 0.25  # for which a step waits for more scalars, since each is written by itself
 EVENTS_AT_ONCE = 1000
 MAX_DELAY_SECONDS = 600  # well beyond the two minutes for which writers hold events back
 
@@ -145,5 +144,5 @@ class EventFolder:
         self._step = step
         self._scalars[value.tag] = number
         self._names[value.tag] = None
-        self._due_at = time.monotonic() + JOINING_SECONDS
+        self._due_at = time.monotonic() + SAME_STEP_SECONDS
         return messages

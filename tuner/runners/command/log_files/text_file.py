@@ -25,7 +25,7 @@ JSON_LINES = "jsonl"
 JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
 ENDINGS = (".csv", ".tsv", ".json", ".log", ".txt", *JSON_LINES_ENDINGS)
 CHUNK_BYTES = 1 << 18  # also the longest line that is read
-COMPARED_BYTES = 1024  # at each end of what has been read, to tell a rewritten file from one that has grown
+COMPARED_BYTES = 4096  # at each end of a file, to tell whether it is one that was read before
 
 
 def _open_without_following(path: str, flags: int) -> int:

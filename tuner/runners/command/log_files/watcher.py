@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import time
 from collections import deque
@@ -14,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from tuner.runners.command.inbox import Message
 from tuner.runners.command.log_files.rows import MetricMatcher
-from tuner.runners.command.log_files.text_file import CSV, ENDINGS, JSON_LINES, TextFile
+from tuner.runners.command.log_files.text_file import COMPARED_BYTES, CSV, ENDINGS, JSON_LINES, TextFile
+from tuner.runners.command.models.kinds import SKIPPED_FOLDERS
 from tuner.runners.command.startup.tuner_connection import CHORE_SHARE
 
 if TYPE_CHECKING:
@@ -23,10 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["CSV", "JSON_LINES", "TENSORBOARD", "LogFiles"]
 
 TENSORBOARD = "tensorboard"
-SKIPPED_FOLDERS = ("mlruns", "mlartifacts", ".git", "__pycache__")
 PAUSE_SECONDS = 0.05  # the least time between two looks at the files
-MAX_NAMES = 200
-COMPARED_BYTES = 4096  # at each end of a file
 TIMESTAMP_SECONDS = 2  # the coarsest that a file system keeps
 
 
@@ -124,8 +121,8 @@ class LogFiles:
 
     @property
     def names(self) -> list[str]:
-        """Some names of the numbers in any log file."""
-        return list(itertools.islice(self._names, MAX_NAMES))
+        """The names of the numbers in any log file."""
+        return list(self._names)
 
     def poll(self) -> Iterator[Message]:
         """Yields the rows and steps that have been written since the last call. It may be called at any rate."""

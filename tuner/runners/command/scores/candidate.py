@@ -8,9 +8,17 @@ from typing import NamedTuple
 
 from tuner.core.series import Series
 from tuner.runners.command.scores.labels import phase_of
-from tuner.runners.command.scores.readings import HEADING, LATER, NUMBERING, PATTERN, TURN, Kind, Phase, Reading
-
-MAX_SAMPLE_LENGTH = 300
+from tuner.runners.command.scores.readings import (
+    HEADING,
+    LATER,
+    MAX_SHOWN_LINE,
+    NUMBERING,
+    PATTERN,
+    TURN,
+    Kind,
+    Phase,
+    Reading,
+)
 
 
 class Value(NamedTuple):
@@ -86,7 +94,11 @@ class Candidate:
             return Kind.PART
         if self.is_by_epoch or self.first.words == PATTERN or self._is_validation_within_epochs:
             return self.first.kind
-        if self._has_restarted or self.has_steps_in_common or any(each.goes_round for each in self._counters.values()):
+        if (
+            self._has_restarted
+            or self.has_steps_in_common
+            or any(counter.goes_round for counter in self._counters.values())
+        ):
             return Kind.PART
         return self.first.kind
 
@@ -123,9 +135,7 @@ class Candidate:
     def as_series(self, rivals: Collection[str] = ()) -> Series:
         """Returns what the run records of it."""
         others = tuple(name for name in rivals if name != self.name)
-        return Series(
-            self.source, self.name, f"{self.phase} {self.kind}", self.first.sample[:MAX_SAMPLE_LENGTH], others
-        )
+        return Series(self.source, self.name, f"{self.phase} {self.kind}", self.first.sample[:MAX_SHOWN_LINE], others)
 
     def add(self, reading: Reading, value: Value) -> None:
         """Takes the next reading."""

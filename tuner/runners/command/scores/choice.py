@@ -33,15 +33,16 @@ def finalists(candidates: Field, *, has_ended: bool) -> Field:
         has_ended: Whether no more values will come. Until then, a single value may be the start of a curve.
     """
     field = [candidate for candidate in candidates if candidate.kind is not Kind.SETTING]
-    by_source = [_within_source([each for each in field if each.source == source], has_ended) for source in SOURCES]
+    by_source = [[candidate for candidate in field if candidate.source == source] for source in SOURCES]
     # A series that is labelled as training, or that may hold predictions, does not make its source the best.
-    field = [candidate for of_source in by_source for candidate in of_source]
+    field = [candidate for of_source in by_source for candidate in _within_source(of_source, has_ended)]
     field = _prefer(field, lambda candidate: candidate.phase is not Phase.TRAINING)
     sound = [candidate for candidate in field if not _may_be_predictions(candidate)]
     if not sound:
         return field
     best = [candidate for candidate in sound if candidate.source == sound[0].source]
-    return best + [other for other in field if other not in best and any(_casts_doubt(other, each) for each in best)]
+    lesser = [candidate for candidate in field if candidate not in best]
+    return best + [other for other in lesser if any(_casts_doubt(other, leader) for leader in best)]
 
 
 def without_echoes(field: Field) -> Field:
@@ -94,13 +95,13 @@ def is_a_copy(other: Candidate, best: Candidate) -> bool:
 
 def _within_source(field: Field, has_ended: bool) -> Field:
     """Returns the best series of one source, or none if its best are not whole."""
-    field = [each for each in field if not any(_is_mean_of(other, each) for other in field if other is not each)]
+    field = [parts for parts in field if not any(_is_mean_of(other, parts) for other in field if other is not parts)]
     early = [candidate for candidate in field if has_ended and _came_before(candidate, field)]
     field = [candidate for candidate in field if candidate not in early and not _recalls(candidate, field)]
     inner = [candidate for candidate in field if _lies_within_epochs(candidate, field)]
     field = _in_best_phase(field, lambda candidate: is_whole(candidate) and candidate not in inner)
     # An unlabelled curve after one validation may be either the training loss or more of the same.
-    began_with_validation = any(each.phase is Phase.VALIDATION and each.kind is Kind.PLAIN for each in early)
+    began_with_validation = any(first.phase is Phase.VALIDATION and first.kind is Kind.PLAIN for first in early)
     if began_with_validation and all(candidate.phase is not Phase.VALIDATION for candidate in field):
         return []
     return _unbeaten(_unbeaten(field, _covers), _outlasts)
@@ -114,7 +115,7 @@ def _in_best_phase(field: Field, is_usable: Callable[[Candidate], bool]) -> Fiel
     if validation:
         # Unnumbered values may be folds, and an unlabelled mean may be theirs.
         may_be_folds = all(candidate.is_curve and not candidate.has_steps for candidate in validation)
-        means = [each for each in usable if each.kind is Kind.MEAN and not each.is_curve and each not in validation]
+        means = [mean for mean in usable if mean.kind is Kind.MEAN and not mean.is_curve and mean not in validation]
         return validation + (means if may_be_folds else [])
     tests = [candidate for candidate in usable if candidate.phase is Phase.TEST]
     if any(candidate.is_curve and candidate.kind is not Kind.BEST for candidate in tests):
@@ -128,9 +129,9 @@ def _is_mean_of(summary: Candidate, parts: Candidate) -> bool:
     """Returns whether each value of a series is the mean of the other's values that came since the one before."""
     if parts.is_by_epoch or len(parts.values) < 2 * len(summary.values) or not is_whole(summary):
         return False
-    cuts = [0, *(bisect_left(parts.values, value.order, key=lambda each: each.order) for value in summary.values)]
+    cuts = [0, *(bisect_left(parts.values, value.order, key=lambda part: part.order) for value in summary.values)]
     for value, (start, end) in zip(summary.values, pairwise(cuts), strict=True):
-        numbers = [each.number for each in parts.values[start:end]]
+        numbers = [part.number for part in parts.values[start:end]]
         tolerance = value.tolerance + parts.values[0].tolerance
         if len(numbers) < 2 or not all(map(math.isfinite, numbers)) or max(numbers) - min(numbers) <= 10 * tolerance:
             return False  # values that hardly differ have any of them as their mean

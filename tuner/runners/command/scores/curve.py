@@ -12,6 +12,7 @@ from tuner.planning.attempts import Attempt
 from tuner.record.events import SeriesChosen
 from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import FILE_SOURCES
+from tuner.runners.command.scores.readings import MAX_SHOWN_LINE
 from tuner.runners.command.startup.tuner_connection import WANDB_SUMMARY
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
@@ -86,7 +87,7 @@ class Curve:
         if reading.ambiguous:
             raise ReportError(
                 f"The score {reading.ambiguous} has a comma, which may be a decimal one or set thousands apart, in: "
-                f"{reading.sample:.200}\nHave the script print a plain number, such as 1234.5. "
+                f"{reading.sample[:MAX_SHOWN_LINE]}\nHave the script print a plain number, such as 1234.5. "
                 "If its locale adds the comma, set LC_ALL: C under environment.variables."
             )
         self._recorded += 1

@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 
+from tuner.runners.command.inbox import SAME_STEP_SECONDS
 from tuner.runners.command.scores.readings import Others, Reading
 
 MAX_METRICS = 1000  # in one evaluation
-SAME_STEP_SECONDS = 0.2  # a script may log the metrics of one step in several calls, one right after the other
 
 
 class Joiner:

@@ -18,12 +18,11 @@ from tuner.runners.command.scores.chooser import Chooser
 from tuner.runners.command.scores.joining import MAX_METRICS
 from tuner.runners.command.scores.labels import index_in, phase_of, stable_words
 from tuner.runners.command.scores.printed.stream import PrintedStream, Transcript
-from tuner.runners.command.scores.readings import INDEX, Kind, Others, Phase, Reading
+from tuner.runners.command.scores.readings import INDEX, SHOWN_VALUES, Kind, Others, Phase, Reading
 from tuner.runners.command.startup.tuner_connection import LIGHTNING
 from tuner.spec.settings.blocks import Objective
 
 FLOAT32_PRECISION = 1e-6  # relative, since some loggers keep no more
-SHOWN_METRICS = 4
 _INDEXED = re.compile(r"\b(?:run|fit|fold|seed|rank) \d+")
 
 
@@ -50,7 +49,7 @@ def _logged_reading(message: Message, metric: str, step: str | None = None) -> R
     # Two folders that differ only in a number, such as `version_0` and `version_1`, hold two trainings.
     index = message.context if re.search(r"\d", message.context) else ""
     among_metrics = index_in(" ".join(f"{name} {value:g}" for name, value in metrics.items()))
-    shown = {metric: metrics[metric]} | dict(list(metrics.items())[:SHOWN_METRICS])
+    shown = {metric: metrics[metric]} | dict(list(metrics.items())[:SHOWN_VALUES])
     sample = ", ".join(f"{name}={value:g}" for name, value in shown.items())
     if message.step is not None:
         sample += f" at step {message.step:g}"

@@ -13,6 +13,8 @@ from tuner.core.steps import epoch_name, step_name
 PRINTED = "printed"  # the source of all that a command writes to its output
 PATTERN = ("pattern",)  # the words of every line that `objective.pattern` matches
 REDRAWN = "redrawn"  # a word of the series that has a value for each step of a line that is drawn again and again
+MAX_SHOWN_LINE = 400  # characters of the output, in a message
+SHOWN_VALUES = 3  # of a series or a row, likewise
 
 # The kinds of label that can split a form.
 INDEX = "index"  # a fold, a rank or the like

@@ -19,7 +19,7 @@ from tuner.runners.command.scores.candidate import Candidate
 from tuner.runners.command.scores.choice import selected
 from tuner.runners.command.scores.chooser import Chooser
 from tuner.runners.command.scores.curve import Curve
-from tuner.runners.command.scores.readings import Kind, Phase
+from tuner.runners.command.scores.readings import MAX_SHOWN_LINE, SHOWN_VALUES, Kind, Phase
 from tuner.runners.command.startup.tuner_connection import REPORT
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
@@ -32,7 +32,6 @@ MIN_WATCH_SECONDS = 2.0
 MAX_WATCH_SECONDS = 600.0
 MAX_LINES_IN_EPOCH = 1000
 SHOWN_CANDIDATES = 12
-SHOWN_VALUES = 3
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Scorer:
     def on_report(self, metrics: Mapping[str, float], checkpoint: str | None, resume_state: ResumeState | None) -> None:
         """Takes a call of `tuner.report`, which says what the score is, unless the run already has another series."""
         if not self.outcome and not self._curve.is_settled and (self._is_reporting or not self._attempt.series):
-            sample = ", ".join(f"{name}={value:g}" for name, value in metrics.items())[:200]
+            sample = ", ".join(f"{name}={value:g}" for name, value in metrics.items())[:MAX_SHOWN_LINE]
             self._switch(Series(REPORT, REPORT, "reported", sample), is_settled=True)
             self._is_reporting = True
         if not self.outcome and self._is_reporting:

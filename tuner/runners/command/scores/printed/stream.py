@@ -14,14 +14,13 @@ from tuner.runners.command.scores.printed.headings import Headings
 from tuner.runners.command.scores.printed.lines import LineReader
 from tuner.runners.command.scores.printed.tables import Columns, Rows
 from tuner.runners.command.scores.printed.terminal import Line, Terminal, lines_of, plain_text
-from tuner.runners.command.scores.readings import PRINTED, Kind, Others, Phase, Reading
+from tuner.runners.command.scores.readings import MAX_SHOWN_LINE, PRINTED, Kind, Others, Phase, Reading
 from tuner.secrets.placeholders import PLACEHOLDER
 from tuner.secrets.redaction import redact
 
 # Output without any of these, or the name of a metric, holds neither a heading nor a table's section.
 _CUES = (b"train", b"val", b"test", b"dev", b"epoch", b"fold", b"seed", b"run", b"split", b"repeat", b"/ ", b"sanity")
 KEPT_BYTES = 1 << 16  # at each end
-MAX_SHOWN_LINE = 400
 
 
 class PrintedStream:
