@@ -6,12 +6,13 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.core.files import command_folder, trial_folder
 from tuner.planning.attempts import Attempt
 from tuner.runners.working_folder.kept_files import discard_earlier
+from tuner.secrets.placeholders import names_in, reveal
 from tuner.spec.commands.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, tuned_values
 from tuner.spec.files.writer import as_yaml
 from tuner.storage.mirror import FolderMirror
@@ -62,3 +63,19 @@ def trial_folders(store: Store, attempt: Attempt) -> Iterator[TrialFolders]:
         finally:
             for mirror in (FolderMirror(store, inputs, folders.inputs), own_mirror):
                 mirror.upload(follows_links=False)  # W&B links to its own logs, and to files outside the folder
+
+
+@contextmanager
+def with_secrets(attempt: Attempt, folders: TrialFolders, scratch: Path) -> Iterator[tuple[Attempt, TrialFolders]]:
+    """Yields the attempt and the folders as the command gets them.
+
+    If its config holds a secret, its inputs are written again into a private folder under `scratch`.
+    """
+    if not names_in([attempt.config, attempt.params]):
+        yield attempt, folders
+        return
+    attempt = replace(attempt, config=reveal(attempt.config), params=reveal(attempt.params))
+    with tempfile.TemporaryDirectory(dir=scratch) as private:
+        folders = replace(folders, inputs=Path(private))
+        folders.write_inputs(attempt)
+        yield attempt, folders
