@@ -17,7 +17,7 @@ from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.code.fresh_modules import FreshCode
-from tuner.runners.function import isolation
+from tuner.runners.processes.state import free_memory, numeric_settings_kept, process_state_kept, seed_everything
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.reports.metrics import as_metrics, as_number
@@ -151,12 +151,12 @@ class FunctionRunner:
 
     def _call(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         with self._code.for_a_trial() as function, ReportedAttempt(self._context, attempt, reporter) as reported:
-            isolation.seed_everything(attempt.seed)
-            with isolation.numeric_settings_kept():
+            seed_everything(attempt.seed)
+            with numeric_settings_kept():
                 return _Call(reported, self._context.settings.objective.metric).run(function, reveal(attempt.config))
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
-        return isolation.isolated()
+        return process_state_kept()
 
     def free_memory(self) -> None:
-        isolation.free_memory()
+        free_memory()

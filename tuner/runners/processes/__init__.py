@@ -1,1 +1,1 @@
-"""Ends the processes that a trial leaves behind."""
+"""Clears up after a trial: the state of its process, and the processes that it has started."""

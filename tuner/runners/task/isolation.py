@@ -1,11 +1,8 @@
-"""Puts back what a trial may have changed in its process, so that the next one starts clean."""
+"""Gives a task's trial its settings of torch, and puts back those that it has changed."""
 
 from __future__ import annotations
 
-import gc
-import os
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from operator import attrgetter
@@ -13,6 +10,8 @@ from typing import Any
 
 import torch
 
+from tuner.runners.processes.state import free_memory as free_memory
+from tuner.runners.processes.state import process_state_kept
 from tuner.spec.settings.blocks import Loop
 from tuner.training.precision import choose_kernels
 
@@ -33,22 +32,8 @@ _PRECISION_OWNERS = (
 @contextmanager
 def isolated(loop: Loop) -> Iterator[None]:
     """Runs a trial with these settings, and then restores the process's folder, environment, streams and torch."""
-    folder = os.getcwd()
-    environment = dict(os.environ)
-    stdout = sys.stdout
-    stderr = sys.stderr
-    try:
-        with torch_settings_for(loop), warnings.catch_warnings():
-            yield
-    finally:
-        os.chdir(folder)
-        if os.environ != environment:
-            os.environ.clear()
-            os.environ.update(environment)
-        sys.stdout = stdout
-        sys.stderr = stderr
-        if pyplot := sys.modules.get("matplotlib.pyplot"):
-            pyplot.close("all")
+    with process_state_kept(), torch_settings_for(loop):
+        yield
 
 
 @contextmanager
@@ -74,13 +59,6 @@ def torch_settings_for(loop: Loop) -> Iterator[None]:
         # Dynamo stops compiling a function after eight versions, and each trial's model needs versions of its own.
         if loop.compile or _compiled_graphs() != graphs:
             torch.compiler.reset()
-
-
-def free_memory() -> None:
-    """Frees the last trial's tensors. A task and its trial refer to each other, so that takes the collector."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
 
 
 def _fp32_precisions() -> list[tuple[Any, str]]:

@@ -1,4 +1,4 @@
-"""Gives each call of a function the same start. It touches torch only if the user's code has imported it."""
+"""Puts back what a trial has changed in its process. It touches torch only if the user's code has imported it."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def seed_everything(seed: int) -> None:
 
 
 @contextmanager
-def isolated() -> Iterator[None]:
-    """Puts back the working directory, the environment, the streams and the warning filters."""
+def process_state_kept() -> Iterator[None]:
+    """Puts back the working directory, the environment, the streams and the warning filters, and closes figures."""
     environment = dict(os.environ)
     try:
         with chdir("."), redirect_stdout(sys.stdout), redirect_stderr(sys.stderr), warnings.catch_warnings():
@@ -34,8 +34,8 @@ def isolated() -> Iterator[None]:
         if os.environ != environment:
             os.environ.clear()
             os.environ.update(environment)
-        if torch := sys.modules.get("torch"):
-            torch.set_grad_enabled(True)
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close("all")
 
 
 def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object], Any]]:
@@ -45,6 +45,7 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], obje
         return {}
     cudnn = torch.backends.cudnn
     return {
+        "gradients": (torch.is_grad_enabled, torch.set_grad_enabled, True),
         "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
         "device": (torch.get_default_device, torch.set_default_device, torch.device("cpu")),
         "precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
@@ -73,7 +74,7 @@ def numeric_settings_kept() -> Iterator[None]:
 
 
 def free_memory() -> None:
-    """Releases the models that reference cycles still hold."""
+    """Releases the models that reference cycles still hold, as that between a task and its trial."""
     gc.collect()
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
