@@ -378,3 +378,8 @@ def test_a_cell_without_digits_is_no_score(tmp_path):
 def test_a_score_that_is_not_a_number_is_an_error(tmp_path, cell):
     with pytest.raises(TaskError, match=r"m\.csv has .* for val_loss, which is not a number"):
         read(tmp_path, "m.csv", f"epoch,val_loss\n0,{cell}\n1,7\n")
+
+
+def test_a_broken_line_with_a_score_is_an_error(tmp_path):
+    with pytest.raises(TaskError, match="valid JSON"):
+        read(tmp_path, "m.jsonl", '{"val_loss": 0.9}\n{"val_loss": 0.7,}\n')

@@ -147,6 +147,8 @@ class TextFile:
     def _parse_line(self, line: str, *, is_whole: bool = True) -> list[Message]:
         if line.startswith("{"):
             cells = json_cells(line)
+            if not cells and is_whole and self._is_json_lines and f'"{self._objective.metric}"' in line:
+                cells = {self._objective.metric: line}  # which is no number, so that the trial fails
             row = as_message(JSON_LINES, self._context, cells, self._objective)
             rows = list(self._unless_config(row, is_whole))
         elif cells := self._table.cells(line, is_whole=is_whole):
@@ -177,7 +179,7 @@ class TextFile:
         if self._has_scores and self._unreadable:
             raise TaskError(
                 f"{self._context} has {self._unreadable!r:.80} for {self._objective.metric}, which is not a number. "
-                "Have the script write plain numbers, such as 1234.5, and no more cells in a row than the header has."
+                "Have the script write plain numbers such as 1234.5, in valid JSON or in rows that match the header."
             )
 
     def _unless_config(self, row: Message, is_whole: bool) -> Iterator[Message]:
