@@ -1,13 +1,10 @@
-"""Follows a running command: passes on all that it gives, and stops it when its attempt has to end."""
+"""Supervises a running command: hands all that it gives to the scorer and the keeper, and says how it has ended."""
 
 from __future__ import annotations
 
-import faulthandler
-import math
 import os
 import shutil
 import socket
-import time
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
@@ -32,16 +29,13 @@ from tuner.runners.command.startup.tuner_connection import (
     TERMINATED,
     WAITING,
 )
+from tuner.runners.command.stopping import Stopper
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.secrets.redaction import LineRedactor
 from tuner.spec.settings.blocks import Settings
 
-UNWINDING_SECONDS = 3.0  # for a script's `finally` blocks after `tuner.report` has made it exit, before SIGTERM
-SAVE_SECONDS = 120.0  # for which a stop waits for a save to end
-SIGNAL_SECONDS = 0.03  # for SIGTERM to arrive, before a script that waits for us goes on to its next save
 MIN_FREE_BYTES = 1 << 16
-SEARCHED_LINES = 200  # for the cause of a failure
 STANDARD_OUTPUT = 1  # which the worker has pointed at the trial's log
 
 
@@ -54,8 +48,8 @@ def _is_full(folder: Path) -> bool:
     return shutil.disk_usage(folder).free < MIN_FREE_BYTES
 
 
-class _Follower:
-    """Follows one attempt's command."""
+class _Supervisor:
+    """Supervises one attempt's command."""
 
     def __init__(
         self,
@@ -67,7 +61,6 @@ class _Follower:
         keeper: ModelKeeper,
     ) -> None:
         self._objective = settings.objective
-        self._has_timeout = settings.search.timeout is not None
         self._attempt = attempt
         self._execution = execution
         self._reported = reported
@@ -76,16 +69,13 @@ class _Follower:
         self._listener = Listener(settings.objective, attempt)
         self._scorer = Scorer(settings, attempt, self._listener.chooser, reported, reporter)
         self._redactors: dict[str, LineRedactor] = defaultdict(LineRedactor)  # by stream
-        self._stop_at: float | None = None  # from then on, the command is stopped as soon as it is between saves
-        self._order: Outcome | None = None  # for which a command that had reached its length is stopped
-        self._was_stopped = False
-        self._was_between_saves = False
+        self._stopper = Stopper(execution, self._scorer, keeper, has_timeout=settings.search.timeout is not None)
         self._has_just_reported = False
         self._scoring_process: socket.socket | None = None  # the connection of the one that waits at its scores
         self._terminated_at: int | None = None  # how many scores it had given when it had a SIGTERM from outside
         keeper.unrecorded = self._scorer.unrecorded
 
-    def follow(self, folders: Folders) -> Outcome:
+    def run(self, folders: Folders) -> Outcome:
         """Returns how the attempt has ended, once all of the command's processes are gone."""
         for event in self._execution.events(lambda: self._keeper.patience):
             if event is None:
@@ -104,13 +94,13 @@ class _Follower:
         except OSError as error:
             return endings.cannot_start(error)
         self._listener.finish()
-        unclean = None if self._was_stopped else self._unclean_ending(exit_code, folders)
+        unclean = None if self._stopper.has_stopped else self._unclean_ending(exit_code, folders)
         self._scorer.finish(has_failed=exit_code != 0 or unclean is not None)
         outcome = self._ending(unclean)
         if outcome.state is not TrialState.DIVERGED:
-            last_lines = self._listener.transcript.last_lines(SEARCHED_LINES)
-            has_ended = not (unclean or self._was_stopped)
-            self._keeper.finish(last_lines, has_ended=has_ended, is_quiet=self._was_between_saves)
+            last_lines = self._listener.transcript.last_lines()
+            has_ended = not (unclean or self._stopper.has_stopped)
+            self._keeper.finish(last_lines, has_ended=has_ended, is_quiet=self._stopper.was_between_saves)
         return outcome
 
     def _on_message(self, message: Message) -> None:
@@ -123,7 +113,7 @@ class _Follower:
         elif message.source == SAVED_WEIGHTS:
             self._keeper.saved_weights.append(SavedWeights.of(message))
         elif message.source == TERMINATED:
-            if message.sender is self._scoring_process and not self._was_stopped:
+            if message.sender is self._scoring_process and not self._stopper.has_stopped:
                 self._terminated_at = self._keeper.count()
         else:
             self._listener.on_message(message)
@@ -140,9 +130,8 @@ class _Follower:
         is_last = outcome and outcome.state is TrialState.COMPLETED and not self._reported.has_checkpoints
         goes_on = outcome is None or bool(is_last and not had_ended)
         with self._keeper.in_step():
-            if not goes_on and not self._was_stopped:
-                self._note_stop(is_between_saves=True)
-                self._stop_in(UNWINDING_SECONDS)
+            if not goes_on:
+                self._stopper.on_exit_at_report()
         message.answer(goes_on)
 
     def _on_waiting(self, message: Message) -> None:
@@ -157,7 +146,7 @@ class _Follower:
     def _unclean_ending(self, exit_code: int, folders: Folders) -> Outcome | None:
         """Returns the outcome of a command that has crashed, or that something outside the search has ended."""
         if exit_code:
-            last_lines = self._listener.transcript.last_lines(SEARCHED_LINES)
+            last_lines = self._listener.transcript.last_lines()
             return endings.failure(exit_code, last_lines, is_disk_full=_is_full(folders.own) or _is_full(folders.copy))
         if self._terminated_at is not None and self._keeper.count() <= self._terminated_at + 1:
             return endings.terminated()
@@ -174,61 +163,19 @@ class _Follower:
         outcome = self._scorer.outcome
         if unclean and (outcome is None or outcome.state.is_trained):
             return unclean
-        if outcome and self._order and self._was_stopped:
-            return self._order
+        if outcome and self._stopper.order and self._stopper.has_stopped:
+            return self._stopper.order
         if outcome:
             return outcome
         if not self._reported.has_scores:
             names = [*self._listener.names, *self._execution.log_files.names]
-            last_lines = self._listener.transcript.last_lines(SEARCHED_LINES)
+            last_lines = self._listener.transcript.last_lines()
             return endings.no_score(self._objective, self._attempt.series, names, last_lines)
         return self._reported.finish()
 
     def _stop_if_due(self) -> None:
-        if self._stop_at is None:
-            order = self._reported.outcome_if_out_of_time()
-            if decision := self._reporter.decision:
-                order = decision.outcome()
-            if self._scorer.calls_for_a_stop:
-                self._stop_in(0)
-            elif order and self._scorer.on_order(order):
-                self._obey(order)
-        if self._stop_at is None:
-            return
-        if self._scorer.calls_for_a_stop and self._order and self._order.cause is Cause.LIMIT:
-            self._order = None  # it has gone on beyond its length, so there is no last save to wait for
-            self._stop_at = min(self._stop_at, time.monotonic())
-        waited = time.monotonic() - self._stop_at
-        if waited < 0:
-            return
-        if not self._was_stopped:
-            outcome = self._order or self._scorer.outcome
-            is_between_saves = self._keeper.is_between_saves()
-            if not (is_between_saves or waited > SAVE_SECONDS or (outcome and outcome.state.has_crashed)):
-                return
-            self._note_stop(is_between_saves=is_between_saves)
-            self._execution.stop()
-            time.sleep(SIGNAL_SECONDS)
-        self._execution.stop()
-
-    def _obey(self, order: Outcome) -> None:
-        outcome = self._scorer.outcome
-        if outcome is None or outcome.state is not TrialState.COMPLETED:
-            self._stop_in(0)
-            return
-        # It has reached its length, and all that is left is its last save.
-        self._order = order
-        self._stop_in(SAVE_SECONDS if order.cause is Cause.LIMIT and not self._has_timeout else 0)
-
-    def _note_stop(self, *, is_between_saves: bool) -> None:
-        self._was_stopped = True
-        self._was_between_saves = is_between_saves
-        self._keeper.freeze()
-
-    def _stop_in(self, seconds: float) -> None:
-        if self._stop_at is None:
-            faulthandler.cancel_dump_traceback_later()  # or the worker would count as hung during the grace period
-        self._stop_at = min(self._stop_at or math.inf, time.monotonic() + seconds)
+        decision = self._reporter.decision
+        self._stopper.update(decision.outcome() if decision else self._reported.outcome_if_out_of_time())
 
 
 def run_command(
@@ -241,4 +188,4 @@ def run_command(
         closing(ModelKeeper(folders, settings.objective.primary, reported)) as keeper,
         Execution(launch, settings.objective.metric) as execution,
     ):
-        return _Follower(settings, attempt, execution, reported, reporter, keeper).follow(folders)
+        return _Supervisor(settings, attempt, execution, reported, reporter, keeper).run(folders)

@@ -21,6 +21,7 @@ from tuner.secrets.redaction import redact
 # Output without any of these, or the name of a metric, holds neither a heading nor a table's section.
 _CUES = (b"train", b"val", b"test", b"dev", b"epoch", b"fold", b"seed", b"run", b"split", b"repeat", b"/ ", b"sanity")
 KEPT_BYTES = 1 << 16  # at each end
+KEPT_LINES = 200  # in which the cause of a failure is looked for
 
 
 class PrintedStream:
@@ -139,7 +140,7 @@ class Transcript:
         self._end += data
         del self._end[:-KEPT_BYTES]
 
-    def last_lines(self, count: int) -> list[str]:
+    def last_lines(self, count: int = KEPT_LINES) -> list[str]:
         """Returns the end of the output, as a terminal would show it."""
         lines = []
         for line in redact(plain_text(self._end)).split("\n"):
