@@ -6,6 +6,7 @@ import ctypes
 import os
 import struct
 import sys
+import threading
 from collections import Counter
 from contextlib import suppress
 
@@ -42,7 +43,8 @@ class WriteCounter:
 
     def close(self) -> None:
         if self._descriptor >= 0:
-            os.close(self._descriptor)
+            # The kernel makes this wait for some 10 ms, which every trial would pay.
+            threading.Thread(target=os.close, args=[self._descriptor], daemon=True).start()
 
     def _take(self, events: bytes) -> None:
         offset = 0
