@@ -17,9 +17,9 @@ from tuner.core.states import Cause, TrialState
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command.execution import Launch
-from tuner.runners.command.follower import run_command
 from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.parsed_values import ParsedValues
+from tuner.runners.command.supervisor import run_command
 from tuner.runners.command.trial_folders import TrialFolders, trial_folders, with_secrets
 from tuner.runners.command.wandb_agent import wandb_agent
 from tuner.runners.reporter import Reporter
