@@ -1,18 +1,19 @@
-"""The reaper, which kills what a process has started once that process has died, however that came about.
+"""The reaper, which ends what a process has started once that process has died, however that came about.
 
-Orphans cannot be traced to their parent, so they are known by a mark: an environment variable, or, in a fork that runs
-no new program, the reaper's pipe. Until that pipe closes, the reaper is only a shell that waits, and so costs nothing.
+Orphans cannot be traced to their parent, so they are known by a mark: an environment variable, or the reaper's pipe,
+which a fork or a command inherits. Until that pipe closes, the reaper is only a shell that waits, and so costs nothing.
 It then runs this file as a script.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -21,6 +22,11 @@ import psutil
 _WAIT_AND_RUN = """trap '' HUP INT TERM; exec 3<&0; (read -r dismissal <&3 || exec "$@") &"""
 _DELETE = 'mv "$0" "$0.gone" && rm -rf "$0.gone"'  # so that a worker that lives on never sees half of it
 KILL_SECONDS = 5  # a process that hangs in the kernel, as on a lost NFS server, outlasts SIGKILL
+POLL_SECONDS = 0.005
+PR_SET_CHILD_SUBREAPER = 36
+PR_GET_CHILD_SUBREAPER = 37
+
+Find = Callable[[], set[psutil.Process]]
 
 _lifelines: set[int] = set()
 
@@ -35,23 +41,45 @@ def _close_lifelines() -> None:
 os.register_at_fork(after_in_child=_close_lifelines)
 
 
+@contextmanager
+def adopting_orphans(*, is_on: bool = True) -> Iterator[None]:
+    """Makes this process the parent of its descendants that lose theirs, as daemons do. Only Linux can."""
+    if sys.platform != "linux":
+        yield
+        return
+    prctl = ctypes.CDLL(None).prctl
+    was_on = ctypes.c_int()
+    prctl(PR_GET_CHILD_SUBREAPER, ctypes.byref(was_on), 0, 0, 0)
+    prctl(PR_SET_CHILD_SUBREAPER, int(is_on), 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(PR_SET_CHILD_SUBREAPER, was_on.value, 0, 0, 0)
+
+
 class _Waiter:
-    """A shell that runs a command once this process has died."""
+    """A shell that runs a command once this process has died.
+
+    Attributes:
+        pipe: The end of the pipe that it waits on.
+    """
 
     def __init__(self) -> None:
-        self._pipe, self._lifeline = os.pipe()
+        self.pipe, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
 
-    def start(self, *command: str) -> None:
-        subprocess.run(
-            ["/bin/sh", "-c", _WAIT_AND_RUN, "reaper", *command],
-            cwd="/",
-            stdin=self._pipe,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            check=True,
-        )
+    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        with adopting_orphans(is_on=False):
+            subprocess.run(
+                ["/bin/sh", "-c", _WAIT_AND_RUN, "reaper", *command],
+                cwd="/",
+                env=environment,
+                stdin=self.pipe,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                check=True,
+            )
 
     def dismiss(self) -> bool:
         """Has the shell exit without doing anything. Returns False in a fork, which cannot."""
@@ -60,7 +88,7 @@ class _Waiter:
         _lifelines.remove(self._lifeline)
         os.write(self._lifeline, b"\n")
         os.close(self._lifeline)
-        os.close(self._pipe)
+        os.close(self.pipe)
         return True
 
 
@@ -71,19 +99,21 @@ class Reaper(_Waiter):
         variable: The name of the environment variable that marks the processes to kill.
         value: Its value in them.
         folder: A folder to delete once they are gone.
+        grace_seconds: How long they get to exit after SIGTERM.
     """
 
-    def __init__(self, variable: str, value: str, folder: str = "") -> None:
+    def __init__(self, variable: str, value: str, folder: str = "", grace_seconds: float = 0) -> None:
         super().__init__()
-        pipe = f"pipe:[{os.fstat(self._pipe).st_ino}]"
-        self.start(sys.executable, "-P", __file__, variable, value, folder, str(os.getpid()), str(self._pipe), pipe)
+        arguments = [variable, value, folder, grace_seconds, os.getpid(), self.pipe, os.fstat(self.pipe).st_ino]
+        unmarked = os.environ | {variable: ""}  # or an earlier reaper of this process would kill this one
+        self.start([sys.executable, "-P", __file__, *map(str, arguments)], unmarked)
 
 
 @contextmanager
 def deleted_afterwards(folder: str) -> Iterator[None]:
     """Deletes a folder when the block ends, or when this process dies."""
     waiter = _Waiter()
-    waiter.start("/bin/sh", "-c", _DELETE, folder)
+    waiter.start(["/bin/sh", "-c", _DELETE, folder], os.environ)
     try:
         yield
     finally:
@@ -110,29 +140,56 @@ def marked_with(variable: str, value: str) -> set[psutil.Process]:
     return found
 
 
-def kill_all(find: Callable[[], set[psutil.Process]]) -> None:
-    """Kills what `find` returns, with its descendants, until it finds nothing. A process may fork as it is killed."""
+def _living(processes: set[psutil.Process]) -> set[psutil.Process]:
+    living = set()
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                living.add(process)
+    return living
+
+
+def wait_for_all(find: Find, seconds: float) -> None:
+    """Returns when `find` finds nothing, or after this long."""
+    deadline = time.monotonic() + seconds
+    while find() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+
+
+def kill_all(find: Find, grace_seconds: float = 0) -> None:
+    """Kills what `find` returns, with its descendants. With a grace period, they get SIGTERM and that long first."""
+    asked = with_descendants(find()) if grace_seconds else set()
+    for process in asked:
+        with suppress(psutil.Error):  # psutil also refuses a process id that has been given out again
+            process.terminate()
+
+    def left() -> set[psutil.Process]:
+        return _living(asked) | find()
+
+    if asked:
+        wait_for_all(left, grace_seconds)
     deadline = time.monotonic() + KILL_SECONDS
-    while (found := find()) and time.monotonic() < deadline:
+    while (found := left()) and time.monotonic() < deadline:  # a process may fork as it is killed
         for process in with_descendants(found):
-            with suppress(psutil.Error):  # psutil also refuses a process id that has been given out again
+            with suppress(psutil.Error):
                 process.kill()
-        time.sleep(0.005)
+        time.sleep(POLL_SECONDS)
 
 
-def _forks_of(owner: int, descriptor: str, pipe: str) -> set[psutil.Process]:
-    """Returns the processes that have inherited the owner's descriptor of the pipe. Only Linux shows them."""
+def _heirs_of(owner: int, descriptor: str, inode: str) -> set[psutil.Process]:
+    """Returns the processes that have inherited the owner's descriptor of a pipe. Only Linux shows them."""
     found = set()
     for process in psutil.process_iter():
         with suppress(OSError):
-            if process.pid not in (owner, os.getpid()) and os.readlink(f"/proc/{process.pid}/fd/{descriptor}") == pipe:
+            has_pipe = os.readlink(f"/proc/{process.pid}/fd/{descriptor}") == f"pipe:[{inode}]"
+            if has_pipe and process.pid not in (owner, os.getpid()):
                 found.add(process)
     return found
 
 
-def main(variable: str, value: str, folder: str, owner: str, descriptor: str, pipe: str) -> None:
+def main(variable: str, value: str, folder: str, grace_seconds: str, owner: str, descriptor: str, inode: str) -> None:
     """Clears up after an owner that has died."""
-    kill_all(lambda: marked_with(variable, value) | _forks_of(int(owner), descriptor, pipe))
+    kill_all(lambda: marked_with(variable, value) | _heirs_of(int(owner), descriptor, inode), float(grace_seconds))
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
 
