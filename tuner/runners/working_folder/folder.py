@@ -149,13 +149,8 @@ class WorkingFolder:
 
     def own_version(self, path: str) -> str | None:
         """Returns the copy's place for an absolute path in the user's folder, or None if it has no copy of that."""
-        if not os.path.isabs(path):
-            return None
-        real = Path(os.path.realpath(path))
-        place = inside(self.root, real)
-        if real.is_relative_to(self._image.project) and place.exists() and place.resolve() == place:
-            return str(place)
-        return None
+        name = self._image.name_of_copy(path)
+        return name and f"{self.root}/{name}"
 
     def _make_own(self, name: str) -> None:
         if (link := self.root / name).is_symlink():

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -73,6 +73,7 @@ class Image:
         self.project = (scratch / PROJECT_LINK).readlink()
         self.frozen_at = (scratch / PROJECT_LINK).lstat().st_ctime_ns
         self.listing = listing_of(self.root)
+        self.name_of_copy = cache(self._name_of_copy)
         names = [name for name, stamp in self.listing.items() if stat.S_ISLNK(stamp.mode)]
         targets = {name: os.readlink(f"{self.root}/{name}") for name in names}
         self.links = {name: Path(target) for name, target in targets.items() if os.path.isabs(target)}
@@ -82,6 +83,13 @@ class Image:
         """The links that stand for files which were too large to copy."""
         above = set(self.project.parents)
         return {name: target for name, target in self.links.items() if target.parent not in above and target.is_file()}
+
+    def _name_of_copy(self, path: str) -> str | None:
+        """Returns the name in `listing` of an absolute path in the project, unless that is only linked."""
+        real = Path(os.path.realpath(path))
+        name = str(real.relative_to(real.anchor))
+        is_copied = name in self.listing and name not in self.links
+        return name if is_copied and os.path.isabs(path) and real.is_relative_to(self.project) else None
 
 
 def inside(image: Path, path: Path) -> Path:
