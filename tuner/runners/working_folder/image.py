@@ -14,10 +14,10 @@ import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from tuner.core.files import MARKER
 from tuner.record.code.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
@@ -106,18 +106,17 @@ def _project_of(code: TaskCode) -> Path:
     return code.root.resolve()
 
 
-def _children(folder: Path) -> list[Path]:
+def _children(folder: str | Path) -> list[str]:
     try:
-        return sorted(folder.iterdir())
+        return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
     except OSError:  # such as /home on a shared machine
         return []
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     """A file to copy, a folder to make, or something that is only ever linked."""
 
-    path: Path
+    path: str  # and no `Path`, which would take most of the time in a large folder
     is_folder: bool = False
     size: int | None = None  # of a file that may be copied
 
@@ -138,7 +137,7 @@ class _Freezer:
         self._bytes_left = MAX_TOTAL_BYTES
         self._entries_left = MAX_FILES
 
-    def add(self, paths: Iterable[Path]) -> None:
+    def add(self, paths: Iterable[str]) -> None:
         """Adds files and folders, the smallest first.
 
         A folder is either rebuilt to its full depth or linked as a whole, because `os.walk` and `rglob` would pass
@@ -146,63 +145,62 @@ class _Freezer:
         """
         listings = [list(islice(self._walk(path), self._entries_left + 1)) for path in paths]
         for entries in sorted(listings, key=_share_of_the_limits):
-            top = entries[0]
+            top = entries[0].path
             if len(entries) <= max(1, self._entries_left):
                 self._rebuild(entries)
-            elif top.path in self._code_folders:
-                inside(self._image, top.path).mkdir()
-                self.add(_children(top.path))
+            elif Path(top) in self._code_folders:
+                os.mkdir(f"{self._image}{top}")
+                self.add(_children(top))
             else:
-                inside(self._image, top.path).symlink_to(top.path)
+                os.symlink(top, f"{self._image}{top}")
 
     def link_the_rest(self, folder: Path) -> None:
         """Links whatever a folder above the project holds that has not been added."""
-        copy = inside(self._image, folder)
-        with suppress(PermissionError):  # such as /home on a shared machine
-            names = os.listdir(folder)
-            if len(names) <= MAX_NEIGHBOURS or folder == self._project.parent:
-                for name in set(names) - set(os.listdir(copy)):
-                    os.symlink(os.path.join(folder, name), f"{copy}/{name}")
+        paths = _children(folder)
+        if len(paths) <= MAX_NEIGHBOURS or folder == self._project.parent:
+            for path in paths:
+                with suppress(FileExistsError):
+                    os.symlink(path, f"{self._image}{path}")
 
-    def _walk(self, path: Path, parents: tuple[Path, ...] = ()) -> Iterator[_Entry]:
-        if not os.access(path, os.R_OK) or (path.is_symlink() and self._stays_a_link(path, parents)):
+    def _walk(self, path: str, parents: tuple[str, ...] = ()) -> Iterator[_Entry]:
+        if not os.access(path, os.R_OK) or (os.path.islink(path) and self._stays_a_link(path, parents)):
             yield _Entry(path)
-        elif path.is_file():
-            yield _Entry(path, size=path.stat().st_size)
-        elif not path.is_dir() or is_managed(path):
+        elif os.path.isfile(path):
+            yield _Entry(path, size=os.path.getsize(path))
+        elif not os.path.isdir(path) or is_managed(Path(path)):
             yield _Entry(path)
         else:
             yield _Entry(path, is_folder=True)
             for child in _children(path):
                 yield from self._walk(child, (*parents, path))
 
-    def _stays_a_link(self, link: Path, parents: tuple[Path, ...]) -> bool:
+    def _stays_a_link(self, link: str, parents: tuple[str, ...]) -> bool:
         """Returns False for a link of the user's that is treated as the file or the folder that it leads to."""
-        target = link.resolve()
+        target = Path(link).resolve()
         if target.is_relative_to(self._project) or target.suffix == ".py":  # a script imports from beside its target
             return True
-        return any(folder.resolve().is_relative_to(target) for folder in (self._project, *parents))
+        return any(Path(folder).resolve().is_relative_to(target) for folder in (self._project, *parents))
 
     def _rebuild(self, entries: list[_Entry]) -> None:
         self._entries_left = max(0, self._entries_left - len(entries))
         copied = self._files_to_copy([entry for entry in entries if entry.size is not None])
         self._bytes_left -= _total_bytes(copied)
         for entry in entries:
-            place = inside(self._image, entry.path)
+            place = f"{self._image}{entry.path}"
             if entry.is_folder:
-                place.mkdir()
+                os.mkdir(place)
             elif entry in copied:
                 with suppress(FileNotFoundError):  # the user's other work has just removed it
                     shutil.copy2(entry.path, place)
             else:
-                place.symlink_to(self._link_target(entry.path))
+                os.symlink(self._link_target(entry.path), place)
 
-    def _link_target(self, path: Path) -> str:
+    def _link_target(self, path: str) -> str:
         """Returns the path itself, unless it is a link within the project, which has to lead to the trial's own."""
-        target = os.path.realpath(path)
-        if path.is_symlink() and Path(target).is_relative_to(self._project) and Path(target) != path:
-            return os.path.relpath(target, path.parent)
-        return str(path)
+        target = os.path.realpath(path) if os.path.islink(path) else path
+        if target != path and Path(target).is_relative_to(self._project):
+            return os.path.relpath(target, os.path.dirname(path))
+        return path
 
     def _files_to_copy(self, files: list[_Entry]) -> set[_Entry]:
         """Returns all the files if they fit. Of a data folder, it returns the code, the configs and the smallest."""
@@ -213,7 +211,7 @@ class _Freezer:
         for file in sorted(files, key=lambda file: file.size or 0):
             size = file.size or 0
             allowance -= size
-            if allowance >= 0 or (size <= MAX_FILE_BYTES and (is_config(file.path) or is_code(file.path))):
+            if allowance >= 0 or (size <= MAX_FILE_BYTES and (is_config(Path(file.path)) or is_code(Path(file.path)))):
                 copied.add(file)
         return copied
 
@@ -277,7 +275,7 @@ def freeze(code: TaskCode, scratch: Path) -> None:
 
     freezer = _Freezer(image, project, code_folders)
     freezer.add(_children(project))
-    freezer.add(sorted(neighbours))
+    freezer.add(map(str, sorted(neighbours)))
     for folder in project.parents:
         freezer.link_the_rest(folder)
     if code.command:  # a task or a function is imported from the run's copy itself
