@@ -81,7 +81,7 @@ class TaskCode:
 
     task: str  # file.py:Class relative to the root, or module:Class
     root: Path
-    working_folder: Path
+    working_folder: Path  # the search file's, of which trials get a copy
     package_folders: tuple[Path, ...] = ()
     home: Path | None = None  # the folder that `root` is a copy of, where this machine can see it
     command: tuple[str, ...] = ()  # its words, where a command takes the place of the task
@@ -90,15 +90,19 @@ class TaskCode:
     driver: DriverStarted | None = None  # whose code this is
 
     @property
+    def _is_copy(self) -> bool:
+        return self.root.parent in _extracted.values()
+
+    @property
     def files(self) -> list[Path]:
         """The files of the run's copy, relative to `root`. There are none where `root` is the user's own folder."""
-        if self.root not in _roots():
+        if not self._is_copy:
             return []
         return [file.relative_to(self.root) for file in self.root.rglob("*") if file.is_file()]
 
     def at_home(self, text: str) -> str:
         """Returns a text, such as a traceback, with the user's files named in place of their copies."""
-        if self.root not in _roots():
+        if not self._is_copy:
             return text
         return text.replace(str(self.root), str(self.home or "<the run's copy>"))
 
@@ -167,7 +171,7 @@ class TaskCode:
         return module
 
     def load(self) -> Any:
-        """Returns the task's class or function. The caller enters `working_folder` first."""
+        """Returns the task's class or function. The caller first enters `working_folder`, or a copy of it."""
         entry, _, name = self.task.rpartition(":")
         found = provided_task() or self._find(entry, name)
         check_task(found, name, is_function=self.is_function)
@@ -183,37 +187,24 @@ class TaskCode:
             module = importlib.import_module(entry)
         found = getattr(module, name, None)
         if found is None:
-            names = [each for each, value in vars(module).items() if callable(value)]
+            names = [defined for defined, value in vars(module).items() if callable(value)]
             raise TaskError(f"{entry} has no {name!r}. {suggest(name, names)}")
         return found
 
 
 def check_task(found: Any, name: str, *, is_function: bool) -> None:
     """Raises TaskError unless this is a function that takes a config, or else a subclass of `Task`."""
-    if is_function:
-        _check_function(found, name)
-    else:
-        _check_task_class(found, name)
-
-
-def _check_function(found: Any, name: str) -> None:
-    if isinstance(found, type):
+    if is_function and isinstance(found, type):
         raise TaskError(f"{name} is a class, and a Task needs a length. Add it, like `loop: {{length: 20 epochs}}`.")
-    try:
-        inspect.signature(found, follow_wrapped=False).bind({})
-    except TypeError as error:
-        raise TaskError(f"{name} cannot be called with a config ({error}). Write `def {name}(config):`.") from None
-
-
-def _check_task_class(found: Any, name: str) -> None:
-    if callable(found) and not isinstance(found, type):
+    if is_function:
+        try:
+            inspect.signature(found, follow_wrapped=False).bind({})
+        except TypeError as error:
+            raise TaskError(f"{name} cannot be called with a config ({error}). Write `def {name}(config):`.") from None
+    elif callable(found) and not isinstance(found, type):
         raise TaskError(f"{name} is not a tuner.Task, and no `def` defines it. Write `def {name}(config):`.")
-    if not isinstance(found, type) or not issubclass(found, importlib.import_module("tuner.training.task").Task):
+    elif not isinstance(found, type) or not issubclass(found, importlib.import_module("tuner.training.task").Task):
         raise TaskError(f"{name} is not a tuner.Task. Write `class {name}(tuner.Task):`.")
-
-
-def _roots() -> list[Path]:
-    return [folder / PROJECT for folder in _extracted.values()]
 
 
 def _remove_copy(folder: Path, owner: int) -> None:
