@@ -40,7 +40,7 @@ from tuner.record.recorder import Recorder
 from tuner.record.run import Run, is_run
 from tuner.runners.code.in_memory import PICKLE, store_pickled
 from tuner.runners.code.task_code import code_of_run
-from tuner.runners.command.frozen_folder import freeze, new_scratch
+from tuner.runners.working_folder.image import freeze, new_scratch
 from tuner.secrets.placeholders import activate, job_secrets
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
@@ -186,9 +186,9 @@ class Driver:
         )
         self._store.restrict_to(self._snapshot.files.values())
         self._gather_secrets()
+        event = replace(event, scratch=self._cleanup.enter_context(new_scratch()))
         if isinstance(self._spec.task, Command):
-            scratch = self._cleanup.enter_context(new_scratch())
-            event = replace(event, arguments=self._spec.task.passing.as_json(), scratch=scratch)
+            event = replace(event, arguments=self._spec.task.passing.as_json())
         self.recorder.write(event)
         if event.code_changed:
             self._display.warn(

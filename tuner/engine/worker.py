@@ -28,6 +28,7 @@ from tuner.runners.code.task_code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.processes.leftovers import Leftovers
+from tuner.runners.processes.state import free_memory
 from tuner.runners.reporter import Reporter
 from tuner.secrets.placeholders import activate
 from tuner.secrets.redaction import redacted_streams
@@ -139,7 +140,7 @@ class Worker:
             self._needs_restart = True
         mailbox.end(outcome)
         if not self._needs_restart:
-            self._runner.free_memory()  # after the outcome was sent, so that it overlaps with the driver's answer
+            free_memory()  # after the outcome was sent, so that it overlaps with the driver's answer
             if health.has_leaked_memory():
                 self._needs_restart = True
 
