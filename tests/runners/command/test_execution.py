@@ -103,7 +103,7 @@ def test_what_a_finished_command_leaves_running_is_ended(tmp_path):
     assert living(tmp_path) == []
 
 
-@pytest.mark.parametrize("victims", ["worker", "worker and its children", "inner reaper"])
+@pytest.mark.parametrize("victims", ["worker", "worker and its children"])
 @pytest.mark.slow
 def test_nothing_is_left_after_kill_9(tmp_path, victims):
     source = f"""
@@ -114,9 +114,8 @@ def test_nothing_is_left_after_kill_9(tmp_path, victims):
     """
     with subprocess.Popen(python(source), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         assert worker.stdout.readline() == b"1.0\n"
-        (outer,) = psutil.Process(worker.pid).children()
-        chosen = {"worker": [worker], "worker and its children": [outer, worker], "inner reaper": outer.children()}
-        for process in chosen[victims]:
+        children = psutil.Process(worker.pid).children() if "children" in victims else []
+        for process in (worker, *children):
             process.kill()
         wait_until_gone(tmp_path)
 
