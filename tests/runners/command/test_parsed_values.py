@@ -10,7 +10,7 @@ import pytest
 import tuner
 from tuner.errors import InputError, SearchFailed
 from tuner.runners.command.execution import STARTUP_FOLDER
-from tuner.runners.command.parsed_values import ParsedValues
+from tuner.runners.command.inputs.parsed_values import ParsedValues
 from tuner.spec.commands.macros import SPELLING_FILE, Macros
 from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search

@@ -17,11 +17,11 @@ from tuner.core.states import Cause, TrialState
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command.execution import Launch
+from tuner.runners.command.inputs.folders import TrialFolders, trial_folders, with_secrets
+from tuner.runners.command.inputs.parsed_values import ParsedValues
+from tuner.runners.command.inputs.wandb_agent import wandb_agent
 from tuner.runners.command.models.packing import Folders
-from tuner.runners.command.parsed_values import ParsedValues
 from tuner.runners.command.supervisor import run_command
-from tuner.runners.command.trial_folders import TrialFolders, trial_folders, with_secrets
-from tuner.runners.command.wandb_agent import wandb_agent
 from tuner.runners.reporter import Reporter
 from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.secrets.placeholders import reveal

@@ -9,13 +9,13 @@ import pytest
 
 from tuner.runners.command import startup
 from tuner.runners.command.inbox import Inbox
+from tuner.runners.command.inputs.wandb_agent import wandb_agent
 from tuner.runners.command.startup.tuner_connection import (
     METRIC_VARIABLE,
     OTHER_RANKS_VARIABLE,
     SOCKET_VARIABLE,
     WAITING,
 )
-from tuner.runners.command.wandb_agent import wandb_agent
 
 
 class Script:

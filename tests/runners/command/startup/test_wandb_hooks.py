@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support import free_port
-from tuner.runners.command.wandb_agent import repeat_variables
+from tuner.runners.command.inputs.wandb_agent import repeat_variables
 
 slow = pytest.mark.slow
 
