@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tuner.core.files import trial_folder
+from tuner.core.files import trial_folder, written_folder
 from tuner.record.events import FilesDeleted
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
@@ -39,7 +39,7 @@ def _listing(store: Store, folder: str) -> Iterator[tuple[str, _Content]]:
     if not isinstance(store, LocalStore):
         yield from ((path, _Content(size, path)) for path, size in store.sizes(folder).items())
         return
-    for parent, _, names in os.walk(store.root / folder):
+    for parent, _, names in os.walk(os.path.join(store.root, folder)):
         for name in names:
             with suppress(OSError):
                 status = os.lstat(os.path.join(parent, name))
@@ -78,7 +78,10 @@ class ScriptFiles:
         """Looks at the trial's files again."""
         for path in list(self._of_trial[trial.number]):
             self._remove(trial.number, path)
-        self._add_files_under(trial_folder(trial.number))
+        if "files" in self._folders or len(trial.attempts) > 1:
+            self._add_files_under(trial_folder(trial.number))
+        else:  # nothing is set aside yet, and looking for a folder that few trials have takes much less time
+            self._add_files_under(written_folder(trial.number, 0))
 
     def free(self, excess: int, spared: Callable[[int], bool], negligible: float) -> list[FilesDeleted]:
         """Picks files to delete, largest first, and counts them as gone.
