@@ -18,10 +18,10 @@ def test_everything_is_there_once_after_a_resume(project, cluster):
 
     (trial,) = project.status()["trials"]
     board = EventAccumulator(str(project.run / "tensorboard/trial-0000"), STORE_EVERYTHING_SIZE_GUIDANCE).Reload()
-    assert [each.value for each in board.Scalars("loss")] == pytest.approx(trial["scores"])
-    assert [each.step for each in board.Scalars("train/loss")] == list(range(2, 25, 2))
-    assert [(each.step, each.width) for each in board.Images("picture")] == [(6, 8), (12, 8), (18, 8), (24, 8)]
-    assert [each.histogram_value.num for each in board.Histograms("weights/model.0.weight")] == [32] * 12
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(trial["scores"])
+    assert [event.step for event in board.Scalars("train/loss")] == list(range(2, 25, 2))
+    assert [(event.step, event.width) for event in board.Images("picture")] == [(6, 8), (12, 8), (18, 8), (24, 8)]
+    assert [event.histogram_value.num for event in board.Histograms("weights/model.0.weight")] == [32] * 12
     curve = make_ndarray(board.Tensors("ap/curve")[0].tensor_proto)
     assert (curve.shape, curve[:4].sum(0).tolist(), curve[5, 0], curve[5, -1]) == ((6, 101), [13] * 101, 1, 0)
     assert b"&lt;script&gt;" in board.Tensors("words")[0].tensor_proto.string_val[0]

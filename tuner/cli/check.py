@@ -52,7 +52,7 @@ def samples(spec: SearchFile, count: int) -> list[Candidate]:
         if search.method != "grid":
             points = configs.random_points(random.Random(derived_seed(search.seed, "point", number)))
         allowed = filter(None, map(configs.allowed_at, points))
-        unseen = (each for each in allowed if each.identity not in found)
+        unseen = (candidate for candidate in allowed if candidate.identity not in found)
         candidate = next(unseen, None)
         if candidate is None:
             break
@@ -73,7 +73,7 @@ def check_json(spec: SearchFile, count: int) -> dict[str, Any]:
         "name": spec.name,
         "landings": {target.key: target.names for target in spec.targets},
         "runs": [{"name": run.name, **described(run, number)} for number, run in enumerate(spec.runs)],
-        "samples": [described(each, number) for number, each in enumerate(samples(spec, count), len(spec.runs))],
+        "samples": [described(sample, number) for number, sample in enumerate(samples(spec, count), len(spec.runs))],
     }
 
 

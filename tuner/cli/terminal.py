@@ -83,8 +83,8 @@ def run_app(app: typer.Typer, name: str) -> None:
     """Runs the application. `--verbose` and `--version` work both before and after the name of a subcommand."""
     command: Any = typer.main.get_command(app)
     options = _common_options()
-    for each in [command, *getattr(command, "commands", {}).values()]:
-        each.params += options
+    for target in [command, *getattr(command, "commands", {}).values()]:
+        target.params += options
     command(prog_name=name)
 
 

@@ -218,4 +218,4 @@ def advice(analysis: Analysis) -> list[Advice]:
     found.append(_still_improving(state))
     for parameter in analysis.parameters:
         found += _always_crashes(state, parameter)
-    return [each for each in found if each]
+    return [piece for piece in found if piece]

@@ -99,7 +99,9 @@ class _SpaceReader:
         parameters = [self._parameter(name, values) for name, values in found.items() if values]
         varied = [parameter for parameter in parameters if parameter.varies_among(parameter.values)]
         counts = Counter(parameter.label for parameter in varied)
-        labels = [self._qualified(each) if counts[each.label] > 1 else each.label for each in varied]
+        labels = [
+            self._qualified(parameter) if counts[parameter.label] > 1 else parameter.label for parameter in varied
+        ]
         for parameter, label in zip(varied, _distinct(labels), strict=True):
             parameter.label = label
         return varied
@@ -142,7 +144,7 @@ class _SpaceReader:
     def _keys_set(self, trial: TrialRecord, choice: str, index: int) -> int:
         """Returns how many of a branch's keys the trial has set, less those that it has not."""
         dimensions = [self._space[name] for name in self._members[choice, index]]
-        is_set = [each["label"] in trial.params for each in dimensions if "branches" not in each]
+        is_set = [dimension["label"] in trial.params for dimension in dimensions if "branches" not in dimension]
         return is_set.count(True) - is_set.count(False)
 
     def _fits(self, trial: TrialRecord, name: str) -> bool:
@@ -175,14 +177,14 @@ class _SpaceReader:
         constants = []
         for index in range(self._space[choice]["branches"]):
             dimensions = (self._space[name] for name in self._members[choice, index])
-            constants.append({each["label"]: each["options"][0] for each in dimensions if _is_constant(each)})
+            constants.append({entry["label"]: entry["options"][0] for entry in dimensions if _is_constant(entry)})
         return constants
 
     def _deciding_key(self, choice: str) -> str | None:
         """Returns a key that every branch sets to a constant of its own. Users know the choice by that key."""
         constants = self._constants(choice)
         for key in constants[0]:
-            if len({value_text(each[key]) for each in constants if key in each}) == len(constants):
+            if len({value_text(branch[key]) for branch in constants if key in branch}) == len(constants):
                 return key
         return None
 

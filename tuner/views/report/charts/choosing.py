@@ -39,7 +39,7 @@ def score_against_metric(state: RunState, metric: str) -> Chart:
     if other:
         data.append(_front_trace(state, points, other))
 
-    bounds = [each.bound for each in state.tradeoffs.conditions if each.metric == metric and len(each.metrics) == 1]
+    bounds = [condition.bound for condition in state.tradeoffs.conditions if list(condition.metrics) == [metric]]
     style = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "@diverged", "dash": "dash"}}
     layout = {
         "xaxis": common.metric_axis(other or Objective(metric, "min"), (x for x, _ in points.values())),
@@ -81,7 +81,7 @@ def confirmed_scores(state: RunState, confirmation: Confirmation) -> Chart:
         "hoverinfo": "x",
     }
     # The score of a trial that was stopped early is not comparable.
-    searched = {row: each.trial for row, each in enumerate(finalists) if each.trial.state.is_trained}
+    searched = {row: finalist.trial for row, finalist in enumerate(finalists) if finalist.trial.state.is_trained}
     marker = {"color": "@paused", "symbol": "diamond-open", "size": 10}
     points = [(trial.score, row) for row, trial in searched.items()]
     in_search = common.markers(list(searched.values()), points, "in the search", marker)

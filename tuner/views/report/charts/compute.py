@@ -97,7 +97,8 @@ def _curves(trial: TrialRecord, unit: str) -> list[Line]:
     """Returns each repeat's scores, thinned out."""
     curves: list[Line] = []
     for repeat in trial.repeats:
-        points = [(round(each.at[unit], 4), each.score) for each in repeat.evaluations if each.score is not None]
+        scored = [evaluation for evaluation in repeat.evaluations if evaluation.score is not None]
+        points = [(round(evaluation.at[unit], 4), evaluation.score) for evaluation in scored]
         if points:
             stride = math.ceil(len(points) / MAX_POINTS)
             curves.append(points[:-1:stride] + points[-1:])
