@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from tuner.core.seeds import derived_seed
-from tuner.record.text import counted, one_line, params_text
+from tuner.record.text import MAX_LISTED, MAX_PLAIN_NUMBER, counted, one_line, params_text
 from tuner.record.values import as_json
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
@@ -17,15 +17,12 @@ from tuner.spec.space.grid import preview_points
 from tuner.views.model.commands import sample_command, shell_line
 from tuner.views.terminal.overview import headline, target_lines
 
-MAX_VALUES_SHOWN = 12
-MAX_SIZE_SHOWN = 1e9  # of a space
-
 
 def _stepped_values(distribution: Range) -> str:
     """Returns the values of a range that has a step. Of many, only the first few and the last are listed."""
-    positions = islice(distribution.positions(), MAX_VALUES_SHOWN)
+    positions = islice(distribution.positions(), MAX_LISTED)
     values = [f"{distribution.value_at(position):.12g}" for position in positions]
-    if distribution.size <= MAX_VALUES_SHOWN:
+    if distribution.size <= MAX_LISTED:
         return ", ".join(values)
     return f"{', '.join(values[:3])}, ..., {distribution.high:.12g} ({counted(distribution.size, 'value')})"
 
@@ -102,7 +99,7 @@ def _sample_lines(spec: SearchFile, drawn: list[Candidate]) -> list[str]:
         return []
     heading = counted(len(drawn), "sample")
     size = spec.configs.space.size
-    if size < MAX_SIZE_SHOWN:
+    if size < MAX_PLAIN_NUMBER:
         heading += f" of at most {counted(size, 'config')}"
     return ["", f"{heading}:", *(f"  {_values_text(candidate)}" for candidate in drawn)]
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tuner.record.trials import TrialRecord
 
 MAX_PLAIN_NUMBER = 1e9  # larger ones are written with an exponent
-MAX_TRIALS_LISTED = 10
+MAX_LISTED = 12  # of any list that users are shown; the rest are counted
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -97,12 +97,19 @@ def listed(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}"
 
 
+def first_few(items: Sequence[object]) -> str:
+    """Returns items as `a, b, c`, with a count in the place of all but the first few."""
+    text = ", ".join(map(str, items[:MAX_LISTED]))
+    if len(items) > MAX_LISTED:
+        return f"{text} and {len(items) - MAX_LISTED:,} more"
+    return text
+
+
 def numbers_text(numbers: Sequence[int]) -> str:
-    """Returns the numbers of trials as `1, 4 and 7`, with a count in the place of all but the first few."""
-    words = [str(number) for number in numbers[:MAX_TRIALS_LISTED]]
-    if len(numbers) > MAX_TRIALS_LISTED:
-        words.append(f"{len(numbers) - MAX_TRIALS_LISTED:,} more")
-    return listed(words)
+    """Returns the numbers of trials as `1, 4 and 7`, or the first few of many."""
+    if len(numbers) > MAX_LISTED:
+        return first_few(numbers)
+    return listed([str(number) for number in numbers])
 
 
 def counts_text(counts: Mapping[TrialState, int]) -> str:

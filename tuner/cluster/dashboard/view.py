@@ -22,10 +22,9 @@ from tuner.views.terminal.table import table_lines
 if TYPE_CHECKING:
     from tuner.planning.status import SearchStatus
 
-# The board is a process of its own, which a search that is over within seconds should not have to pay for.
-START_AFTER_SECONDS = 3
+# Nothing is shown that is over within a moment: not the board, which takes a process, nor a name.
+MOMENT_SECONDS = 3
 # A new name takes a new task, and old ones crowd the dashboard's table. So names change less often as time goes on.
-MIN_RENAME_SECONDS = 3
 MAX_RENAME_SECONDS = 120
 RENAME_SHARE = 0.3  # of the time for which a trial has been shown
 MAX_ENDINGS_AT_ONCE = 50
@@ -86,7 +85,7 @@ class _TaskTable:
             self._end(self._tasks.pop(number))
         for number in running:
             now = time.monotonic()
-            delay = 0 if number < MAX_NAMED_TRIALS else MIN_RENAME_SECONDS
+            delay = 0 if number < MAX_NAMED_TRIALS else MOMENT_SECONDS
             task = self._tasks.setdefault(number, _Task(since=now, rename_at=now + delay))
             if now >= task.rename_at:
                 self._rename(task, _task_name(table.row(self._state.trial(number)), table.metric))
@@ -118,7 +117,7 @@ class _TaskTable:
         now = time.monotonic()
         task.ticket = next(self._tickets)
         task.name = name
-        task.rename_at = now + min(max(RENAME_SHARE * (now - task.since), MIN_RENAME_SECONDS), MAX_RENAME_SECONDS)
+        task.rename_at = now + min(max(RENAME_SHARE * (now - task.since), MOMENT_SECONDS), MAX_RENAME_SECONDS)
         self._board.show.options(name=name).remote(task.ticket)
 
     def _end(self, task: _Task) -> None:
@@ -171,6 +170,6 @@ class DashboardView:
         """Is called about once a second, with the number of workers."""
         self._gauges.update(status, slots)
         seconds = status.state.seconds_at(time.time()) - self._seconds_before
-        if self._is_wanted and seconds > START_AFTER_SECONDS:
+        if self._is_wanted and seconds > MOMENT_SECONDS:
             self._tasks = self._tasks or _TaskTable(status.state)
             self._tasks.update(set(status.running))

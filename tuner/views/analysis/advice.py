@@ -14,13 +14,12 @@ from tuner.record.state import RunState
 from tuner.record.text import listed, one_line, score_text, value_text
 from tuner.record.trials import TrialRecord
 from tuner.spec.files.scalars import is_number
+from tuner.views.analysis import MIN_CRASHES, MIN_TRIALS
 from tuner.views.analysis.parameters import Parameter
 from tuner.views.analysis.summary import Analysis
 
 LEADERS = 3
-MIN_SCORED = 8  # trials, for the leaders to stand out among
 EDGE_WIDTH = 0.1  # as a share of the range, on its own scale
-MIN_CRASHES = 3
 MAX_CHANCE = 0.01  # that a region's trials would all have crashed if crashes struck at random
 MIN_EVALUATIONS = 4
 MIN_LATE_GAIN = 0.02  # as a share of all that the winner gained
@@ -37,7 +36,7 @@ class Advice:
 def _leaders(state: RunState) -> list[TrialRecord]:
     """Returns the best few trials, with any that tie with them. It is empty if they do not stand out."""
     scored = [trial for trial in state.ranked() if trial.score is not None]
-    if len(scored) < MIN_SCORED:
+    if len(scored) < MIN_TRIALS:
         return []
     last_score = scored[LEADERS - 1].score
     tied = [trial for trial in scored[LEADERS:] if trial.score == last_score]

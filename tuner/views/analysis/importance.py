@@ -15,14 +15,13 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tuner.record.text import counted
+from tuner.views.analysis import MIN_CRASHES, MIN_TRIALS
 from tuner.views.analysis.final_scores import FinalScore
 from tuner.views.analysis.parameters import Parameter
 
 if TYPE_CHECKING:
     from tuner.views.analysis.score_model import ScoreModel
 
-MIN_TRIALS = 8
-MIN_DIVERGED = 3
 MIN_EXPLAINED = 0.2  # of the variance of scores that the model was not fitted to
 LUCKY_TRIALS = 5  # a model of pure noise can explain as much as this many trials' share of the variance
 MAX_CORRELATION = 0.95
@@ -86,7 +85,7 @@ def importance_of(parameters: list[Parameter], scores: dict[int, FinalScore]) ->
     """
     survivors = {number: score for number, score in scores.items() if not score.has_diverged}
     # Trials that diverge count as the worst, unless they are so few or so scattered that it may have been chance.
-    if len(scores) - len(survivors) >= MIN_DIVERGED:
+    if len(scores) - len(survivors) >= MIN_CRASHES:
         importance = _rank(parameters, scores)
         if importance.shares:
             return importance

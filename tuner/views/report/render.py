@@ -29,12 +29,9 @@ from tuner.views.report.charts.common import Chart
 
 PAGE = Path(__file__).parent / "page"
 RELOAD_SECONDS = 10
-PIECE_LENGTH = 1 << 16
-MAX_FIGURES = 12
 MAX_FIGURE_BYTES = 3_000_000
 MAX_TEXT_FIGURE = 5000
 MAX_PARAMETER_CHARTS = 24
-MAX_PARALLEL_AXES = 12
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ def _plotly_script() -> Iterator[str]:
     package = importlib.util.find_spec("plotly")
     assert package and package.origin
     with (Path(package.origin).parent / "package_data" / "plotly.min.js").open(encoding="utf-8") as file:
-        while piece := file.read(PIECE_LENGTH):
+        while piece := file.read(io.DEFAULT_BUFFER_SIZE):
             yield piece
 
 
@@ -71,7 +68,7 @@ def _winners_figures(run: Run, winner: TrialRecord) -> list[_Figure]:
     for event in filter(None, [*repeat.evaluations, repeat.scored, repeat.final]):
         files |= event.files
     figures = [figure for name, file in files.items() if (figure := _figure(run, name, file))]
-    return figures[:MAX_FIGURES]
+    return figures[: text.MAX_LISTED]
 
 
 def _about_winner(view: RunView, winner: TrialRecord) -> dict[str, Any]:
@@ -130,10 +127,10 @@ def _parameter_charts(analysis: Analysis) -> tuple[dict[str, Chart], dict[str, l
     for index, parameter in enumerate(ranked[:MAX_PARAMETER_CHARTS]):
         charts[f"parameter-{index}"] = parameters.score_against(state, parameter)
     if len(ranked) > 1:
-        axes = sorted(ranked[:MAX_PARALLEL_AXES], key=analysis.parameters.index)
+        axes = sorted(ranked[: text.MAX_LISTED], key=analysis.parameters.index)
         charts["parallel"] = parameters.parallel_coordinates(state, axes, analysis.final_scores)
     labels = [parameter.label for parameter in ranked]
-    return charts, {"parameters": labels[MAX_PARAMETER_CHARTS:], "parallel": labels[MAX_PARALLEL_AXES:]}
+    return charts, {"parameters": labels[MAX_PARAMETER_CHARTS:], "parallel": labels[text.MAX_LISTED :]}
 
 
 def render_report(run: Run, *, may_reload: bool = True) -> bytes:

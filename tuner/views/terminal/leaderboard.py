@@ -11,6 +11,7 @@ from tuner.core.states import SearchState
 from tuner.record.events import Numbers
 from tuner.record.run import Run
 from tuner.record.text import (
+    MAX_LISTED,
     counted,
     counts_text,
     duration_text,
@@ -23,8 +24,6 @@ from tuner.record.text import (
 from tuner.views.model.run import RunSummary, RunView
 from tuner.views.model.trials import TrialTable
 from tuner.views.terminal.table import Column, aligned_lines, table_lines
-
-MAX_CAUSES = 5
 
 
 def _terminal_width() -> int | None:
@@ -65,7 +64,7 @@ def _table_lines(table: TrialTable, top: int) -> list[str]:
 
 def _failure_lines(summary: RunSummary) -> list[str]:
     sentences = []
-    for failure in summary.failures[:MAX_CAUSES]:
+    for failure in summary.failures[:MAX_LISTED]:
         trials = f"{counted(len(failure.trials), 'trial')} {failure.state} ({numbers_text(failure.trials)})"
         sentences.append(f"{trials}: {one_line(failure.reason, 300)}")
     return _wrapped(sentences)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from tuner.record.text import one_line
+from tuner.record.text import first_few, one_line
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings.blocks import LIMITS
-
-MAX_TARGETS = 12
 
 
 def headline(spec: SearchFile) -> str:
@@ -27,10 +25,7 @@ def target_lines(spec: SearchFile) -> list[str]:
     if not spec.targets:
         return []
     width = max(len(one_line(target.key)) for target in spec.targets)
-    lines = []
-    for target in spec.targets:
-        places = one_line(", ".join(target.names[:MAX_TARGETS]), 2000)
-        if len(target.names) > MAX_TARGETS:
-            places += f" and {len(target.names) - MAX_TARGETS} more"
-        lines.append(f"  allocate|{one_line(target.key):<{width}} -> {places}")
-    return lines
+    return [
+        f"  allocate|{one_line(target.key):<{width}} -> {one_line(first_few(target.names), 2000)}"
+        for target in spec.targets
+    ]

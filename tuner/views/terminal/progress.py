@@ -29,7 +29,16 @@ from tuner.record.events import (
     TrialEvent,
 )
 from tuner.record.state import RunState
-from tuner.record.text import counts_text, one_line, params_text, printable, rungs_text, score_text, trained_text
+from tuner.record.text import (
+    counts_text,
+    first_few,
+    one_line,
+    params_text,
+    printable,
+    rungs_text,
+    score_text,
+    trained_text,
+)
 from tuner.record.trials import TrialRecord
 from tuner.secrets.redaction import redact
 from tuner.views.analysis.values import TrialValues
@@ -45,7 +54,6 @@ RETRIED = (Cause.LOST_WORKER, Cause.LOST_NODE, Cause.DAMAGED_FILE, Cause.TRANSIE
 REDRAW_SECONDS = 0.25
 LOG_TABLE_SECONDS = 30
 MAX_DRAWING_SHARE = 0.02  # of the driver's time
-MAX_KEYS_NAMED = 8
 
 
 def as_screen(lines: list[str]) -> Text:
@@ -187,7 +195,7 @@ class ProgressDisplay:
         lists = []
         for kind in ("missing", "unexpected"):
             if keys := warm_start[kind]:
-                lists.append(f"{kind}: {', '.join(keys[:MAX_KEYS_NAMED])}")
+                lists.append(f"{kind}: {first_few(keys)}")
         if lists:
             self._warn_once(f"The warm start from {warm_start['source']} left keys out.", "; ".join(lists))
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from tuner.core.objective import Objective
 from tuner.record.confirmation import Confirmation, Finalist
 from tuner.record.state import RunState
+from tuner.record.text import MAX_LISTED
 from tuner.views.report.charts import common
 from tuner.views.report.charts.common import Chart, Trace
-
-MAX_NUMBERED_TRIALS = 15
 
 
 def _front_trace(state: RunState, points: dict[int, tuple[float, float]], other: Objective) -> Trace:
@@ -19,7 +18,7 @@ def _front_trace(state: RunState, points: dict[int, tuple[float, float]], other:
     if len(state.tradeoffs.also) == 1:  # with more objectives, a line in this plane would mean nothing
         trace["mode"] += "+lines"
         trace["line"] = {"shape": "hv", "color": "@ink", "width": 1.5}
-    if len(front) <= MAX_NUMBERED_TRIALS:
+    if len(front) <= MAX_LISTED:
         trace["mode"] += "+text"
         trace["text"] = [str(trial.number) for trial in front]
         trace["textposition"] = "top left" if state.objective.mode == "max" else "bottom left"

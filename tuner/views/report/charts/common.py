@@ -21,6 +21,7 @@ Axis = dict[str, Any]
 Line = Sequence[tuple[Any, Any]]
 
 MAX_LABEL = 80
+CROWDED_TRIALS = 100  # from here on, lines are drawn fainter and bars have no outline
 MAX_LINEAR_RATIO = 30  # between the largest loss and the smallest, beyond which the axis is logarithmic
 # Each state has a shape of its own as well as a colour.
 SYMBOLS = {

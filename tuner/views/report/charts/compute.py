@@ -15,7 +15,6 @@ from tuner.views.report.charts import common
 from tuner.views.report.charts.common import Chart, Line, Trace
 
 MAX_POINTS = 60  # of one curve
-MAX_OUTLINED_TRIALS = 200
 _PATTERNS = {TrialState.PRUNED: "/", TrialState.PLATEAUED: ".", TrialState.DIVERGED: "x", TrialState.FAILED: "+"}
 
 
@@ -143,7 +142,7 @@ def _attempt_bars(ending: TrialState, trials: list[TrialRecord], *, is_outlined:
 def timeline(state: RunState) -> Chart:
     """Returns what each worker did, and when."""
     trials = state.all_trials()
-    is_outlined = len(trials) < MAX_OUTLINED_TRIALS
+    is_outlined = len(trials) < common.CROWDED_TRIALS
     data = [_attempt_bars(ending, group, is_outlined=is_outlined) for ending, group in common.by_state(trials)]
     slots = max((attempt.slot + 1 for trial in trials for attempt in trial.attempts), default=0)
     layout = {

@@ -15,7 +15,6 @@ from tuner.views.report.charts.common import Axis, Chart, Line, Trace
 
 MAX_AXIS_LABELS = 8
 MAX_AXIS_LABEL = 22
-CROWDED_TRIALS = 100  # from here on, lines are drawn fainter
 
 
 def importance_bars(shares: dict[str, float]) -> Chart:
@@ -124,7 +123,7 @@ def parallel_coordinates(state: RunState, parameters: list[Parameter], scores: d
         return common.lines((lines[number] for number in numbers), colour, width, name=name, showlegend=True, **style)
 
     fifth = max(1, len(ranked) // 5)
-    faintness = 0.4 if len(ranked) >= CROWDED_TRIALS else 1
+    faintness = 0.4 if len(ranked) >= common.CROWDED_TRIALS else 1
     data = [
         trace("the rest", ranked[fifth:], "@pruned", 1, 0.45 * faintness),
         trace("best fifth", ranked[:fifth], "@completed", 1.5, 0.8 * faintness),

@@ -10,7 +10,7 @@ from typing import Any
 from tuner.core.states import TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.run import Run
-from tuner.record.text import counted
+from tuner.record.text import MAX_LISTED, counted
 from tuner.views.trackers.comet.archive_files import FOLDER, count_unsent
 from tuner.views.trackers.comet.archives import CometArchives
 from tuner.views.trackers.comet.sdk import api_key
@@ -21,13 +21,12 @@ logger = logging.getLogger(__name__)
 
 SEND_SECONDS = 10
 RETRY_SECONDS = 60
-MAX_ASSETS_NAMED = 5
 NO_KEY = "Comet has no API key (set COMET_API_KEY, or run `comet login`)"
 
 
 def _skipped_lines(assets: list[str]) -> list[str]:
-    lines = [f"Comet refuses {asset}, so that is skipped." for asset in assets[:MAX_ASSETS_NAMED]]
-    if len(assets) > MAX_ASSETS_NAMED:
+    lines = [f"Comet refuses {asset}, so that is skipped." for asset in assets[:MAX_LISTED]]
+    if len(assets) > MAX_LISTED:
         lines.append("Comet refuses further assets, which are skipped too. The run's folder has them all.")
     return lines
 
