@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tuner.api import is_job_address, load, resolve_address
 from tuner.cli.terminal import exit_codes, print_json
 from tuner.errors import InputError
-from tuner.views.terminal.streams import say, warn
+from tuner.views.terminal.streams import say
 
 if TYPE_CHECKING:
     from tuner.cluster.doctor.checks import NodeReport
 
 
 def _cluster_address(given: str | None) -> str | None:
-    address = given or os.environ.get("RAY_ADDRESS")
-    if address in (None, "", "local", "inline"):
+    address = resolve_address(given)
+    if address == "inline":
         return None
-    if address.startswith(("http://", "https://")):
+    if is_job_address(address):
         raise InputError(
             "--address: the doctor has to run on one of the cluster's nodes. "
             f"From here, run: ray job submit --address {address} -- tuner doctor --address auto"
@@ -30,11 +31,7 @@ def _cluster_address(given: str | None) -> str | None:
 
 
 def _storage_of(file: Path | None) -> str:
-    if file is None:
-        return os.getcwd()
-    from tuner.spec.search_file import load_search
-
-    return load_search(file, warn=warn).storage
+    return load(file, ()).storage if file else os.getcwd()
 
 
 def _report_lines(reports: list[NodeReport]) -> list[str]:
@@ -48,6 +45,7 @@ def _report_lines(reports: list[NodeReport]) -> list[str]:
     return lines
 
 
+@exit_codes()
 def doctor(
     file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A search file, for its storage")] = None,
     address: Annotated[str | None, typer.Option(help="HOST:PORT or auto checks each node of that cluster")] = None,
@@ -55,15 +53,14 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON")] = False,
 ) -> None:
     """Check this machine or a cluster: versions, GPUs, storage and free disk."""
-    with exit_codes():
-        from tuner.cluster.doctor.checks import examine
-        from tuner.cluster.doctor.findings import Level
+    from tuner.cluster.doctor.checks import examine
+    from tuner.cluster.doctor.findings import Level
 
-        reports = examine(storage or _storage_of(file), _cluster_address(address))
-        is_ok = all(finding.level is not Level.ERROR for report in reports for finding in report.findings)
-        if as_json:
-            print_json({"ok": is_ok, "nodes": [asdict(report) for report in reports]})
-        else:
-            say("\n".join(_report_lines(reports)))
+    reports = examine(storage or _storage_of(file), _cluster_address(address))
+    is_ok = all(finding.level is not Level.ERROR for report in reports for finding in report.findings)
+    if as_json:
+        print_json({"ok": is_ok, "nodes": [asdict(report) for report in reports]})
+    else:
+        say("\n".join(_report_lines(reports)))
     if not is_ok:
         raise typer.Exit(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 import sys
 import time
@@ -38,22 +39,23 @@ def _open(location: str) -> RunResults:
 
 
 @app.command()
+@exit_codes()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a starter project."""
-    with exit_codes():
-        names = ("search.yaml", "base.yaml", "task.py")
-        if taken := [name for name in names if (folder / name).exists()]:
-            raise InputError(f"{folder / taken[0]}: this file exists, and would be overwritten. Choose another folder.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for name in names:
-                (folder / name).write_bytes((STARTER / name).read_bytes())
-        except OSError as error:
-            raise InputError(f"{folder}: cannot write here: {error.strerror}. Choose another folder.") from None
-        say(f"Wrote {', '.join(names)} in {folder}. Next:\n  tune-run {shlex.quote(str(folder / 'search.yaml'))}")
+    names = ("search.yaml", "base.yaml", "task.py")
+    if taken := [name for name in names if (folder / name).exists()]:
+        raise InputError(f"{folder / taken[0]}: this file exists, and would be overwritten. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            (folder / name).write_bytes((STARTER / name).read_bytes())
+    except OSError as error:
+        raise InputError(f"{folder}: cannot write here: {error.strerror}. Choose another folder.") from None
+    say(f"Wrote {', '.join(names)} in {folder}. Next:\n  tune-run {shlex.quote(str(folder / 'search.yaml'))}")
 
 
 @app.command()
+@exit_codes()
 def check(
     file: Annotated[Path, typer.Argument(metavar="FILE")],
     overrides: Overrides = None,
@@ -62,34 +64,34 @@ def check(
 ) -> None:
     """Validate a search file, and show its injection targets and some configs."""
     collect_garbage_seldom()
-    with exit_codes():
-        from tuner.cli.check import check_json, check_lines
+    from tuner.cli.check import check_json, check_lines
 
-        spec = load(file, overrides)
-        if as_json:
-            print_json(check_json(spec, sample))
-        else:
-            say("\n".join(check_lines(spec, sample)))
+    spec = load(file, overrides)
+    if as_json:
+        print_json(check_json(spec, sample))
+    else:
+        say("\n".join(check_lines(spec, sample)))
 
 
 @app.command()
+@exit_codes()
 def convert(
     sweep: Annotated[Path, typer.Argument(metavar="SWEEP", help="A W&B sweep file")],
     overrides: Overrides = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output")] = None,
 ) -> None:
     """Write the search file that a W&B sweep file stands for."""
-    with exit_codes():
-        from tuner.cli.convert import converted, write_new_file
+    from tuner.cli.convert import converted, write_new_file
 
-        text = converted(sweep, overrides)
-        if output:
-            say(write_new_file(text, output, sweep))
-        else:
-            sys.stdout.buffer.write(text.encode())
+    text = converted(sweep, overrides)
+    if output:
+        say(write_new_file(text, output, sweep))
+    else:
+        sys.stdout.buffer.write(text.encode())
 
 
 @app.command()
+@exit_codes()
 def train(
     source: Annotated[str, typer.Argument(metavar="FILE", help="A search file, or a run")],
     overrides: Overrides = None,
@@ -102,11 +104,10 @@ def train(
     output: Annotated[Path | None, typer.Option(help="Keep the weights and files in this folder")] = None,
 ) -> None:
     """Train once in this process: a file's base config, or a run's winner with overrides."""
-    with exit_codes():
-        from tuner.cli import train as training
+    from tuner.cli import train as training
 
-        options = training.Options(trial, repeat, output, overfit, anomalies, unused, profile)
-        training.train(source, overrides or [], options)
+    options = training.Options(trial, repeat, output, overfit, anomalies, unused, profile)
+    training.train(source, overrides or [], options)
 
 
 def _watch(run: RunResults, top: int) -> None:
@@ -130,6 +131,7 @@ def _watch(run: RunResults, top: int) -> None:
 
 
 @app.command()
+@exit_codes()
 def status(
     location: RunArgument,
     as_json: AsJson = False,
@@ -139,25 +141,25 @@ def status(
 ) -> None:
     """Show a run's leaderboard."""
     collect_garbage_seldom()
-    with exit_codes():
-        from tuner.views.model.formats import write_csv
-        from tuner.views.model.trials import TrialTable
-        from tuner.views.terminal.leaderboard import status_lines
+    from tuner.views.model.formats import write_csv
+    from tuner.views.model.trials import TrialTable
+    from tuner.views.terminal.leaderboard import status_lines
 
-        if as_json + as_csv + watch > 1:
-            raise InputError("--json, --csv and --watch exclude each other. Choose one.")
-        run = _open(location)
-        if watch:
-            _watch(run, top)
-        if as_csv:
-            write_csv(TrialTable(run.state), sys.stdout)
-        elif as_json:
-            print_json(run.status())
-        else:
-            say("\n".join(status_lines(run, top)))
+    if as_json + as_csv + watch > 1:
+        raise InputError("--json, --csv and --watch exclude each other. Choose one.")
+    run = _open(location)
+    if watch:
+        _watch(run, top)
+    if as_csv:
+        write_csv(TrialTable(run.state), sys.stdout)
+    elif as_json:
+        print_json(run.status())
+    else:
+        say("\n".join(status_lines(run, top)))
 
 
 @app.command()
+@exit_codes()
 def best(
     location: RunArgument,
     as_json: AsJson = False,
@@ -166,114 +168,111 @@ def best(
     front: Annotated[bool, typer.Option("--front", help="List the Pareto front of objective.also")] = False,
 ) -> None:
     """Show a run's winner, or export it."""
-    with exit_codes():
-        from tuner.views.terminal.leaderboard import (
-            front_lines,
-            outcome_lines,
-            trial_lines,
-            warning_lines,
-            winner_lines,
-        )
+    from tuner.views.terminal.leaderboard import (
+        front_lines,
+        outcome_lines,
+        trial_lines,
+        warning_lines,
+        winner_lines,
+    )
 
-        run = _open(location)
-        if front:
-            if export or trial is not None:
-                raise InputError("--front lists the trials. Leave it out to show or export one with --trial N.")
-            trials = run.front()
-            if as_json:
-                print_json({"trials": trials})
-            else:
-                say("\n".join(front_lines(run)))
-            return
-        result = run.best(trial)
-        lines = [*outcome_lines(run), *winner_lines(run)] if trial is None else trial_lines(run, trial)
-        if result["checkpoint"]:
-            lines.insert(0, f"Weights: {result['checkpoint']}")
-        if export:
-            from tuner.runners.export.folder import MANIFEST
-            from tuner.runners.export.model import score_line
-
-            lines += [f"Wrote {file}" for file in [*export_best(run, export, trial), export / MANIFEST]]
-            lines.append(score_line(run, trial))
-            if as_json:
-                write(lines[-1], sys.stderr)
+    run = _open(location)
+    if front:
+        if export or trial is not None:
+            raise InputError("--front lists the trials. Leave it out to show or export one with --trial N.")
+        trials = run.front()
         if as_json:
-            print_json(result)
+            print_json({"trials": trials})
         else:
-            say("\n".join([*lines, *warning_lines(run.warnings)]))
+            say("\n".join(front_lines(run)))
+        return
+    result = run.best(trial)
+    lines = [*outcome_lines(run), *winner_lines(run)] if trial is None else trial_lines(run, trial)
+    if result["checkpoint"]:
+        lines.insert(0, f"Weights: {result['checkpoint']}")
+    if export:
+        from tuner.runners.export.folder import MANIFEST
+        from tuner.runners.export.model import score_line
+
+        lines += [f"Wrote {file}" for file in [*export_best(run, export, trial), export / MANIFEST]]
+        lines.append(score_line(run, trial))
+        if as_json:
+            write(lines[-1], sys.stderr)
+    if as_json:
+        print_json(result)
+    else:
+        say("\n".join([*lines, *warning_lines(run.warnings)]))
 
 
 @app.command()
+@exit_codes()
 def stop(
     location: RunArgument,
     trial: Annotated[int | None, typer.Argument(metavar="[TRIAL]", help="Without it, the whole search stops")] = None,
 ) -> None:
     """Stop a trial of a running search, or the search itself."""
-    with exit_codes():
-        from tuner.cli import steer
+    from tuner.cli import steer
 
-        say(steer.stop(_open(location), trial))
+    say(steer.stop(_open(location), trial))
 
 
 @app.command()
+@exit_codes()
 def add(
     location: RunArgument,
     values: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="Such as lr=3e-4 name=hunch")],
 ) -> None:
     """Add a trial to a search. Keys that are left out have the base's values."""
-    with exit_codes():
-        from tuner.cli import steer
+    from tuner.cli import steer
 
-        say(steer.add(_open(location), values))
+    say(steer.add(_open(location), values))
 
 
 @app.command()
+@exit_codes()
 def report(
     location: RunArgument,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run")] = None,
 ) -> None:
     """Write a run's report as one HTML file."""
     collect_garbage_seldom()
-    with exit_codes():
-        from tuner.views.report import REPORT
-        from tuner.views.report.render import render_report
+    from tuner.views.report import REPORT
+    from tuner.views.report.render import render_report
 
-        run = _open(location)
-        page = render_report(run, may_reload=output is None)
-        target = output or run.store.address(REPORT)
-        try:
-            if output:
-                output.parent.mkdir(parents=True, exist_ok=True)
-                output.write_bytes(page)
-            else:
-                run.store.write(REPORT, page)
-        except OSError as error:
-            message = f"{target}: cannot be written: {error.strerror}. Name another file with --output."
-            raise InputError(message) from None
-        say(f"Wrote {target}")
+    run = _open(location)
+    page = render_report(run, may_reload=output is None)
+    target = output or run.store.address(REPORT)
+    try:
+        if output:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            output.write_bytes(page)
+        else:
+            run.store.write(REPORT, page)
+    except OSError as error:
+        message = f"{target}: cannot be written: {error.strerror}. Name another file with --output."
+        raise InputError(message) from None
+    say(f"Wrote {target}")
 
 
 @app.command()
+@exit_codes()
 def sync(location: RunArgument) -> None:
     """Send Comet whatever it lacks of a run."""
-    with exit_codes():
-        from tuner.views.trackers.comet.tracker import sync_run
+    from tuner.views.trackers.comet.tracker import sync_run
 
-        say(sync_run(_open(location)))
+    say(sync_run(_open(location)))
 
 
 app.command()(doctor)
 
 
 @app.command()
+@exit_codes()
 def schema() -> None:
     """Print the search file's JSON Schema."""
-    with exit_codes():
-        import json
+    from tuner.spec.schema import search_file_schema
 
-        from tuner.spec.schema import search_file_schema
-
-        say(json.dumps(search_file_schema(), indent=2))
+    say(json.dumps(search_file_schema(), indent=2))
 
 
 def main() -> None:

@@ -36,6 +36,7 @@ def _say_how_to_resume() -> None:
 
 
 @app.command()
+@terminal.exit_codes()
 def command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The search file")],
     overrides: Overrides = None,
@@ -56,23 +57,22 @@ def command(
     ] = False,
 ) -> None:
     """Runs a search, or resumes it."""
-    with terminal.exit_codes():
-        overrides = list(overrides or ())
-        if no_dashboard:
-            overrides.append("tracking.dashboard=false")
-        spec = api.load(file, overrides, storage=storage, name=name)
-        address = api.resolve_address(address)
-        if address and api.is_job_address(address):
-            from tuner.cluster.launch.job import submit
+    overrides = list(overrides or ())
+    if no_dashboard:
+        overrides.append("tracking.dashboard=false")
+    spec = api.load(file, overrides, storage=storage, name=name)
+    address = api.resolve_address(address)
+    if address and api.is_job_address(address):
+        from tuner.cluster.launch.job import submit
 
-            raise typer.Exit(submit(spec, address, detach=detach, retry_failed=retry_failed, say=streams.say))
-        if detach:
-            raise InputError("--detach: only a submitted job can be left running. Add --address http://HOST:8265.")
-        try:
-            api.run_here(spec, address, retry_failed=retry_failed)
-        except KeyboardInterrupt:
-            _say_how_to_resume()
-            raise
+        raise typer.Exit(submit(spec, address, detach=detach, retry_failed=retry_failed, say=streams.say))
+    if detach:
+        raise InputError("--detach: only a submitted job can be left running. Add --address http://HOST:8265.")
+    try:
+        api.run_here(spec, address, retry_failed=retry_failed)
+    except KeyboardInterrupt:
+        _say_how_to_resume()
+        raise
 
 
 def main() -> None:

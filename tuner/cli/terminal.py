@@ -106,7 +106,7 @@ def _print_traceback(kind: type[BaseException], error: BaseException, trace: Tra
 
 @contextmanager
 def exit_codes() -> Iterator[None]:
-    """Turns the errors that users are meant to see into a message and an exit code."""
+    """Turns the errors that users are meant to see into a message and an exit code. It decorates each command."""
     try:
         yield
     except TunerError as error:
