@@ -6,6 +6,7 @@ import json
 import shlex
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -111,17 +112,14 @@ def train(
 
 
 def _watch(run: RunResults, top: int) -> None:
-    from rich.console import Console
-    from rich.live import Live
-
     from tuner.views.terminal.leaderboard import status_lines
-    from tuner.views.terminal.progress import as_screen
+    from tuner.views.terminal.progress import as_screen, live_display
 
     shown: list[str] = []
-    with Live(console=Console(), auto_refresh=False, transient=True) as live:
+    with live_display() or nullcontext() as live:
         while run.phase == "running":
             lines = status_lines(run, top)
-            if sys.stdout.isatty():
+            if live:
                 live.update(as_screen(lines), refresh=True)
             elif lines[2:] != shown[2:]:
                 say("\n".join([*lines, ""]))

@@ -8,6 +8,7 @@ import io
 import mimetypes
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,14 @@ class _Figure:
     name: str
     kind: str
     source: str  # a data URI, or the text itself
+
+
+@cache
+def _template() -> jinja2.Template:
+    """Returns the page's template. Compiling takes far longer than rendering, and Jinja's optimizer adds to that."""
+    loader = jinja2.FileSystemLoader(PAGE)
+    jinja = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, optimized=False)
+    return jinja.get_template("report.html")
 
 
 def _plotly_script() -> Iterator[str]:
@@ -161,11 +170,8 @@ def render_report(run: Run, *, may_reload: bool = True) -> bytes:
     }
     if winner := run.state.winner():
         facts |= _about_winner(view, winner)
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
     page = io.BytesIO()  # as one string, the page would take up to four bytes for each character
-    templates.get_template("report.html").stream(facts).dump(page, "utf-8", errors="replace")
+    _template().stream(facts).dump(page, "utf-8", errors="replace")
     return page.getvalue()
 
 

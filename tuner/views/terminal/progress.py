@@ -7,10 +7,6 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
 from tuner.core.series import Series
 from tuner.core.states import Cause, CheckOutcome, TrialState
 from tuner.planning.faults import signature
@@ -48,6 +44,9 @@ from tuner.views.terminal.board import Board, NotebookBoard, is_in_notebook
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from rich.live import Live
+    from rich.text import Text
+
     from tuner.planning.status import SearchStatus
 
 RETRIED = (Cause.LOST_WORKER, Cause.LOST_NODE, Cause.DAMAGED_FILE, Cause.TRANSIENT)
@@ -56,8 +55,23 @@ LOG_TABLE_SECONDS = 30
 MAX_DRAWING_SHARE = 0.02  # of the driver's time
 
 
+def live_display() -> Live | None:
+    """Returns a part of the screen that can be redrawn, or None if the output is no terminal."""
+    if not sys.stdout.isatty():
+        return None
+    from rich.console import Console  # here, so that a search in a pipe or a job does not wait for it
+    from rich.live import Live
+
+    console = Console()
+    if not console.is_interactive:
+        return None
+    return Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False)
+
+
 def as_screen(lines: list[str]) -> Text:
     """Returns lines for a live display, which must not wrap."""
+    from rich.text import Text
+
     return Text("\n".join(lines), no_wrap=True, overflow="ellipsis")
 
 
@@ -79,7 +93,7 @@ class ProgressDisplay:
     def say(self, text: str) -> None:
         try:
             if self._live:
-                self._live.console.print(Text(printable(redact(text))), soft_wrap=True)
+                self._live.console.out(printable(redact(text)), highlight=False)
             else:
                 streams.say(text)
         except OSError:
@@ -108,10 +122,8 @@ class ProgressDisplay:
             self.say(f"Dashboard: http://{dashboard}  (sign in with the token that `ray get-auth-token` prints)")
         if is_in_notebook():
             self._notebook = NotebookBoard()
-        elif sys.stdout.isatty() and (console := Console()).is_interactive:
-            self._live = Live(
-                console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-            )
+        elif live := live_display():
+            self._live = live
             self._live.start()
 
     def close(self) -> None:
