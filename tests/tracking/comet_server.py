@@ -20,7 +20,7 @@ class Handler(BaseHTTPRequestHandler):
         if status == 200:
             server.requests.append((self.path, body))
         answer = {"runId": "run", "ws_url": "", "project_id": "project", "version": "4.0.0", "msg": "", "focusUrl": ""}
-        answer |= {"is_alive_beat_duration_millis": 10_000, "toggles": [], "assetId": "asset", "imageId": "image"}
+        answer |= {"is_alive_beat_duration_millis": 200, "toggles": [], "assetId": "asset", "imageId": "image"}
         answer |= {"gpu_monitor_interval_millis": 60_000, "cpu_monitor_interval_millis": 60_000}
         content = json.dumps(answer).encode()
         self.send_response(status)

@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from tuner.views.trackers.comet.sender import ArchiveSender
 
 ANSWER_SECONDS = 5
-HEARTBEAT_SECONDS = 10  # as Comet's server asks of its archives SDK
 STALL_SECONDS = 60
 MIN_BYTES_A_SECOND = 100_000
 MAX_ASSET_TRIES = 3  # for an asset at which the server itself fails
@@ -132,9 +131,6 @@ class _Experiment:
     handshake: Any
     sender: ArchiveSender  # that of its latest archive
 
-    def set_alive(self, is_alive: bool) -> None:
-        self.sender.connection.update_experiment_status(self.handshake.run_id, self.handshake.project_id, is_alive)
-
 
 class Session:
     """Sends archives, and keeps each experiment open for as long as its trial runs."""
@@ -144,15 +140,26 @@ class Session:
         self._key = key
         self._open: dict[int, _Experiment] = {}
         self._running: list[int] = []
+        self._heartbeat_seconds = 0.0  # until Comet has said
         self._status_lock = threading.Lock()  # or a late heartbeat could revive an experiment that has ended
 
-    def keep_alive(self) -> NoReturn:
+    def _set_alive(self, experiment: _Experiment, is_alive: bool) -> None:
+        """Tells Comet whether the experiment runs. The answer says how often it wants to hear that."""
+        handshake = experiment.handshake
+        connection = experiment.sender.connection
+        milliseconds, *_ = connection.update_experiment_status(handshake.run_id, handshake.project_id, is_alive)
+        is_first = not self._heartbeat_seconds
+        self._heartbeat_seconds = milliseconds / 1000
+        if is_first:
+            threading.Thread(target=self._keep_alive, daemon=True).start()
+
+    def _keep_alive(self) -> NoReturn:
         while True:
-            time.sleep(HEARTBEAT_SECONDS)
+            time.sleep(self._heartbeat_seconds)
             with self._status_lock:
                 for experiment in filter(None, map(self._open.get, self._running)):
                     with suppress(Exception):  # the next round reports an outage
-                        experiment.set_alive(True)
+                        self._set_alive(experiment, True)
 
     def send_round(self, request: Request) -> Result:
         """Sends every unsent archive. Whatever goes wrong with one trial, the others are still sent."""
@@ -224,7 +231,7 @@ class Session:
             experiment = _Experiment(sender.open_experiment(), sender)
             self._open[archive.trial] = experiment
             if archive.trial in self._running:
-                experiment.set_alive(True)
+                self._set_alive(experiment, True)
         sender.send_to(experiment.handshake)
         if archive.start == Cursor():
             try:
@@ -268,7 +275,7 @@ class Session:
     def _end(self, number: int) -> None:
         with _time_limit(), self._status_lock:
             experiment = self._open.pop(number)
-            experiment.set_alive(False)
+            self._set_alive(experiment, False)
             experiment.sender.set_times(None, experiment.sender.stop_time)
 
     def explain(self, error: Exception) -> str:

@@ -74,7 +74,6 @@ def main() -> None:
     requested: queue.Queue[Request] = queue.Queue()
     threading.Thread(target=_read_requests, args=(requested,), daemon=True).start()
     session = Session(store, api_key() or "")
-    threading.Thread(target=session.keep_alive, daemon=True).start()
     try:
         while True:
             answer(session.send_round(requested.get()))
