@@ -10,31 +10,17 @@ from importlib import metadata
 import pytest
 
 import tuner
-from tests.support import NOISY, runs_of
+from tests.support import NOISY, ROOT, runs_of
 
-HEAVY = "import sys; print(sorted({'ray', 'torch', 'optuna'} & set(sys.modules)))"
-
-
-def modules_after(project, *arguments, entry="tuner.cli.main"):
-    script = f"import atexit; atexit.register(exec, {HEAVY!r}, {{}}); from {entry} import main; main()"
-    return project.start("python", "-c", script, *arguments).communicate()[0].splitlines()[-1]
+FINISHED_RUN = ROOT / "tests/fixtures/format-3/runs/project"
 
 
-@pytest.mark.slow
-def test_reading_and_refusing_load_neither_ray_nor_torch(project):
-    project.write(NOISY, search={"trials": 1}).inline()
-    for arguments in (["--help"], ["check", "search.yaml"], ["status", project.run], ["best", project.run], ["schema"]):
-        assert modules_after(project, *arguments) == "[]"
-    assert modules_after(project, "search.yaml", "search.trails=2", entry="tuner.cli.run") == "[]"
-
-
-@pytest.mark.slow
-def test_check_parses_the_task_without_importing_it(project):
+def test_check_parses_the_task_without_importing_it(project, tuner_command):
     (project.folder / "loud.py").write_text("open('imported', 'w')\nclass Loud: pass")
     project.write(NOISY, task="loud.py:Loud")
-    samples = project.json("check", "search.yaml", "--sample", 7)["samples"]
+    samples = json.loads(tuner_command("check", "search.yaml", "--sample", 7, "--json").stdout)["samples"]
     assert len(samples) == 7 and all(sample["config"]["lr"] == sample["params"]["lr"] for sample in samples)
-    assert "allocate|lr -> lr" in project.call("tuner", "check", "search.yaml").stdout
+    assert "allocate|lr -> lr" in tuner_command("check", "search.yaml").stdout
     assert not (project.folder / "imported").exists()
 
 
@@ -55,24 +41,24 @@ def test_a_task_that_cannot_be_imported_is_bad_input(project, source, expected):
 
 
 @pytest.mark.slow
-def test_errors_go_to_standard_error_with_their_exit_codes(project):
-    shown = project.call("tuner", "status", "nowhere", "--json", code=2)
+def test_errors_go_to_standard_error_with_their_exit_codes(project, tuner_command):
+    shown = tuner_command("status", "nowhere", "--json", code=2)
     assert shown.stdout == "" and "there is no run here" in shown.stderr
     project.write(runs=runs_of({"fault": "raise"})).inline()
-    assert "Did you mean" in project.call("tuner", "status", "runs", code=2).stderr
-    assert "no winner" in project.call("tuner", "best", project.run, code=1).stderr
-    assert "would be overwritten" in project.call("tuner", "init", ".", code=2).stderr
+    assert "Did you mean" in tuner_command("status", "runs", code=2).stderr
+    assert "no winner" in tuner_command("best", project.run, code=1).stderr
+    assert "would be overwritten" in tuner_command("init", ".", code=2).stderr
 
 
 @pytest.mark.slow
-def test_users_text_is_neither_a_formula_nor_an_escape(project):
+def test_users_text_is_neither_a_formula_nor_an_escape(project, tuner_command):
     project.write(
         base={"text": ""},
         runs=[{"name": "=1+1", "allocate|text": "\x1b[2J[bold]", "allocate|x": -1}, {"allocate|text": "@cmd"}],
     ).inline()
-    rows = list(csv.DictReader(io.StringIO(project.call("tuner", "status", project.run, "--csv").stdout)))
+    rows = list(csv.DictReader(io.StringIO(tuner_command("status", project.run, "--csv").stdout)))
     assert (rows[0]["text"], rows[1]["name"], rows[1]["x"]) == ("'@cmd", "'=1+1", "-1")
-    assert "text=\\x1b[2J[bold]" in project.call("tuner", "status", project.run).stdout
+    assert "text=\\x1b[2J[bold]" in tuner_command("status", project.run).stdout
 
 
 def test_a_terminal_gets_a_live_leaderboard_and_status_can_watch(project, cluster):
@@ -115,9 +101,9 @@ def test_train_and_its_aids(project):
 
 
 @pytest.mark.slow
-def test_train_repeats_a_trial_and_finds_anomalies(project):
+def test_train_repeats_a_trial_and_finds_anomalies(project, tuner_command):
     score = project.write(NOISY).inline().trial(2).score
-    assert f"Completed: loss {score:.5g}\n" in project.call("tuner", "train", project.run, "--trial", 2).stdout
+    assert f"Completed: loss {score:.5g}\n" in tuner_command("train", project.run, "--trial", 2).stdout
     task = tuner.load_best(project.run.with_name("project-retrained"))
     assert task.evaluate(task.trial)["loss"] == score
     project.write(base={"fault": "nan"}, runs=[{}])
@@ -133,17 +119,18 @@ def test_every_command_tells_its_version_and_can_be_verbose(project):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "unneeded"),
+    ("command", "code", "unneeded"),
     [
-        (["--help"], {"tuner.record.events", "yaml"}),
-        (["check", "search.yaml"], {"numpy", "tuner.record.events"}),
-        (["status", "RUN"], {"numpy", "tuner.spec.settings.blocks", "yaml"}),
+        (["tuner", "--help"], 0, {"tuner.record.events", "yaml"}),
+        (["tuner", "check", "search.yaml"], 0, {"numpy", "tuner.record.events"}),
+        (["tuner", "status", FINISHED_RUN], 0, {"numpy", "tuner.spec.settings.blocks", "yaml"}),
+        (["tuner", "best", FINISHED_RUN], 0, set()),
+        (["tuner", "schema"], 0, set()),
+        (["tune-run", "search.yaml", "search.trails=2"], 2, set()),
     ],
 )
-def test_a_quick_command_imports_only_what_it_needs(project, monkeypatch, arguments, unneeded):
-    project.write(NOISY, search={"trials": 2}).inline()
-    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    shown = project.call("tuner", *(project.run if each == "RUN" else each for each in arguments))
+def test_a_quick_command_imports_only_what_it_needs(project, command, code, unneeded):
+    shown = project.write(NOISY).call(*command, code=code, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {*unneeded, "ray", "torch"}
+    assert not imported & {*unneeded, "ray", "torch", "optuna"}

@@ -23,7 +23,7 @@ class Loud(Scripted):
 
 
 @pytest.mark.slow
-def test_no_command_prints_a_control_character(project, capsys):
+def test_no_command_prints_a_control_character(project, capsys, tuner_command):
     (project.folder / "loud.py").write_text(TASK)
     project.write(
         task="loud.py:Loud",
@@ -32,17 +32,11 @@ def test_no_command_prints_a_control_character(project, capsys):
         runs=[{"name": f"name{CODES}", f"allocate|key{CODES}.": f"value{CODES}"}, *runs_of({"x": -1})],
     ).inline()
     outputs = ["".join(capsys.readouterr())]
-    commands = [
-        (0, ["status", project.run, "--csv"]),
-        (0, ["status", project.run]),
-        (0, ["status", project.run, "--json"]),
-        (0, ["best", project.run]),
-        (0, ["check", "search.yaml"]),
-        (1, ["train", "search.yaml", "base.x=-1"]),
-    ]
-    for code, arguments in commands:
-        shown = project.call("tuner", *arguments, code=code, text=False)
-        outputs.append((shown.stdout + shown.stderr).decode().replace("\r\n", "\n"))
+    commands = [["status", project.run, *flags] for flags in (["--csv"], [], ["--json"])]
+    for arguments in [*commands, ["best", project.run], ["check", "search.yaml"]]:
+        outputs.append(tuner_command(*arguments).output_bytes.decode().replace("\r\n", "\n"))
+    crashed = project.call("tuner", "train", "search.yaml", "base.x=-1", code=1, text=False)
+    outputs.append((crashed.stdout + crashed.stderr).decode())
     assert [output for output in outputs if set(output) & set("\x1b\x9b\x07\r")] == []
     assert f"error{SPELT_OUT}" in outputs[-1]
     winner, failure = csv.DictReader(io.StringIO(outputs[1]))

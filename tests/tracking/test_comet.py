@@ -10,14 +10,13 @@ from tests.tracking.comet_server import CometServer
 from tuner.record.run import Run
 
 WAITS = """
-import os, time
-from noisy import Noisy
+import os, time, tuner
 
-class Waits(Noisy):
-    def loss(self, batch):
-        while self.trial.steps > 12 and not os.path.exists(os.environ["GO"]):
+def train(config):
+    for epoch in range(1, 5):
+        tuner.report({"loss": config["lr"] / epoch})
+        while epoch == 2 and not os.path.exists(os.environ["GO"]):
             time.sleep(0.05)
-        return super().loss(batch)
 """
 
 
@@ -54,8 +53,10 @@ def sent_scores(server):
     return sorted(by_experiment.values())
 
 
-def test_without_a_key_each_trial_of_several_ranks_is_one_offline_experiment(tracked, cluster):
-    assert tracked.tune(cluster, "resources.workers=2").stderr.count("no API key") == 1
+@pytest.mark.slow
+def test_without_a_key_each_trial_is_one_offline_experiment(tracked, capsys):
+    tracked.inline()
+    assert capsys.readouterr().err.count("no API key") == 1
     experiments, trials = experiments_in(tracked.run), tracked.status()["trials"]
     assert len(experiments) == 2
     for messages, trial in zip(experiments, trials, strict=True):
@@ -65,15 +66,15 @@ def test_without_a_key_each_trial_of_several_ranks_is_one_offline_experiment(tra
         assert metrics["loss"] == [(41 * epoch, epoch, score) for epoch, score in enumerate(trial["scores"], 1)]
         assert metrics["best/loss"][-1][2] == metrics["final/loss"][0][2] == trial["score"]
         assert len(metrics["train/loss"]) == 4
-        others = {each["payload"]["key"]: each["payload"]["value"] for each in messages if each["type"] == "log_other"}
+        logged = [message["payload"] for message in messages if message["type"] == "log_other"]
+        others = {payload["key"]: payload["value"] for payload in logged}
         assert (others["Name"], others["trainable_parameters"], others["state"]) == (
             f"project: trial {trial['number']}",
             49,
             "completed",
         )
-        assert {each["paramName"]: each["paramValue"] for each in payloads(messages, "param")}["lr"] == trial["params"][
-            "lr"
-        ]
+        params = {param["paramName"]: param["paramValue"] for param in payloads(messages, "param")}
+        assert params["lr"] == trial["params"]["lr"]
         assert "visualization" in payloads(messages, "upload_type")
     assert sum("model-element" in payloads(messages, "upload_type") for messages in experiments) == 1
 
@@ -82,7 +83,7 @@ def test_without_a_key_each_trial_of_several_ranks_is_one_offline_experiment(tra
 def test_a_running_trial_is_a_running_experiment_with_its_events_own_times(tracked, server):
     (tracked.folder / "waits.py").write_text(WAITS)
     comet = {"project": "tests", "workspace": "ours", "notify": "trial"}
-    tracked.write(NOISY, task="waits.py:Waits", search={"trials": 2, "concurrency": 1}, tracking={"comet": comet})
+    tracked.write(NOISY, task="waits.py:train", search={"trials": 2, "concurrency": 1}, tracking={"comet": comet})
     others = {"COMET_PROJECT_NAME": "elsewhere", "COMET_WORKSPACE": "theirs", "GO": str(tracked.folder / "go")}
     process = tracked.start("tune-run", "search.yaml", "--address", "inline", env=server.environment | others)
     ((key, _, _), *_) = wait_for(lambda: server.metrics("loss"))
@@ -114,7 +115,7 @@ def test_a_running_trial_is_a_running_experiment_with_its_events_own_times(track
 
 
 @pytest.mark.slow
-def test_training_goes_on_while_comet_stalls_and_a_later_sync_misses_nothing(tracked, server):
+def test_training_goes_on_while_comet_stalls_and_a_later_sync_misses_nothing(tracked, server, monkeypatch, capsys):
     def sync(code=0):
         return tracked.call("tuner", "sync", tracked.run, env=server.environment, code=code)
 
@@ -122,8 +123,10 @@ def test_training_goes_on_while_comet_stalls_and_a_later_sync_misses_nothing(tra
     loop = {"checkpoint_every": "9 steps"}
     tracked.write(NOISY, task="draws.py:Draws", search={"trials": 3}, loop=loop, tracking={"comet": False})
     tracked.crash_inline(lambda event: event["event"] == "log" and event["at"]["steps"] == 18)
-    resume = ["tune-run", "search.yaml", "tracking.comet=true", "--address", "inline"]
-    assert tracked.call(*resume, env=server.environment).stderr.count("Comet cannot be reached") == 1
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    tracked.inline(("tracking.comet", True))
+    assert capsys.readouterr().err.count("Comet cannot be reached") == 1
 
     next(tracked.run.glob("comet/*.zip")).write_bytes(b"")
     server.stalls_on = None

@@ -86,9 +86,11 @@ def test_no_trial_one_trial_and_a_thousand(project, opened, simulated, tmp_path)
         "main"
     )
     assert "No trial beat" in opened(project.write(runs=runs_of({}, {"x": 0})).inline()).inner_text("main")
-    run = simulated(
-        lambda _, c, epoch: math.nan if c["x"] > 0.7 else c["x"] / epoch, unit_space("xy"), 1000, method="random"
-    )
+
+    def loss(_, config, epoch):
+        return math.nan if config["x"] > 0.7 else config["x"] / epoch
+
+    run = simulated(loss, unit_space("xy"), 1000, method="random", loop={"length": "3 epochs"})
     assert opened(run).locator("#trials tbody tr").count() == 1000
 
 
@@ -115,11 +117,20 @@ def test_a_confirmation_and_a_front_are_drawn(opened, simulated):
     assert page.locator("[data-chart=confirmed] .errorbar").count() == len(run.state.confirmation.finalists)
 
 
-def test_a_live_report_reloads_itself_until_the_search_ends(project, browser):
+def test_a_live_report_reloads_itself_until_the_search_ends_or_is_killed(project, browser):
     (project.folder / "waiting.py").write_text(WAITING)
     project.write(task="waiting.py:train", loop=None, runs=[{}])
     go = project.folder / "go"
-    process = project.start("tune-run", "search.yaml", "--address", "inline", env={"GO": str(go)})
+    command = ["tune-run", "search.yaml", "--address", "inline"]
+    process = project.start(*command, env={"GO": str(go)})
+    killed = project.start(*command, "--name", "killed", env={"GO": "never"})
+
+    report = project.run.with_name("killed") / "report.html"
+    wait_for(report.exists)
+    killed.kill()
+    wait_for(lambda: 'http-equiv="refresh"' not in report.read_text())
+    assert "Interrupted" in report.read_text()
+
     report = project.run / "report.html"
     wait_for(lambda: report.exists() and "Best score so far" in report.read_text())
     page = browser.new_page()
@@ -140,15 +151,3 @@ def test_a_gain_that_is_only_rounding_is_not_shown_as_one(project, opened):
     page = opened(project.write(runs=runs_of({"scores": [0.9] * 3}, {"scores": [0.9 + 2e-8] * 3})).inline())
     assert "Level with trial 0" in page.locator(".hero").inner_text()
     assert max(map(len, page.locator("[data-chart=best] .ytick").all_text_contents())) < 7
-
-
-@pytest.mark.slow
-def test_the_report_of_a_killed_search_says_so_and_stops_reloading(project):
-    (project.folder / "waiting.py").write_text(WAITING)
-    project.write(task="waiting.py:train", loop=None, runs=[{}])
-    process = project.start("tune-run", "search.yaml", "--address", "inline", env={"GO": "never"})
-    report = project.run / "report.html"
-    wait_for(report.exists)
-    process.kill()
-    wait_for(lambda: 'http-equiv="refresh"' not in report.read_text())
-    assert "Interrupted" in report.read_text()
