@@ -140,7 +140,7 @@ def repeat_command(run: Run, trial: TrialRecord) -> list[str] | None:
     if "PYTHONHASHSEED" not in declared:
         variables["PYTHONHASHSEED"] = "0"
     if (wandb_file := folder / INPUTS_FOLDER / WANDB_FILE).exists():  # it is kept only if the script started W&B
-        from tuner.runners.command.wandb_agent import repeat_variables  # here, since it imports the search
+        from tuner.runners.command.inputs.wandb_agent import repeat_variables  # it imports the search
 
         variables |= repeat_variables(trial.number, declared)
         variables["WANDB_SWEEP_PARAM_PATH"] = str(wandb_file)
