@@ -235,8 +235,9 @@ class Driver:
                 stack.callback(self._store.delete, PICKLE)
             self.recorder.delete_orphans()
             self.recorder.flush(now=True)
-            if (driver := self.recorder.state.drivers[-1]).scratch:
-                freeze(code_of_run(self._store, driver), Path(driver.scratch))
+            driver = self.recorder.state.drivers[-1]
+            assert driver.scratch
+            freeze(code_of_run(self._store, driver), Path(driver.scratch))
             self._display.begin(planner.status, dashboard)
             with children_shielded():
                 follower = stack.enter_context(closing(Follower(self.recorder.run, self._display.warn)))

@@ -28,8 +28,10 @@ class ActorHandle:
     card: str
 
     def start(self, attempt: Attempt | None, report_seconds: float) -> None:
+        # As bytes, since Ray's own pickler takes several times as long over an attempt's many classes.
+        config = {"attempt": pickle.dumps(attempt), "report_seconds": report_seconds}
         # Calls from one driver arrive in order, so this lands before Tune's next call of `step`.
-        self.actor.reset_config.remote({"attempt": attempt, "report_seconds": report_seconds})
+        self.actor.reset_config.remote(config)
 
     def tell(self, decision: Decision) -> None:
         self.actor.tell.remote(decision)
@@ -71,8 +73,8 @@ class TrialTrainable(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Takes the next attempt or, with none, waits for one."""
         self._report_seconds = new_config["report_seconds"]
-        if new_config["attempt"]:
-            self._worker.start(new_config["attempt"])
+        if attempt := pickle.loads(new_config["attempt"]):
+            self._worker.start(attempt)
         return True
 
     @unlisted

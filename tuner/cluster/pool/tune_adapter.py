@@ -176,6 +176,7 @@ def run_under_tune(dispatcher: Dispatcher, config: WorkerConfig) -> None:
             warnings.catch_warnings(),
             compat.tune_outliving_any_death(),
             compat.tune_not_counting_callbacks(),
+            compat.tune_saving_only_at_the_end(),
             compat.tune_starting_actors_with(config.startup_variables),
         ):
             warnings.simplefilter("ignore")

@@ -73,6 +73,8 @@ TAG_CALLBACKS = PrivateName("ray.air._internal.usage", "tag_callbacks")
 GLOBAL_WORKER = PrivateName("ray._private.worker", "global_worker")
 KILL_PROCESSES = PrivateName("ray._private.node", "Node.kill_all_processes")
 START_PROCESS = PrivateName("ray._private.services", "start_ray_process")
+FIND_MISSING_EXTRAS = PrivateName("ray._private.utils", "get_dashboard_dependency_error")
+SAVE_EXPERIMENT = PrivateName("ray.tune.execution.tune_controller", "TuneController.checkpoint")
 COUNT_CPUS = PrivateName("ray._private.utils", "get_num_cpus")
 UV_HOOK_SWITCH = PrivateName("ray._private.ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 CLUSTER_STATE = PrivateName("ray.autoscaler.v2.sdk", "get_cluster_resource_state")
@@ -167,6 +169,14 @@ def only_essential_services(left_out: dict[str, list[str]]) -> AbstractContextMa
     return START_PROCESS.patched(wrap)
 
 
+def trusting_the_installation() -> AbstractContextManager[None]:
+    """Keeps `ray.init` from importing the dashboard's libraries only to see that they exist. tuner requires them.
+
+    Without the patch, Ray starts half a second later.
+    """
+    return FIND_MISSING_EXTRAS.patched(lambda original: lambda: None)
+
+
 def stopping_without_sigterm() -> AbstractContextManager[None]:
     """Makes `ray.shutdown` kill an embedded Ray's processes outright, since they have SIGTERM blocked.
 
@@ -214,6 +224,22 @@ def tune_not_counting_callbacks() -> AbstractContextManager[None]:
     Without the patch, a search starts seconds later where these are installed.
     """
     return TAG_CALLBACKS.patched(lambda original: lambda callbacks: False)
+
+
+def tune_saving_only_at_the_end() -> AbstractContextManager[None]:
+    """Keeps Tune from preparing to save its own state at each turn of its loop. A search resumes from its ledger.
+
+    Without the patch, the driver takes a twentieth more time for each trial.
+    """
+
+    def wrap(save: Callable[..., None]) -> Callable[..., None]:
+        def save_if_forced(controller: Any, force: bool = False, **options: Any) -> None:
+            if force:
+                save(controller, force=True, **options)
+
+        return save_if_forced
+
+    return SAVE_EXPERIMENT.patched(wrap)
 
 
 def has_autoscaler() -> bool:

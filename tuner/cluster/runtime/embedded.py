@@ -151,7 +151,12 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
         stack.callback(_stop, roots)
         others = set(psutil.Process().children())
         try:
-            with changed_environment(variables), suppressed_stderr(), compat.only_essential_services(left_out):
+            with (
+                changed_environment(variables),
+                suppressed_stderr(),
+                compat.only_essential_services(left_out),
+                compat.trusting_the_installation(),
+            ):
                 context: Any = ray.init(
                     "local",
                     include_dashboard=None if has_dashboard else False,  # True would insist that it is up
