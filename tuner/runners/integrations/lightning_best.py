@@ -64,7 +64,7 @@ def restore_best_models(trainer: Any, checkpoint: dict[str, Any], saved: dict[st
             continue
         os.makedirs(keeper.dirpath, exist_ok=True)
         path = os.path.join(keeper.dirpath, os.path.basename(lost))
-        if os.path.exists(path):  # it is another trial's
+        if os.path.exists(path):  # a file of the user's has this name
             descriptor, path = tempfile.mkstemp(".ckpt", f"{Path(lost).stem}-", keeper.dirpath)
             os.close(descriptor)
         shutil.copyfile(folder / best["name"], path)

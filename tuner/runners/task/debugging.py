@@ -9,16 +9,17 @@ from pathlib import Path
 
 import torch
 
-from tuner.core.decisions import Decision, Outcome
-from tuner.core.progress import Progress
+from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
-from tuner.planning.messages import Message
-from tuner.record.events import CheckpointSaved, Evaluated, Event
+from tuner.record.events import Event
+from tuner.runners.base import WorkerContext
 from tuner.runners.code.task_code import TaskCode
+from tuner.runners.debugging import LocalLink
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import isolated
+from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.spec.settings.blocks import Settings
 from tuner.storage.store import LocalStore
 from tuner.training.devices import choose_device
@@ -45,30 +46,6 @@ class Result:
     unused: list[str]  # the parameters that got no gradient
 
 
-class _Watcher:
-    """The link of an attempt that has no planner. It shows each event, and deletes files once they are replaced."""
-
-    decision: Decision | None = None
-    at: Progress | None = None
-
-    def __init__(self, show: Callable[[Event], None], store: LocalStore) -> None:
-        self._show = show
-        self._store = store
-        self._latest: dict[type, str] = {}
-
-    def send(self, message: Message) -> None:
-        match message:
-            case Evaluated(weights=file) | CheckpointSaved(file=file) if file:
-                if earlier := self._latest.get(type(message)):
-                    self._store.delete(earlier)
-                self._latest[type(message)] = file.path
-        if isinstance(message, Event):
-            self._show(message)
-
-    def ask(self) -> None:
-        pass
-
-
 def train_here(
     code: TaskCode,
     task_class: type,
@@ -84,8 +61,11 @@ def train_here(
         settings = settings.model_copy(update={"plateau": None})
     trace = aids.profile and aids.profile.absolute()
     reached: set[torch.Tensor] = set()
+    reporter = Reporter(attempt, settings, LocalLink(show, store))
+    folder = WorkingFolder(WorkerContext(settings, store, code))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.chdir(code.working_folder))
+        stack.enter_context(folder.lent_to(attempt, reporter))
+        stack.enter_context(contextlib.chdir(folder.path))
         stack.enter_context(isolated(attempt.loop))
         stack.enter_context(torch.autograd.set_detect_anomaly(aids.anomalies))
         profiler = None
@@ -102,7 +82,6 @@ def train_here(
             if profiler:
                 profiler.step()
 
-        reporter = Reporter(attempt, settings, _Watcher(show, store))
         context = TaskContext(task_class, settings, store, choose_device())
         running = TaskAttempt(context, attempt, reporter, is_debugging=True)
         running.trainer.parts.stream.repeats_first_batch = aids.overfit

@@ -12,10 +12,11 @@ from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.code.fresh_modules import FreshCode
+from tuner.runners.processes.state import free_memory
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
-from tuner.runners.task.isolation import free_memory, isolated
+from tuner.runners.task.isolation import isolated
 from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.training.cache import drop_values_from
 from tuner.training.devices import choose_device

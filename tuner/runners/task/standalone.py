@@ -13,8 +13,9 @@ import torch
 
 from tuner.core.progress import Progress
 from tuner.core.seeds import derived_seed
+from tuner.runners.processes.state import free_memory
 from tuner.runners.task.artifacts import read_winner
-from tuner.runners.task.isolation import free_memory, torch_settings_for
+from tuner.runners.task.isolation import torch_settings_for
 from tuner.runners.task.portable import PortableTask
 from tuner.spec.space.tune_config import inject_sampled
 from tuner.training.checkpoint.tensor_files import load_state, save_state

@@ -15,7 +15,7 @@ import torch
 
 from tuner.core.states import Cause
 from tuner.runners.failures import outcome_of
-from tuner.runners.task.isolation import free_memory
+from tuner.runners.processes.state import free_memory
 from tuner.runners.task.verification.findings import (
     PASSED,
     Finding,
