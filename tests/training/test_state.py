@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 from tests.training.habits import HABITS, Mixed
 from tests.training.tasks import Regression, X, Y
+from tuner.record.formats.saved_state import upgraded
 from tuner.training.checkpoint.tensor_files import load_state
 from tuner.training.state.exports import model_tensors
 from tuner.training.state.values import map_tensors
@@ -245,7 +246,7 @@ def test_a_checkpoint_of_format_1_resumes(train):
 
     trainer = paused.place.trainer_for(paused.attempt, paused.artifacts)
     trainer.set_up()
-    trainer.load_state_dict(old)
+    trainer.load_state_dict(upgraded(old))
     for _ in range(5):
         trainer.train_step(lambda seconds: 0.0)
     assert trainer.task.state == {"steps": [4, 8]}

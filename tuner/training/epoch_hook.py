@@ -52,17 +52,16 @@ class EpochHook:
     def replay(self, state: dict[str, Any]) -> None:
         """Runs `start_epoch` again for each epoch in which it made something that a checkpoint does not hold."""
         # A loader is never saved, so that includes an earlier epoch in which it made one.
-        starts = {start["epochs"]: start for start in state.get("loaders_made", {}).values()}
-        if state["is_open"]:
-            starts[state["epochs"]] = state.get("start") or self._format_1_start(state)
+        starts = {start["epochs"]: start for start in state["loaders_made"].values()}
+        if state["is_open"] and state["start"]:
+            starts[state["epochs"]] = state["start"]
         for epoch in sorted(starts):
             self._run_again(starts[epoch])
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Gives generators and data sets the state that they had when the current epoch's iterator was made."""
-        self._registry.load_states(state.get("generators_at_open", {}))
-        if "values_at_open" in state:
-            self._registry.outer_values.restore(state["values_at_open"])
+        self._registry.load_states(state["generators_at_open"])
+        self._registry.outer_values.restore(state["values_at_open"])
         self._note_opening()
 
     def state_dict(self) -> dict[str, Any]:
@@ -104,7 +103,7 @@ class EpochHook:
         self._counters.steps = start["steps"]
         self._gates.by_call = dict(start["gates"])
         self._registry.load_states(start["generators"])
-        if "plain_values" in start:
+        if start["plain_values"]:
             self._registry.load_plain_values(start["plain_values"])
         if start["random"]:
             restore_random_state(start["random"])
@@ -121,12 +120,3 @@ class EpochHook:
                 stacklevel=1,
             )
         self._counters.steps = steps
-
-    def _format_1_start(self, state: dict[str, Any]) -> EpochStart:
-        return {
-            "epochs": state["epochs"],
-            "steps": self._counters.steps,
-            "random": state.get("random_at_start"),
-            "generators": {},
-            "gates": self._gates.by_call,
-        }

@@ -22,10 +22,6 @@ def _call_name(code: CodeType, offset: int, amount: str) -> str:
     return f"{code.co_qualname}#{len(earlier)}"
 
 
-def _lines_with_calls(code: CodeType) -> set[int | None]:
-    return {each.positions.lineno for each in dis.get_instructions(code) if each.argval == "every" and each.positions}
-
-
 class Gates:
     """One gate for each call of `trial.every` in the task's code.
 
@@ -42,21 +38,10 @@ class Gates:
         amount = parse_amount(written)
         suffix = f" {amount} {self._is_training()}"
         key = _call_name(caller.f_code, caller.f_lasti, written) + suffix
-        if key not in self.by_call:
-            self.by_call[key] = self._take_format_1_gate(caller, suffix)
+        if key not in self.by_call:  # a checkpoint may have one gate for all the calls in a function
+            self.by_call[key] = self.by_call.get(caller.f_code.co_name + suffix, NEVER_TRUE)
         seen, step = self.by_call[key]
         passed = amount.times_passed(at)
         if passed > seen:
             self.by_call[key] = (passed, int(at.steps))
         return passed > seen or step == at.steps
-
-    def _take_format_1_gate(self, caller: FrameType, suffix: str) -> Gate:
-        """Formats 1 names a call by its line. A gate whose line has no call any more belongs to one that moved."""
-        prefix = f"{caller.f_code.co_name}:"
-        keys = [key for key in self.by_call if key.startswith(prefix) and key.endswith(suffix)]
-        by_line = {int(key.removeprefix(prefix).removesuffix(suffix)): key for key in keys}
-        moved = sorted(line for line in by_line if line not in _lines_with_calls(caller.f_code))
-        for line in (caller.f_lineno, *moved):
-            if line in by_line:
-                return self.by_call.pop(by_line[line])
-        return NEVER_TRUE

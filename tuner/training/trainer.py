@@ -182,7 +182,7 @@ class Trainer:
     def load_retuned(self, saved: dict[str, Any]) -> None:
         """Resumes from what `state_dict` gave under another config. The hyperparameters of this one take effect."""
         new = self._after_setup
-        old = saved.get("setup", new)
+        old = saved["setup"] or new
         saved["held"] = retuned(saved["held"], old["hyperparameters"], new["hyperparameters"])
         if old["batches_per_epoch"] and new["batches_per_epoch"]:
             for of_rank in saved["ranks"]:

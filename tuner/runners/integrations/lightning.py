@@ -96,7 +96,7 @@ class TunerCallback(Callback):
         self._awaits_restore = folder is not None
         if folder:
             _resume_from(trainer, folder / CHECKPOINT)
-        positions = self._training.state.get("positions")  # a checkpoint of format 2 has none
+        positions = self._training.state.get("positions")
         saved = positions[trainer.global_rank % len(positions)] if positions else None
         on_rest = partial(self._report_if_due, trainer, is_catching_up)
         self._position = FitPosition(trainer, saved, on_rest, is_saved=self._saves)

@@ -222,7 +222,7 @@ class TunerCallback(TrainerCallback):
             return
         self._attributes = PlainAttributes(given["model"], self._callbacks())
         saved = self._training.state
-        if "attributes" in saved:  # a checkpoint of format 2 has none
+        if "attributes" in saved:
             self._attributes.load_state_dict(saved["attributes"])
             if state.is_world_process_zero:
                 set_states(self._generators(given), saved["generators"])

@@ -62,7 +62,7 @@ def add_folder(archive: tarfile.TarFile, folder: Path, name: str = ".", above: t
 
 def _checked(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
     """Lets nothing be written outside the folder, though a link may lead there."""
-    if member.isdev():  # a pipe, which earlier releases packed
+    if member.isdev():  # a pipe
         return None
     if member.issym() and os.path.isabs(member.linkname):
         return tarfile.data_filter(member.replace(linkname="."), folder).replace(linkname=member.linkname)

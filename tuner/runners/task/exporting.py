@@ -54,7 +54,7 @@ def _call_export(run: Run, result: Result, weights: KeptFile, folder: Path) -> N
 def _tensors_to_export(run: Run, weights: KeptFile) -> dict[str, torch.Tensor] | None:
     """Returns the model's tensors by name, or None if its task has an `export` of its own."""
     saved = read_state(run.store, weights.saved)
-    if saved.get("has_export"):
+    if saved["has_export"]:
         return None
     tensors = model_tensors(saved)
     if not tensors:

@@ -13,6 +13,7 @@ import torch
 
 from tuner.core.files import SharedFile
 from tuner.errors import TaskError
+from tuner.record.formats.saved_state import upgraded
 from tuner.secrets.placeholders import active
 from tuner.training.checkpoint.storages import digest_of, view_of
 from tuner.training.introspection.kinds import SCALAR_TYPES
@@ -176,4 +177,4 @@ def load_state(file: Path, read_shared: Callable[[SharedFile], torch.Tensor] | N
     """
     read = read_shared or partial(_shared_in_run_of, file)
     storage = cache(lambda shared, number: read(shared))
-    return dict(_unpacked(torch.load(file, map_location="cpu", weights_only=True), storage))
+    return upgraded(dict(_unpacked(torch.load(file, map_location="cpu", weights_only=True), storage)))

@@ -69,10 +69,9 @@ class TrainingState:
             self.registry.restore(saved, rank=rank)
             self._load_counters(saved)
 
-        if "outer_values" in saved:  # the stream has put them back to the start of its epoch
-            self.registry.outer_values.restore(saved["outer_values"])
+        self.registry.outer_values.restore(saved["outer_values"])  # which the stream has put back to its epoch's start
         self.registry.load_states(of_this_rank["generators"])
-        self.registry.load_own_tensors(of_this_rank.get("tensors", {}))
+        self.registry.load_own_tensors(of_this_rank["tensors"])
         self.log.load_state_dict(saved["log"])
         restore_random_state(of_this_rank["random"])
         if rank >= len(saved["ranks"]):

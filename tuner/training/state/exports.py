@@ -30,8 +30,6 @@ def flat_tensors(state: Any, prefix: str = "") -> dict[str, torch.Tensor]:
 
 def model_tensors(saved: dict[str, Any]) -> dict[str, torch.Tensor]:
     """What an export of a weights file holds."""
-    if "plain" not in saved:  # format 1
-        return flat_tensors(saved["held"]) | flat_tensors(saved["state"], "state.")
     held = {name: state for name, state in saved["held"].items() if name not in saved["unexported"]}
     trained = flat_tensors(held) | flat_tensors(saved["plain"])
     return trained or flat_tensors(saved["tensors"]["constants"])

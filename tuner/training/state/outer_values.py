@@ -121,8 +121,10 @@ class OuterValues:
                 saved[owner_name] = changed
         return saved
 
-    def restore(self, saved: dict[str, dict[str, Any]]) -> None:
-        """Makes the saved changes, and undoes others."""
+    def restore(self, saved: dict[str, dict[str, Any]] | None) -> None:
+        """Makes the saved changes, and undoes others. With None, nothing is known of them."""
+        if saved is None:
+            return
         changed = self.save()
         for owner_name, owner in self._owners.items():
             first_values, _ = self._after_setup[owner_name]

@@ -339,14 +339,14 @@ class StateRegistry:
             rank: The constants of rank 0 are not forced on other ranks.
         """
         self._find()
-        if "changes" not in saved:
-            self._restore_format_1(saved, is_whole=is_whole)
+        if saved["changes"] is None:
+            self._restore_values_only(saved, is_whole=is_whole)
             return
         reader = self._reader(saved)
         is_checkpoint = "groups" in saved
         changes = Changes(self._baseline, self._transient, weights_only=not is_checkpoint)
         changes.restore(saved["changes"], reader, undoes_all=undoes_all, removes=is_whole)
-        if undoes_all and "plain_changes" in saved:  # since format 3
+        if undoes_all and saved["plain_changes"] is not None:
             self._restore_plain_changes(saved, reader, weights_only=not is_checkpoint)
         try:
             self._task.state = reader.read(saved["task_state"])
@@ -354,7 +354,7 @@ class StateRegistry:
             raise misfit("state", error) from error
         self._find()
         try:
-            self._estimators.restore(saved.get("estimators", {}))
+            self._estimators.restore(saved["estimators"])
         except LookupError as error:
             raise misfit(", self.".join(saved["estimators"]), error) from error
         self._tensors.reshape(saved["tensors"])
@@ -367,7 +367,7 @@ class StateRegistry:
         self.load_states(held, is_whole=is_whole)
         if is_checkpoint:
             self._restore_flags(saved)
-            self._hooks.restore(self.parameters(), saved.get("gradient_hooks", []), reader)
+            self._hooks.restore(self.parameters(), saved["gradient_hooks"], reader)
         self._find()
 
     def _restore_groups(self, saved: dict[str, Any], reader: BlueprintReader) -> None:
@@ -397,8 +397,8 @@ class StateRegistry:
             gradient = saved["gradients"].get(name)
             parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
 
-    def _restore_format_1(self, saved: dict[str, Any], *, is_whole: bool) -> None:
-        """Restores format 1, which has only the `state_dict`s and `self.state`. Optimizers' state goes by position."""
+    def _restore_values_only(self, saved: dict[str, Any], *, is_whole: bool) -> None:
+        """Restores the `state_dict`s and `self.state`, where nothing is known of how the task's structure changed."""
         self.load_states(saved["held"], is_whole=is_whole)
         state = copy.deepcopy(saved["state"])
         if self._device.type != "cpu":

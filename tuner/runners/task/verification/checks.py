@@ -54,7 +54,7 @@ class AttemptChecks:
 
     def has_lost_state(self, trainer: Trainer, checkpoint: SavedFile, saved: dict[str, Any]) -> bool:
         """Returns whether a restored task has lost its place in an iterator, and reports it."""
-        if "unsaved" not in saved or not self._attempt.checks_restore:
+        if not self._attempt.checks_restore:
             return False
         made_again = trainer.parts.registry.late_names()  # by `start_epoch`
         self._unsaved = [f"self.{name}" for name in saved["unsaved"] if name not in made_again]
