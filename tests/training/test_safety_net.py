@@ -27,7 +27,7 @@ def without_winner_check(monkeypatch):
     ("task", "attribute"),
     [
         ("WarmUp", "self.ramp"),
-        ("Closure", "factor (inside self.scale)"),
+        ("Closure", "self.scale.factor"),
     ],
 )
 @pytest.mark.slow

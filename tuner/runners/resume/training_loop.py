@@ -26,9 +26,7 @@ from tuner.runners.resume.generators import (
 )
 from tuner.runners.resume.loops import Loop, LoopTracer, callers, find_loop, loops_of
 from tuner.runners.resume.state import AWAITS_NEXT_PASS, NOT_EXACT, ResumeState
-from tuner.runners.resume.variables import Scopes, Snapshot, Variables
-
-MAX_NAMED = 3
+from tuner.runners.resume.variables import MAX_NAMED, Scopes, Snapshot, Variables
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,8 @@ def _users_frames(frame: FrameType) -> list[FrameType]:
 
 
 def _variables(loop: Loop, frame: FrameType) -> Variables:
-    return Variables(_scopes(_users_frames(frame)), {_prefix(frame) + name for name in loop.overwritten})
+    overwritten = {_prefix(frame) + name for name in loop.overwritten}
+    return Variables(_scopes(_users_frames(frame)), lambda path, _: path in overwritten)
 
 
 def _generators(frame: FrameType) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import re
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -27,7 +27,8 @@ from tuner.runners.resume.plain_values import NotPlain, decode, encode, fill
 
 Scopes = dict[str, dict[str, Any]]  # variables, by the prefix of their paths, such as `train:` or `train.py:`
 
-SAMPLE_SIZE = 1024  # elements of an array
+SAMPLE_SIZE = 256  # elements of an array
+MAX_NAMED = 3  # in a message
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -134,7 +135,7 @@ def _items(place: _Place) -> Iterator[_Place]:
 
 
 def _attributes(place: _Place) -> Iterator[_Place]:
-    """Yields what an object holds. That of a library is left alone, unless it is a module or an optimizer."""
+    """Yields what an object holds. A library's is left alone, but for torch's modules, optimizers and subsets."""
     value = place.value
     if type(value) is FunctionType:
         if not is_library(value.__code__.co_filename):
@@ -144,7 +145,7 @@ def _attributes(place: _Place) -> Iterator[_Place]:
     members = members_of(value)
     is_torch_module = "_parameters" in members
     is_users = isinstance(value, ModuleType) or _is_users(type(value))
-    is_open = is_users or is_torch_module or "param_groups" in members
+    is_open = is_users or is_torch_module or "param_groups" in members or "indices" in members
     holder = vars(value) if is_open and members else None
     for name, member in members.items():
         # Other objects on a library's module are derived from its tables, or are a metric's tally.
@@ -166,19 +167,19 @@ class Variables:
 
     Args:
         scopes: The variables.
-        skipped: The paths of those that do not matter.
+        skips: Takes a path and its value, and returns whether that does not matter.
     """
 
-    def __init__(self, scopes: Scopes, skipped: set[str]) -> None:
+    def __init__(self, scopes: Scopes, skips: Callable[[str, Any], bool]) -> None:
         self.snapshot = Snapshot()
         self._scopes = scopes
-        self._skipped = skipped
+        self._skips = skips
         self._places: dict[str, _Place] = {}
         self._holders: dict[str, Any] = dict(scopes)  # by the prefix of their members' paths
         self._generator_types = generator_types()
         for prefix, variables in scopes.items():
             for name, value in list(variables.items()):
-                if not name.startswith("__") and prefix + name not in skipped:
+                if not name.startswith("__"):
                     self._walk(_Place(prefix + name, value, _Access.RESTORE, variables, name))
 
     def restore(self, saved: Snapshot) -> None:
@@ -187,7 +188,7 @@ class Variables:
             if path in saved.values and not self._fill(path, saved.values[path]):
                 self._assign(path, saved.values[path])
         # Two variables may share a list now that had one each when they were saved.
-        again = Variables(self._scopes, self._skipped)
+        again = Variables(self._scopes, self._skips)
         for path in saved.differences(again.snapshot):
             if path in saved.values:
                 again._assign(path, saved.values[path])
@@ -230,7 +231,7 @@ class Variables:
     def _note_leaf(self, place: _Place) -> bool:
         """Notes a value that is taken as a whole, and returns whether this is one."""
         path, value, access = place.path, place.value, place.access
-        if isinstance(value, (type, io.IOBase, *self._generator_types)):
+        if self._skips(path, value) or isinstance(value, (type, io.IOBase, *self._generator_types)):
             return True
         if type(value) is str and os.sep in value and access is _Access.RESTORE:
             return True  # a path, whose file may have gone with the earlier process

@@ -14,8 +14,7 @@ from tuner.record.events import Checked
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
-from tuner.runners.task.verification.findings import Finding, SavedAttributes, loss_of
-from tuner.runners.task.verification.fingerprint import Fingerprint, take_fingerprint
+from tuner.runners.task.verification.findings import Finding, Fingerprint, SavedAttributes, loss_of, take_fingerprint
 from tuner.runners.task.verification.resume import check_resume, files_put_back, probe
 from tuner.runners.task.verification.winner import check_winner
 from tuner.training.task import Task

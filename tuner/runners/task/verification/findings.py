@@ -1,24 +1,60 @@
-"""What the checks have in common: comparing scores, naming suspects, and wording the result."""
+"""What the checks have in common: comparing values and scores, naming suspects, and wording the result."""
 
 from __future__ import annotations
 
+import inspect
 import math
 import statistics
+import uuid
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from tuner.core.states import CheckOutcome
-from tuner.runners.task.verification.fingerprint import Fingerprint, differences
+from tuner.runners.resume.variables import MAX_NAMED, Variables
+from tuner.training.data.loader import Loader
 from tuner.training.evaluation.media import as_number
+from tuner.training.task import Task
 from tuner.training.trainer import Trainer
 
-MAX_NAMED = 3
 NOISE_SAMPLES = 8
 NOISE_DEVIATIONS = 6
 # Shares of the score. Rounding can tip a few examples of an accuracy over, so a difference that no attribute
 # explains has to be larger.
 EXACT_TOLERANCE = 1e-4
 UNEXPLAINED_TOLERANCE = 0.02
+
+Fingerprint = dict[str, int]  # a digest of each value, by the name that the user would write, like `self.helper.steps`
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules"}
+
+
+def take_fingerprint(task: Task) -> Fingerprint:
+    """Digests what the task's attributes and its module's globals lead to, so that a check can name what is lost."""
+
+    def skips(path: str, value: Any) -> bool:
+        is_saved_whole = isinstance(value, Optimizer | LRScheduler | nn.Parameter)
+        is_internal = path.rpartition(".")[2] in _MODULE_INTERNALS
+        return is_saved_whole or is_internal or value is task or isinstance(value, ModuleType)
+
+    attributes = {name: value.dataset if isinstance(value, Loader) else value for name, value in vars(task).items()}
+    module = getattr(inspect.getmodule(type(task)), "__dict__", {})
+    variables = {name: value for name, value in module.items() if not name.startswith("_") and not callable(value)}
+    found = Variables({"self.": attributes, "": variables}, skips).snapshot
+    digests = {path: zlib.crc32(ascii(value).encode()) for path, value in found.values.items()} | found.digests
+    digests |= {path: zlib.crc32(uuid.uuid4().bytes) for path in found.iterators}  # so that they always differ
+    return {path.replace("._modules", ""): digest for path, digest in digests.items()}
+
+
+def differences(earlier: Fingerprint, now: Fingerprint) -> list[str]:
+    """Returns the names whose earlier values are now different or gone."""
+    return [name for name, digest in earlier.items() if now.get(name) != digest]
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,18 @@ import torch
 from tuner.core.states import Cause
 from tuner.runners.failures import outcome_of
 from tuner.runners.processes.state import free_memory
+from tuner.runners.resume.variables import SAMPLE_SIZE
 from tuner.runners.task.verification.findings import (
     PASSED,
     Finding,
+    Fingerprint,
     SavedAttributes,
     evaluate_score,
     failure,
     is_exact,
     scores_differ,
+    take_fingerprint,
 )
-from tuner.runners.task.verification.fingerprint import Fingerprint, sample_of, take_fingerprint
 from tuner.training.trainer import Trainer
 
 PROBE_STEPS = 3
@@ -67,8 +69,14 @@ def _gap(tensor: torch.Tensor, other: torch.Tensor | None) -> float:
 
 
 def _samples(value: Any, name: str = "") -> Samples:
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return {name: sample_of(value).double()}
+    if (
+        isinstance(value, torch.Tensor)
+        and value.is_floating_point()
+        and value.layout is torch.strided
+        and not value.is_meta
+    ):
+        flat = value.detach().reshape(-1)
+        return {name: flat[:: 1 + len(flat) // SAMPLE_SIZE].to("cpu", copy=True).double()}
     samples: Samples = {}
     if isinstance(value, dict):
         for key, item in value.items():

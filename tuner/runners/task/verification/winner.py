@@ -30,8 +30,8 @@ from tuner.runners.task.verification.findings import (
     evaluate_score,
     failure,
     scores_differ,
+    take_fingerprint,
 )
-from tuner.runners.task.verification.fingerprint import take_fingerprint
 from tuner.secrets.placeholders import Secrets, activate, active
 from tuner.secrets.redaction import redacted_streams
 from tuner.storage.store import open_store
