@@ -8,6 +8,7 @@ from typing import Any
 
 MAX_VALUES = 10_000
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, deque, dict, Counter)}
 
 
@@ -27,7 +28,7 @@ def encode(value: Any) -> Any:
     def encoded(item: Any) -> Any:
         nonlocal room
         cls = type(item)
-        if cls in (type(None), bool, int, float, str):
+        if cls in _SCALARS:
             return item
         if numpy and (isinstance(item, numpy.generic) or cls is numpy.ndarray):
             room -= item.size
@@ -39,6 +40,8 @@ def encode(value: Any) -> Any:
                 return {cls.__name__: [[encoded(key), encoded(member)] for key, member in item.items()]}
             if room >= 0 and cls is deque:
                 return {"deque": list(map(encoded, item)), "maxlen": item.maxlen}
+            if room >= 0 and cls is list and _SCALARS.issuperset(map(type, item)):  # such as a split's indices
+                return {"list": item.copy()}
             if room >= 0:
                 return {cls.__name__: list(map(encoded, sorted(item, key=repr) if cls is set else item))}
         raise NotPlain

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import lru_cache
 from types import CellType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -112,6 +113,7 @@ def _is_under_way(value: Any, access: _Access) -> bool:
     return type(value) is itertools.cycle or (type(value) is GeneratorType and bool(value.gi_suspended))
 
 
+@lru_cache(maxsize=4096)
 def _is_users(cls: type) -> bool:
     """Returns whether the class is the user's own, or a bare namespace."""
     if cls is SimpleNamespace or cls.__name__ == "Namespace":

@@ -68,13 +68,12 @@ def _gap(tensor: torch.Tensor, other: torch.Tensor | None) -> float:
     return float((tensor - other).nan_to_num(0, 0, 0).abs().sum())
 
 
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
+
+
 def _samples(value: Any, name: str = "") -> Samples:
-    if (
-        isinstance(value, torch.Tensor)
-        and value.is_floating_point()
-        and value.layout is torch.strided
-        and not value.is_meta
-    ):
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and _is_strided(value):
         flat = value.detach().reshape(-1)
         return {name: flat[:: 1 + len(flat) // SAMPLE_SIZE].to("cpu", copy=True).double()}
     samples: Samples = {}
