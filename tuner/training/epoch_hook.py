@@ -10,6 +10,7 @@ from tuner.training.counters import Counters
 from tuner.training.gates import Gates
 from tuner.training.randomness import random_state, restore_random_state
 from tuner.training.state.registry import StateRegistry
+from tuner.training.state.serializer import StateSerializer
 
 EpochStart = dict[str, Any]  # the counters, plain values and random states that one call of `start_epoch` saw
 
@@ -21,6 +22,7 @@ class EpochHook:
         start_epoch: Calls the task's `start_epoch`.
         is_overridden: Returns whether the task has a `start_epoch` of its own.
         registry: The task's state.
+        serializer: Saves and restores that.
         counters: The trial's counters, which show their earlier values during a replay.
         gates: The state of `trial.every`, likewise.
     """
@@ -31,12 +33,14 @@ class EpochHook:
         start_epoch: Callable[[], None],
         is_overridden: Callable[[], bool],
         registry: StateRegistry,
+        serializer: StateSerializer,
         counters: Counters,
         gates: Gates,
     ) -> None:
         self.is_overridden = is_overridden
         self._start_epoch = start_epoch
         self._registry = registry
+        self._serializer = serializer
         self._counters = counters
         self._gates = gates
         self._latest: EpochStart | None = None
@@ -61,7 +65,7 @@ class EpochHook:
     def rewind(self, state: dict[str, Any]) -> None:
         """Gives generators and data sets the state that they had when the current epoch's iterator was made."""
         self._registry.load_states(state["generators_at_open"])
-        self._registry.outer_values.restore(state["values_at_open"])
+        self._serializer.outer_values.restore(state["values_at_open"])
         self._note_opening()
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,7 +78,7 @@ class EpochHook:
 
     def _note_opening(self) -> None:
         self._generators_at_open = self._registry.generator_states()
-        self._values_at_open = self._registry.outer_values.save()
+        self._values_at_open = self._serializer.outer_values.save()
 
     def _run(self) -> None:
         if not self.is_overridden():
@@ -86,7 +90,7 @@ class EpochHook:
             "random": random_state(),
             "generators": registry.generator_states(),
             "gates": dict(self._gates.by_call),
-            "plain_values": registry.plain_values(),
+            "plain_values": self._serializer.plain_values(),
         }
         loaders_before = set(registry.loaders)
         names_before = registry.late_names()
@@ -104,7 +108,7 @@ class EpochHook:
         self._gates.by_call = dict(start["gates"])
         self._registry.load_states(start["generators"])
         if start["plain_values"]:
-            self._registry.load_plain_values(start["plain_values"])
+            self._serializer.load_plain_values(start["plain_values"])
         if start["random"]:
             restore_random_state(start["random"])
         try:

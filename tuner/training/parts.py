@@ -31,6 +31,7 @@ from tuner.training.precision import autocast
 from tuner.training.randomness import seed_everything
 from tuner.training.ranks import Ranks
 from tuner.training.state.registry import StateRegistry
+from tuner.training.state.serializer import StateSerializer
 from tuner.training.state.task_modes import TaskModes
 from tuner.training.task import Task, overrides
 from tuner.training.training_log import TrainingLog
@@ -61,9 +62,10 @@ class TrainerParts:
         self.counters = Counters(loop.length)
         self.requests = Requests()
         self.stepper = SchedulerStepper(config.objective.mode)
-        self.registry = StateRegistry(task, self.stepper.by_cadence, device)
+        self.registry = StateRegistry(task, self.stepper.by_cadence)
+        self.serializer = StateSerializer(task, self.registry, device)
         self.modes = TaskModes(task, self.registry)
-        self.weights = ModelWeights(self.registry, self.modes, ranks.rank)
+        self.weights = ModelWeights(self.registry, self.serializer, self.modes, ranks.rank)
         self.warm_starter = WarmStarter(self.registry, files.read_winner)
         self.log = TrainingLog(self.registry, has_histograms=loop.histograms)
         gates = Gates(self.modes.is_training)
@@ -80,6 +82,7 @@ class TrainerParts:
             start_epoch=self._start_epoch,
             is_overridden=partial(overrides, task, "start_epoch"),
             registry=self.registry,
+            serializer=self.serializer,
             counters=self.counters,
             gates=gates,
         )
@@ -125,6 +128,7 @@ class TrainerParts:
 
         self.training_state = TrainingState(
             registry=self.registry,
+            serializer=self.serializer,
             stream=self.stream,
             epoch_hook=epoch_hook,
             updater=self.updater,
@@ -157,7 +161,7 @@ class TrainerParts:
         )
         task.trial = self.trial
         # A schedule that the task makes after setup is saved with references to the last two.
-        self.registry.anchors.update(trial=self.trial, counters=self.counters, requests=self.requests)
+        self.serializer.anchors.update(trial=self.trial, counters=self.counters, requests=self.requests)
 
     def total_steps(self) -> int:
         """Returns the number of steps in the full length, or raises `TaskError` if that cannot be known."""

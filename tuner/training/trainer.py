@@ -107,7 +107,7 @@ class Trainer:
             self.task.setup(copied(self.config.config), parts.trial)
         if self.device.type != "cpu":
             self._move_metrics_to_device()
-        parts.registry.mark_setup()
+        parts.serializer.mark_setup()
         wake_pretrained(parts.registry.submodules, parts.registry.optimizers)
         parts.modes.keep_frozen_in_eval_mode()
         if self.config.is_loading:

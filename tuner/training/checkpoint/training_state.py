@@ -15,6 +15,7 @@ from tuner.training.randomness import random_state, restore_random_state, seed_e
 from tuner.training.ranks import Ranks
 from tuner.training.state.optimizers import groups_added_again
 from tuner.training.state.registry import StateRegistry
+from tuner.training.state.serializer import StateSerializer
 from tuner.training.training_log import TrainingLog
 
 
@@ -23,6 +24,7 @@ class TrainingState:
     """The parts of a trainer that have state, and the order in which they are restored."""
 
     registry: StateRegistry
+    serializer: StateSerializer
     stream: BatchStream
     epoch_hook: EpochHook
     updater: Updater
@@ -36,12 +38,12 @@ class TrainingState:
         """Returns the state, whose tensors are the task's own and not copies. Every rank has to call this."""
         # `trial.update` starts from zero, but a step that is written by hand may add up gradients over several steps.
         steps_by_hand = not self.updater.applied and not self.updater.skipped
-        task_state = self.registry.save(with_gradients=steps_by_hand)
+        task_state = self.serializer.save(with_gradients=steps_by_hand)
         of_this_rank = {
             "random": random_state(),
             "feed": self.stream.state_dict(),
             "generators": self.registry.generator_states(),
-            "tensors": self.registry.own_tensors(self.ranks),
+            "tensors": self.serializer.own_tensors(self.ranks),
         }
         counters = self.counters
         return {
@@ -62,16 +64,18 @@ class TrainingState:
 
         # `start_epoch` may run again here. It needs the saved state, and what it changes a second time is undone.
         runs_start_epoch = self.epoch_hook.is_overridden()
-        self.registry.restore(saved, is_whole=not runs_start_epoch, rank=rank)
+        self.serializer.restore(saved, is_whole=not runs_start_epoch, rank=rank)
         with groups_added_again(self.registry.optimizers):
             self.stream.load_state_dict(of_this_rank["feed"])
         if runs_start_epoch:
-            self.registry.restore(saved, rank=rank)
+            self.serializer.restore(saved, rank=rank)
             self._load_counters(saved)
 
-        self.registry.outer_values.restore(saved["outer_values"])  # which the stream has put back to its epoch's start
+        self.serializer.outer_values.restore(
+            saved["outer_values"]
+        )  # which the stream has put back to its epoch's start
         self.registry.load_states(of_this_rank["generators"])
-        self.registry.load_own_tensors(of_this_rank["tensors"])
+        self.serializer.load_own_tensors(of_this_rank["tensors"])
         self.log.load_state_dict(saved["log"])
         restore_random_state(of_this_rank["random"])
         if rank >= len(saved["ranks"]):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tuner.training.state.modes import evaluation_weights, set_optimizer_modes
 from tuner.training.state.registry import StateRegistry
+from tuner.training.state.serializer import StateSerializer
 from tuner.training.state.task_modes import TaskModes
 
 
@@ -16,27 +17,29 @@ class ModelWeights:
 
     Args:
         registry: The task's state.
+        serializer: Saves and restores that.
         modes: The task's train and eval modes.
         rank: Which of the trial's ranks this is.
     """
 
-    def __init__(self, registry: StateRegistry, modes: TaskModes, rank: int) -> None:
+    def __init__(self, registry: StateRegistry, serializer: StateSerializer, modes: TaskModes, rank: int) -> None:
         self._registry = registry
+        self._serializer = serializer
         self._modes = modes
         self._rank = rank
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the weights. Their tensors may be the task's own, and not copies."""
         with evaluation_weights(self._registry.optimizers) as are_temporary:
-            saved = self._registry.save(weights_only=True)
+            saved = self._serializer.save(weights_only=True)
             if are_temporary:
                 return copy.deepcopy(saved)
             return saved
 
     def load_state_dict(self, saved: dict[str, Any], *, undoes_all: bool = True) -> None:
-        """Makes the task the model that `state_dict` gave. For `undoes_all`, see `StateRegistry.restore`."""
+        """Makes the task the model that `state_dict` gave. For `undoes_all`, see `StateSerializer.restore`."""
         set_optimizer_modes(self._registry.optimizers, training=False)  # saved weights are the averaged ones already
-        self._registry.restore(saved, undoes_all=undoes_all, rank=self._rank)
+        self._serializer.restore(saved, undoes_all=undoes_all, rank=self._rank)
         if not self._modes.is_training():
             self._modes.eval()  # for the modules that the weights have brought
 
