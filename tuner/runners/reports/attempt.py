@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,16 +15,15 @@ from tuner.core.files import SavedFile
 from tuner.core.progress import START, Progress
 from tuner.core.states import Cause, CheckKind, CheckOutcome, TrialState
 from tuner.core.steps import epoch_name, rate_name, step_name
-from tuner.errors import ReportError, TunerError, suggest
+from tuner.errors import ReportError, suggest
 from tuner.planning.attempts import Attempt
-from tuner.record.events import Checked, CheckpointSaved
+from tuner.record.events import Checked
 from tuner.record.lengths import with_fraction
 from tuner.runners.base import WorkerContext
 from tuner.runners.reporter import INCOMPLETE, Reporter
-from tuner.runners.reports.checkpoints import check_checkpoint, checkpoint_stem, store_checkpoint, unpack_checkpoint
-from tuner.runners.reports.spare_checkpoints import SpareCheckpoints, is_same_score, is_too_large
-from tuner.runners.resume.state import NOT_EXACT, ResumeState, is_exact, store_resume_state, unpack_resume_state
-from tuner.secrets.saved_files import fill_in
+from tuner.runners.reports.checkpoint_keeper import CheckpointKeeper, is_same_score
+from tuner.runners.reports.checkpoints import check_checkpoint, checkpoint_stem
+from tuner.runners.resume.state import NOT_EXACT, ResumeState
 from tuner.storage.store import checksum
 
 
@@ -47,7 +44,7 @@ class Evaluation(NamedTuple):
 
 
 class ReportedAttempt:
-    """Counts reports as epochs, stores their checkpoints, and says when the attempt has to end.
+    """Counts reports as epochs, has their checkpoints stored, and says when the attempt has to end.
 
     Args:
         context: The worker.
@@ -82,13 +79,9 @@ class ReportedAttempt:
         self._began_at = time.time()
         self._start = START  # where this attempt began
         self._at = START
-        self._reads_checkpoints = False
         self._has_told_setup = False
-        self._latest_checkpoint: SavedFile | None = None  # of the latest report, if the trial can resume from it
-        self._pending: SavedFile | None = None  # that checkpoint, until the loop has come round to its next pass
         self._has_told_obstacle = False
-        self._unpacked: tempfile.TemporaryDirectory[str] | None = None
-        self._spares = SpareCheckpoints(context.settings.objective.primary) if may_return else None
+        self._checkpoints = CheckpointKeeper(context, attempt, reporter, may_return=may_return)
         self._models_saved = 0
         self._model: tuple[SavedFile, Evaluation] | None = None  # the latest that `save_model` stored
 
@@ -96,11 +89,7 @@ class ReportedAttempt:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._drop_pending()
-        if self._unpacked:
-            self._unpacked.cleanup()
-        if self._spares:
-            self._spares.close()
+        self._checkpoints.close()
 
     @property
     def has_scores(self) -> bool:
@@ -113,23 +102,15 @@ class ReportedAttempt:
         Until this is called, the search takes it that the code cannot resume. It then pauses no trial at a rung,
         and replays an interrupted one from its start.
         """
-        self._reads_checkpoints = True
+        self._checkpoints.is_read = True
         self._reporter.can_resume()
         checkpoint = self._attempt.checkpoint
         if checkpoint and not self.has_scores:
-            unpacked = tempfile.TemporaryDirectory(prefix="tuner-checkpoint-", ignore_cleanup_errors=True)
-            folder = Path(unpacked.name, "checkpoint")
-            unpack_checkpoint(self._store, checkpoint, folder)
-            unpack_resume_state(self._store, checkpoint, folder, is_forked=self._attempt.is_forked)
-            fill_in(folder)
-            self._unpacked = unpacked
-            self._latest_checkpoint = checkpoint
+            self._checkpoints.unpack(checkpoint)
             self._start = self._attempt.checkpoint_at
             self._at = self._start
             self._reporter.skip_to(int(self._start.epochs))
-        if self._unpacked:
-            return Path(self._unpacked.name, "checkpoint")
-        return None
+        return self._checkpoints.folder
 
     def start_over(self, reason: str) -> None:
         """Wipes the reports so far, so that the next one is the first."""
@@ -168,55 +149,41 @@ class ReportedAttempt:
             check_checkpoint(self._store, source)
         heard_at = heard_at or time.time()
         score = metrics[self._settings.objective.metric]
-        if self._reporter.is_replaying and not self._unpacked and (outcome := self._leave_replay(metrics, step)):
+        if (
+            self._reporter.is_replaying
+            and not self._checkpoints.folder
+            and (outcome := self._leave_replay(metrics, step))
+        ):
             return outcome
         self._at = self._position(metrics, step)
         self.evaluations.append(Evaluation(score, self._at, heard_at, self._reporter.evaluations, metrics, step))
         self._tell_setup()
 
-        number = int(self._at.epochs)
-        self._latest_checkpoint = None
-        if source:
-            self.has_checkpoints = True
-            # Code that never asks for its checkpoint starts over, so only what may become its model is stored.
-            is_wanted = self._reads_checkpoints or self._settings.keep.checkpoints
-            if is_exact(resume_state) and (is_wanted or (self._spares and is_too_large(source))):
-                self._latest_checkpoint = store_checkpoint(self._store, self._attempt, number, source)
-                if not resume_state.get("awaits_next_pass"):
-                    store_resume_state(self._store, self._latest_checkpoint, resume_state)
-                elif not self._at.is_complete:
-                    self._pending = self._latest_checkpoint
-
-        def save_weights() -> SavedFile | None:
-            assert source
-            return self._latest_checkpoint or store_checkpoint(self._store, self._attempt, number, source)
-
+        checkpoints = self._checkpoints
+        checkpoints.on_report(source, self._at, resume_state)
+        self.has_checkpoints |= source is not None
         self._reporter.advance(self._at)
         decision = self._reporter.report(
             metrics,
             self._at,
-            save_weights=save_weights if source else None,
-            checkpoint=None if self._pending else self._latest_checkpoint,
-            asks_later=self._pending is not None,
+            save_weights=partial(checkpoints.stored, source, self._at) if source else None,
+            checkpoint=None if checkpoints.is_pending else checkpoints.latest,
+            asks_later=checkpoints.is_pending,
             rate=_finite(metrics, rate_name(metrics)),
         )
         if decision:
             return decision.outcome(self._at)
         if self._at.is_complete:
             return Outcome(TrialState.COMPLETED, at=self._at)
-        if source and self._spares:
-            self._spares.add(score, source)
+        if source:
+            checkpoints.add_spare(score, source)
         return self.outcome_if_out_of_time()
 
     def on_next_pass(self, resume_state: ResumeState) -> Outcome | None:
         """Makes the latest report's checkpoint a place to resume, and returns the outcome if the attempt ends there."""
-        if self._pending is None:
+        if not self._checkpoints.is_pending:
             return None
-        if is_exact(resume_state):
-            store_resume_state(self._store, self._pending, resume_state)
-            self._record_pending()
-        else:
-            self._drop_pending()
+        self._checkpoints.on_next_pass(self._at, resume_state)
         decision = self._reporter.ask()
         return decision.outcome(self._at) if decision else None
 
@@ -250,13 +217,13 @@ class ReportedAttempt:
         Args:
             metrics: What a function has returned. Its score stands, whatever was reported before.
         """
-        if self._pending and self._settings.keep.checkpoints:
-            self._record_pending()
+        self._checkpoints.on_end(self._at)
         if metrics is None:
             return Outcome(TrialState.COMPLETED, at=replace(self._at, fraction=1.0))
         self._check_has_objective(metrics)
         returned = metrics[self._settings.objective.metric]
-        weights, weights_score = self._checkpoint_for(returned)
+        latest_score = self.evaluations[-1].score if self.evaluations else self._score_at_checkpoint()
+        weights, weights_score = self._checkpoints.for_returned(returned, latest_score, self._at)
         if weights is None or is_same_score(returned, weights_score) or not math.isfinite(weights_score or 0):
             weights_score = None
         self._at = replace(self._position(metrics, None), fraction=1.0)
@@ -274,18 +241,6 @@ class ReportedAttempt:
             return None
         reason = f"it passed its time limit of {self._settings.search.trial_timeout} (search.trial_timeout)"
         return Outcome(TrialState.FAILED, reason, Cause.TIME_LIMIT, at=self._at)
-
-    def _record_pending(self) -> None:
-        file, self._pending = self._pending, None
-        self._reporter.record(CheckpointSaved, file=file, at=self._at)
-
-    def _drop_pending(self) -> None:
-        """Deletes a checkpoint after which the loop has not come round, unless it is the trial's model."""
-        if self._pending and self._pending != self._reporter.weights:
-            self._latest_checkpoint = None
-            with suppress(OSError, TunerError):  # the next driver deletes what the record does not name
-                self._store.delete(self._pending.path)
-        self._pending = None
 
     def _check_resume(self, resume_state: ResumeState) -> Outcome | None:
         """Records why a resume differs or would differ, and ends an attempt that has resumed wrongly."""
@@ -351,18 +306,6 @@ class ReportedAttempt:
         first, second = self.evaluations
         interval = second.heard_at - first.heard_at if first.at.steps else 0
         self._reporter.set_up(max(0, first.heard_at - self._began_at - interval))
-
-    def _checkpoint_for(self, returned: float) -> tuple[SavedFile | None, float | None]:
-        """Returns the checkpoint of a report with the returned score or else the best, and that report's score."""
-        reporter = self._reporter
-        latest_score = self.evaluations[-1].score if self.evaluations else self._score_at_checkpoint()
-        if self._latest_checkpoint and (is_same_score(returned, latest_score) or not reporter.weights):
-            return self._latest_checkpoint, latest_score
-        if self._spares and reporter.weights and not is_same_score(returned, reporter.weights_score):
-            spare = self._spares.with_score(returned) or self._spares.better_than(reporter.weights_score)
-            if spare:
-                return store_checkpoint(self._store, self._attempt, int(self._at.epochs) + 1, spare.path), spare.score
-        return reporter.weights, reporter.weights_score
 
     def _score_at_checkpoint(self) -> float | None:
         done = self._attempt.recorded[: int(self._start.epochs)]
