@@ -46,4 +46,4 @@ def test_a_resume_restores_cudas_generator_and_the_scaler(train, precision):
     loop = {"device": "cuda", "precision": precision, "kernels": "deterministic"}
     straight, resumed = train(WithDropout, **loop), train(WithDropout, pause_at=4, **loop).resumed()
     assert resumed.scores == straight.scores
-    assert resumed.trainer.parts.updater.state_dict() == straight.trainer.parts.updater.state_dict()
+    assert resumed.trainer.components.updater.state_dict() == straight.trainer.components.updater.state_dict()

@@ -103,7 +103,10 @@ def test_exact_with_accumulation_and_the_scaler(train):
     config = {**CONFIG, "loader": "shuffled"}
     straight, resumed = train(Everything, config, **loop), train(Everything, config, pause_at=3, **loop).resumed()
     assert resumed.scores == straight.scores
-    assert resumed.trainer.parts.updater.scaler.state_dict() == straight.trainer.parts.updater.scaler.state_dict()
+    assert (
+        resumed.trainer.components.updater.scaler.state_dict()
+        == straight.trainer.components.updater.scaler.state_dict()
+    )
 
 
 def test_seeking_loads_no_skipped_example(train):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tuner.training.randomness import seeded
 from tuner.training.state.contents import Contents
-from tuner.training.state.pristine import PristineModules
+from tuner.training.state.module_backup import ModuleBackup
 from tuner.training.state.registry import StateRegistry
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Entry:
     value: Any
-    modules: PristineModules
+    modules: ModuleBackup
     data: Contents  # of all but the modules
     copies_weights: bool
 
@@ -89,5 +89,5 @@ class TrialCache:
     def _make(self, key: Hashable, make: Callable[[], Any], *, copies_weights: bool) -> None:
         with self._while_caching(), seeded(0):  # whichever trial comes first draws no more numbers than the rest
             value = make()
-        modules = PristineModules(value, copies_weights=copies_weights)
+        modules = ModuleBackup(value, copies_weights=copies_weights)
         self._entries[key] = _Entry(value, modules, Contents(value, modules.ids), copies_weights)

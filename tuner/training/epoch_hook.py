@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tuner.training.counters import Counters
-from tuner.training.gates import Gates
+from tuner.training.intervals import IntervalTriggers
 from tuner.training.randomness import random_state, restore_random_state
 from tuner.training.state.registry import StateRegistry
 from tuner.training.state.serializer import StateSerializer
@@ -24,7 +24,7 @@ class EpochHook:
         registry: The task's state.
         serializer: Saves and restores that.
         counters: The trial's counters, which show their earlier values during a replay.
-        gates: The state of `trial.every`, likewise.
+        triggers: The state of `trial.every`, likewise.
     """
 
     def __init__(
@@ -35,14 +35,14 @@ class EpochHook:
         registry: StateRegistry,
         serializer: StateSerializer,
         counters: Counters,
-        gates: Gates,
+        triggers: IntervalTriggers,
     ) -> None:
         self.is_overridden = is_overridden
         self._start_epoch = start_epoch
         self._registry = registry
         self._serializer = serializer
         self._counters = counters
-        self._gates = gates
+        self._triggers = triggers
         self._latest: EpochStart | None = None
         self._loaders_made: dict[str, EpochStart] = {}  # by the loader's name
         self._generators_at_open: dict[str, Any] = {}  # the task's own, which a sampler or a stream may draw from
@@ -89,7 +89,7 @@ class EpochHook:
             "steps": self._counters.steps,
             "random": random_state(),
             "generators": registry.generator_states(),
-            "gates": dict(self._gates.by_call),
+            "gates": dict(self._triggers.by_call),
             "plain_values": self._serializer.plain_values(),
         }
         loaders_before = set(registry.loaders)
@@ -105,7 +105,7 @@ class EpochHook:
         steps = self._counters.steps
         self._counters.epochs = start["epochs"]
         self._counters.steps = start["steps"]
-        self._gates.by_call = dict(start["gates"])
+        self._triggers.by_call = dict(start["gates"])
         self._registry.load_states(start["generators"])
         if start["plain_values"]:
             self._serializer.load_plain_values(start["plain_values"])

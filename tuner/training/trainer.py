@@ -18,10 +18,10 @@ from tuner.errors import TaskError
 from tuner.record.values import copied
 from tuner.spec.settings.amounts import Amount
 from tuner.training.checkpoint.tensor_files import CHECKPOINT, load_state, save_state
+from tuner.training.components import TrainerComponents
 from tuner.training.evaluation.metrics import is_torchmetric
 from tuner.training.interfaces import Metrics, TrainerCallback, TrainerConfig, TrialFiles
 from tuner.training.optim.retuning import hyperparameters_of, retuned
-from tuner.training.parts import TrainerParts
 from tuner.training.randomness import seed_everything
 from tuner.training.ranks import Ranks
 from tuner.training.state.modes import wake_pretrained
@@ -73,8 +73,11 @@ class Trainer:
         self.config = config
         self.device = device
         self.ranks = ranks or Ranks()
-        self.parts = TrainerParts(task_class, config, files=files, device=device, ranks=self.ranks, cache=cache)
-        self.task = self.parts.task
+        self.components = TrainerComponents(
+            task_class, config, files=files, device=device, ranks=self.ranks, cache=cache
+        )
+        self.parts = self.components  # until the Trainable has the new name
+        self.task = self.components.task
         self.divergence: str | None = None  # why the trial has diverged, once it has
         self._callback = callback or TrainerCallback()
         self._after_setup: dict[str, Any] = {}  # what the config has decided, and a checkpoint would overwrite
@@ -82,12 +85,12 @@ class Trainer:
     @property
     def progress(self) -> Progress:
         """How far training has come."""
-        return self.parts.counters.progress()
+        return self.components.counters.progress()
 
     @property
     def stop_reason(self) -> str | None:
         """What the task has passed to `trial.stop`."""
-        return self.parts.requests.stop_reason
+        return self.components.requests.stop_reason
 
     @property
     def is_finished(self) -> bool:
@@ -101,24 +104,24 @@ class Trainer:
             will_load: Whether saved state is about to be loaded. A warm start is then skipped, as its source may be
                 gone.
         """
-        parts = self.parts
-        parts.warm_starter.is_enabled = not will_load and not self.config.is_loading
-        with parts.loaders.during("setup"):
-            self.task.setup(copied(self.config.config), parts.trial)
+        components = self.components
+        components.warm_starter.is_enabled = not will_load and not self.config.is_loading
+        with components.loaders.during("setup"):
+            self.task.setup(copied(self.config.config), components.trial)
         if self.device.type != "cpu":
             self._move_metrics_to_device()
-        parts.serializer.mark_setup()
-        wake_pretrained(parts.registry.submodules, parts.registry.optimizers)
-        parts.modes.keep_frozen_in_eval_mode()
+        components.serializer.mark_setup()
+        wake_pretrained(components.registry.submodules, components.registry.optimizers)
+        components.modes.keep_frozen_in_eval_mode()
         if self.config.is_loading:
-            parts.modes.eval()
+            components.modes.eval()
             return
         if self.ranks.rank:  # the same weights on every rank, but not the same dropout
             seed_everything(derived_seed(self.config.seed, "rank", self.ranks.rank))
         self._find_unscheduled()
-        parts.optimization.begin_schedules(self.config.loop.accumulate)
+        components.optimization.begin_schedules(self.config.loop.accumulate)
         self._after_setup = {
-            "hyperparameters": hyperparameters_of(parts.registry.optimizers_and_schedulers()),
+            "hyperparameters": hyperparameters_of(components.registry.optimizers_and_schedulers()),
             "batches_per_epoch": getattr(self.task.train_data, "known_length", None),
         }
 
@@ -136,7 +139,7 @@ class Trainer:
             self._check_not_idle()
             at = self.progress
             self._callback.on_step(at)
-            self.divergence = self.parts.updater.divergence(is_over=at.is_complete)
+            self.divergence = self.components.updater.divergence(is_over=at.is_complete)
             if self.divergence:
                 return {}
             is_evaluation_due = loop.evaluate_every.is_crossed(before, at) or at.is_complete or bool(self.stop_reason)
@@ -153,21 +156,21 @@ class Trainer:
         Args:
             counted_seconds: Takes the time that the step took, and returns how far the trial's clock advances.
         """
-        parts = self.parts
-        counters = parts.counters
+        components = self.components
+        counters = components.counters
         started = time.perf_counter()
         epochs_before = counters.epochs
-        parts.stream.ensure_epoch()
-        self.task.train_step(parts.trial)
+        components.stream.ensure_epoch()
+        self.task.train_step(components.trial)
         counters.steps += 1
         counters.seconds += counted_seconds(time.perf_counter() - started)
-        parts.stepper.step("step")
+        components.stepper.step("step")
         for _ in range(counters.epochs - epochs_before):
-            parts.stepper.step("epoch")
+            components.stepper.step("epoch")
 
     def evaluate(self, seed: int | None = None) -> Metrics:
         """Evaluates the task without changing its training. A `seed` gives it other random numbers than usual."""
-        return self.parts.evaluator.run(seed)
+        return self.components.evaluator.run(seed)
 
     def save(self, folder: Path) -> None:
         """Writes a checkpoint into a folder, which has to exist."""
@@ -189,38 +192,38 @@ class Trainer:
                 position = of_rank["feed"]
                 position["drawn"] = position["drawn"] * new["batches_per_epoch"] // old["batches_per_epoch"]
         self.load_state_dict(saved)
-        self.parts.optimization.refresh_schedules()
+        self.components.optimization.refresh_schedules()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns everything that a resume needs. Its tensors are the task's own, and not copies."""
-        return {**self.parts.training_state.state_dict(), "setup": self._after_setup}
+        return {**self.components.training_state.state_dict(), "setup": self._after_setup}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Resumes from what `state_dict` gave."""
-        self.parts.training_state.load_state_dict(saved)
+        self.components.training_state.load_state_dict(saved)
 
     def weights(self) -> dict[str, Any]:
         """Returns the model as an evaluation sees it, without what only training needs."""
         total_steps = None
         with suppress(TaskError):
-            total_steps = self.parts.total_steps()
-        return {**self.parts.weights.state_dict(), "total_steps": total_steps, "has_export": has_export(self.task)}
+            total_steps = self.components.total_steps()
+        return {**self.components.weights.state_dict(), "total_steps": total_steps, "has_export": has_export(self.task)}
 
     def load_weights(self, saved: dict[str, Any], at: Progress | None = None) -> None:
         """Makes the task the model that `weights` gave. With `at`, the counters show where it was saved."""
-        self.parts.weights.load_state_dict(saved)
+        self.components.weights.load_state_dict(saved)
         if at:
-            self.parts.counters.rewind_to(at)
+            self.components.counters.rewind_to(at)
 
     def close(self) -> None:
         """Stops the loaders' worker processes."""
-        self.parts.stream.close()
-        self.parts.loaders.close()
+        self.components.stream.close()
+        self.components.loaders.close()
 
     def _move_metrics_to_device(self) -> None:
         """Moves torchmetrics objects, which few people think of as modules that need `trial.prepare`."""
-        self.parts.registry.discover()
-        for module in self.parts.registry.submodules:
+        self.components.registry.discover()
+        for module in self.components.registry.submodules:
             if is_torchmetric(module):
                 module.to(self.device)
 
@@ -228,48 +231,48 @@ class Trainer:
         task_class = type(self.task)
         own_classes = [base for base in task_class.__mro__ if base not in Task.__mro__]
         module = inspect.getmodule(task_class) or task_class
-        self.parts.stepper.find_unscheduled(self.parts.registry, [*own_classes, module])
+        self.components.stepper.find_unscheduled(self.components.registry, [*own_classes, module])
         if not any(overrides(self.task, method) for method in ("train_step", "start_epoch", "evaluate")):
-            self.parts.stepper.check_all_stepped()  # the task has no code that could step one later
+            self.components.stepper.check_all_stepped()  # the task has no code that could step one later
 
     def _check_not_idle(self) -> None:
-        counters = self.parts.counters
+        counters = self.components.counters
         unit = self.config.loop.length.unit
         if counters.examples or unit not in ("epochs", "examples"):
             return
-        if not self.parts.stream.has_data or counters.steps > MAX_IDLE_STEPS:
+        if not self.components.stream.has_data or counters.steps > MAX_IDLE_STEPS:
             raise TaskError(
                 f"loop.length is in {unit}, but train_step draws no batches, so it would never end. "
                 "Set self.train_data and call trial.update or trial.next_batches, or give the length in steps."
             )
 
     def _log_if_due(self, before: Progress, at: Progress, is_evaluation_due: bool) -> None:
-        log = self.parts.log
+        log = self.components.log
         if log_every := self.config.loop.log_every:
             is_due = log_every.is_crossed(before, at)
         else:
             is_due = is_evaluation_due or LOG_EVERY.is_crossed(before, at)
         if is_due or log.has_media:
-            self._callback.on_log(log.take_entry(at, self.parts.updater.numbers_to_log()))
+            self._callback.on_log(log.take_entry(at, self.components.updater.numbers_to_log()))
 
     def _snapshot_if_due(self) -> None:
-        parts = self.parts
-        if parts.requests.wants_snapshot:
-            parts.requests.wants_snapshot = False
-            parts.counters.snapshots += 1
-            self._callback.on_snapshot(parts.counters.snapshots)
+        components = self.components
+        if components.requests.wants_snapshot:
+            components.requests.wants_snapshot = False
+            components.counters.snapshots += 1
+            self._callback.on_snapshot(components.counters.snapshots)
 
     def _evaluate_and_schedule(self, at: Progress) -> Metrics:
-        parts = self.parts
-        counters = parts.counters
+        components = self.components
+        counters = components.counters
         results = self.evaluate()
-        score = self._callback.on_evaluation(results, parts.evaluator.score_of(results), at)
+        score = self._callback.on_evaluation(results, components.evaluator.score_of(results), at)
         counters.evaluations += 1
         if not math.isfinite(score) and self.config.objective.on_nan == "diverge":
             self.divergence = f"{self.config.objective.metric} was {score}"
             return results
-        parts.stepper.after_evaluation(score, counters.evaluations)
+        components.stepper.after_evaluation(score, counters.evaluations)
         has_had_time = counters.epochs >= MIN_EPOCHS_TO_STEP and counters.evaluations >= MIN_EVALUATIONS_TO_STEP
         if at.is_complete or has_had_time:
-            parts.stepper.check_all_stepped(is_over=at.is_complete)
+            components.stepper.check_all_stepped(is_over=at.is_complete)
         return results

@@ -19,8 +19,8 @@ from tuner.training.data.batches import Batches, on_device
 from tuner.training.data.factory import LoaderFactory
 from tuner.training.data.loader import Loader
 from tuner.training.data.splitting import split
-from tuner.training.gates import Gates
 from tuner.training.interfaces import Metrics, TrainerConfig, TrialFiles
+from tuner.training.intervals import IntervalTriggers
 from tuner.training.modules import ModulePreparer
 from tuner.training.optim.optimization import Optimization
 from tuner.training.ranks import Ranks
@@ -53,7 +53,7 @@ class Trial:
         files: TrialFiles,
         counters: Counters,
         requests: Requests,
-        gates: Gates,
+        triggers: IntervalTriggers,
         cache: TrialCache,
         modules: ModulePreparer,
         loaders: LoaderFactory,
@@ -76,7 +76,7 @@ class Trial:
         self._files = files
         self._counters = counters
         self._requests = requests
-        self._gates = gates
+        self._triggers = triggers
         self._cache = cache
         self._modules = modules
         self._loaders = loaders
@@ -251,7 +251,7 @@ class Trial:
             >>> if trial.every("5 epochs"):
             ...     trial.log("samples", tuner.Image(self.sample()))
         """
-        return self.is_final or self._gates.is_due(sys._getframe(1), amount, self._counters.progress())
+        return self.is_final or self._triggers.is_due(sys._getframe(1), amount, self._counters.progress())
 
     def gather(self, value: Any) -> Any:
         """Collects a value from all ranks, each of which has to call this.

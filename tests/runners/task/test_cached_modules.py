@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tuner.training.cache import TrialCache
-from tuner.training.state import pristine
+from tuner.training.state import module_backup
 
 INPUTS = torch.linspace(-1, 1, 600).reshape(4, 150)
 
@@ -53,7 +53,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_trial_gets_a_cached_module_as_it_was_made(change, is_large, monkeypatch, caplog):
     if is_large:
-        monkeypatch.setattr(pristine, "MAX_COPIED_MODEL_BYTES", 0)
+        monkeypatch.setattr(module_backup, "MAX_COPIED_MODEL_BYTES", 0)
     entries = {}
     loads = []
 

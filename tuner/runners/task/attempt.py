@@ -104,7 +104,7 @@ class TaskAttempt(TrainerCallback):
             metrics = {}
         numbers, files = self._save_media(metrics, f"step{at.steps}")
         numbers[self._settings.objective.metric] = score
-        optimization = self.trainer.parts.optimization
+        optimization = self.trainer.components.optimization
         decision = reporter.report(
             numbers,
             at,
@@ -133,14 +133,14 @@ class TaskAttempt(TrainerCallback):
                 trainer.load_state_dict(saved)
             if self._checks.has_lost_state(trainer, checkpoint, saved):
                 return INCOMPLETE
-            self._reporter.skip_to(trainer.parts.counters.evaluations)
+            self._reporter.skip_to(trainer.components.counters.evaluations)
             self._saved_step = trainer.progress.steps
         else:
-            parameters = trainer.parts.registry.parameters().values()
+            parameters = trainer.components.registry.parameters().values()
             trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-            warm_starts = trainer.parts.warm_starter.reports
+            warm_starts = trainer.components.warm_starter.reports
             device = describe(trainer.device)
-            optimization = trainer.parts.optimization
+            optimization = trainer.components.optimization
             # A declared warm-up may be over by the first evaluation, which the rates alone would not show.
             rate = None if optimization.phase() is Phase.WARMUP else optimization.rate()
             self._reporter.record(ModelBuilt, parameters=trainable, warm_starts=warm_starts, device=device, rate=rate)
@@ -208,7 +208,7 @@ class TaskAttempt(TrainerCallback):
         try:
             if self._weights_step != self.trainer.progress.steps:  # or else the task still is that model
                 self.trainer.load_weights(self.artifacts.read_weights(reporter.weights), reporter.scored_at)
-            self.trainer.parts.trial.is_final = True
+            self.trainer.components.trial.is_final = True
             numbers, files = self._save_media(self.trainer.evaluate(), "final")
             reporter.record(FinalEvaluated, metrics=as_recorded(numbers), files=files)
         except Exception as error:
@@ -221,7 +221,7 @@ class TaskAttempt(TrainerCallback):
         self._publish()
 
     def _synchronize(self, step_seconds: float = 0.0) -> float:
-        return self._clock.synchronize(self.trainer.parts.requests, step_seconds)
+        return self._clock.synchronize(self.trainer.components.requests, step_seconds)
 
     def _is_out_of_time(self) -> bool:
         return self._attempt.seconds_left is not None and self._clock.elapsed > self._attempt.seconds_left
@@ -256,7 +256,7 @@ class TaskAttempt(TrainerCallback):
     def _write_weights(self, kind: str, *, wait: bool = False) -> SavedFile:
         def write() -> SavedFile:
             weights = self._checks.with_fingerprint(self.trainer.weights(), self.trainer.task)
-            return self._saver.save(kind, self.trainer.parts.counters.steps, weights, wait=wait)
+            return self._saver.save(kind, self.trainer.components.counters.steps, weights, wait=wait)
 
         return self._ranks.from_first(write)
 

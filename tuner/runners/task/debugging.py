@@ -84,9 +84,9 @@ def train_here(
 
         context = TaskContext(task_class, settings, store, choose_device())
         running = TaskAttempt(context, attempt, reporter, is_debugging=True)
-        running.trainer.parts.stream.repeats_first_batch = aids.overfit
-        running.trainer.parts.updater.after_backward = after_backward
+        running.trainer.components.stream.repeats_first_batch = aids.overfit
+        running.trainer.components.updater.after_backward = after_backward
         outcome = running.run()
-    parameters = running.trainer.parts.registry.parameters()
+    parameters = running.trainer.components.registry.parameters()
     unused = [name for name, each in parameters.items() if each.requires_grad and each not in reached]
     return Result(outcome, reporter.score, unused)

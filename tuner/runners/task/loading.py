@@ -81,7 +81,7 @@ def _evaluate_as_scored(trainer: Trainer) -> None:
 
     @functools.wraps(evaluate)
     def evaluate_as_scored(*arguments: Any, **options: Any) -> dict[str, Any]:
-        with trainer.parts.evaluator.randomness(), torch.no_grad():
+        with trainer.components.evaluator.randomness(), torch.no_grad():
             return evaluate(*arguments, **options)
 
     vars(trainer.task)["evaluate"] = evaluate_as_scored

@@ -46,7 +46,7 @@ class StateSaver:
     def note_frozen(self, trainer: Trainer) -> None:
         """Notes the task's frozen tensors, before it trains."""
         if self._context.shares_frozen_tensors and self._context.ranks.rank == 0:
-            self._frozen = FrozenTensors(trainer.parts.registry, trainer.parts.counters.steps)
+            self._frozen = FrozenTensors(trainer.components.registry, trainer.components.counters.steps)
 
     def save(self, kind: str, steps: int, state: dict[str, Any], *, wait: bool) -> SavedFile:
         """Saves "weights", a "snapshot" or a "checkpoint". With `wait`, it is whole when this returns."""

@@ -102,7 +102,7 @@ class StandaloneTrial(TrainerCallback):
             self._set_up(will_load=False)
             if trainer.is_finished:  # it was restored from its last checkpoint
                 results = trainer.evaluate()
-                trainer.parts.evaluator.score_of(results)  # which refuses results without the objective
+                trainer.components.evaluator.score_of(results)  # which refuses results without the objective
             else:
                 results = trainer.train_until_evaluation()
             at = trainer.progress

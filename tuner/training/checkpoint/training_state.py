@@ -9,7 +9,7 @@ from tuner.core.seeds import derived_seed
 from tuner.training.counters import Counters
 from tuner.training.data.stream import BatchStream
 from tuner.training.epoch_hook import EpochHook
-from tuner.training.gates import Gates
+from tuner.training.intervals import IntervalTriggers
 from tuner.training.optim.update import Updater
 from tuner.training.randomness import random_state, restore_random_state, seed_everything
 from tuner.training.ranks import Ranks
@@ -30,7 +30,7 @@ class TrainingState:
     updater: Updater
     log: TrainingLog
     counters: Counters
-    gates: Gates
+    triggers: IntervalTriggers
     ranks: Ranks
     seed: int
 
@@ -49,7 +49,7 @@ class TrainingState:
         return {
             **task_state,
             "ranks": self.ranks.gather(of_this_rank),
-            "counters": {"steps": counters.steps, "seconds": counters.seconds, "_gates": dict(self.gates.by_call)},
+            "counters": {"steps": counters.steps, "seconds": counters.seconds, "_gates": dict(self.triggers.by_call)},
             "loop": {"evaluations": counters.evaluations, "snapshots": counters.snapshots},
             "updater": self.updater.state_dict(),
             "log": self.log.state_dict(),
@@ -86,4 +86,4 @@ class TrainingState:
         self.counters.seconds = saved["counters"]["seconds"]
         self.counters.evaluations = saved["loop"]["evaluations"]
         self.counters.snapshots = saved["loop"]["snapshots"]
-        self.gates.by_call = dict(saved["counters"]["_gates"])
+        self.triggers.by_call = dict(saved["counters"]["_gates"])

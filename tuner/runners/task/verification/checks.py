@@ -55,11 +55,11 @@ class AttemptChecks:
         """Returns whether a restored task has lost its place in an iterator, and reports it."""
         if not self._attempt.checks_restore:
             return False
-        made_again = trainer.parts.registry.late_names()  # by `start_epoch`
+        made_again = trainer.components.registry.late_names()  # by `start_epoch`
         self._unsaved = [f"self.{name}" for name in saved["unsaved"] if name not in made_again]
         if not saved["iterators"]:
             return False
-        if trainer.parts.training_state.epoch_hook.is_overridden() and not saved["ranks"][0]["feed"]["is_open"]:
+        if trainer.components.training_state.epoch_hook.is_overridden() and not saved["ranks"][0]["feed"]["is_open"]:
             return False  # `start_epoch` comes next, which is where iterators are made
         lost = [f"self.{name}" for name in saved["iterators"]]
         self._record(CheckKind.RESUME, checkpoint, loss_of(lost, "A resumed trial loses its place in an iterator."))

@@ -1,4 +1,4 @@
-"""Builds the parts of a trainer around a task, and hands each what it needs."""
+"""Builds the components of a trainer around a task, and hands each what it needs."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from tuner.training.data.stream import BatchStream
 from tuner.training.epoch_hook import EpochHook
 from tuner.training.evaluation.default import DefaultEvaluation
 from tuner.training.evaluation.evaluator import Evaluator
-from tuner.training.gates import Gates
 from tuner.training.interfaces import TrainerConfig, TrialFiles
+from tuner.training.intervals import IntervalTriggers
 from tuner.training.modules import ModulePreparer
 from tuner.training.optim.optimization import Optimization
 from tuner.training.optim.scheduler_stepper import SchedulerStepper
@@ -38,8 +38,8 @@ from tuner.training.training_log import TrainingLog
 from tuner.training.trial import Trial
 
 
-class TrainerParts:
-    """A new task, its `trial`, and the parts behind that. No part imports `Task`: each gets the hooks that it calls.
+class TrainerComponents:
+    """A new task, its `trial`, and the components behind that. None imports `Task`: each gets the hooks that it calls.
 
     The arguments are those of `Trainer`.
     """
@@ -68,7 +68,7 @@ class TrainerParts:
         self.weights = ModelWeights(self.registry, self.serializer, self.modes, ranks.rank)
         self.warm_starter = WarmStarter(self.registry, files.read_winner)
         self.log = TrainingLog(self.registry, has_histograms=loop.histograms)
-        gates = Gates(self.modes.is_training)
+        triggers = IntervalTriggers(self.modes.is_training)
 
         self.loaders = LoaderFactory(
             seed=config.seed,
@@ -84,7 +84,7 @@ class TrainerParts:
             registry=self.registry,
             serializer=self.serializer,
             counters=self.counters,
-            gates=gates,
+            triggers=triggers,
         )
         self.stream = BatchStream(
             train_data=lambda: task.train_data,
@@ -134,7 +134,7 @@ class TrainerParts:
             updater=self.updater,
             log=self.log,
             counters=self.counters,
-            gates=gates,
+            triggers=triggers,
             ranks=ranks,
             seed=config.seed,
         )
@@ -149,7 +149,7 @@ class TrainerParts:
             files=files,
             counters=self.counters,
             requests=self.requests,
-            gates=gates,
+            triggers=triggers,
             cache=TrialCache(cache, self.registry, config.while_caching),
             modules=modules,
             loaders=self.loaders,

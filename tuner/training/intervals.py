@@ -10,8 +10,8 @@ from types import CodeType, FrameType
 from tuner.core.progress import Progress
 from tuner.spec.settings.amounts import parse_amount
 
-Gate = tuple[int, int]  # how many times the amount had passed when the call was last true, and at which step
-NEVER_TRUE: Gate = (0, -1)
+Trigger = tuple[int, int]  # how many times the amount had passed when the call was last true, and at which step
+NEVER_TRUE: Trigger = (0, -1)
 
 
 @lru_cache(maxsize=256)
@@ -22,23 +22,23 @@ def _call_name(code: CodeType, offset: int, amount: str) -> str:
     return f"{code.co_qualname}#{len(earlier)}"
 
 
-class Gates:
-    """One gate for each call of `trial.every` in the task's code.
+class IntervalTriggers:
+    """One trigger for each call of `trial.every` in the task's code.
 
     Args:
-        is_training: Returns whether the task is training. A call has another gate during evaluations.
+        is_training: Returns whether the task is training. A call has another trigger during evaluations.
     """
 
     def __init__(self, is_training: Callable[[], bool]) -> None:
         self._is_training = is_training
-        self.by_call: dict[str, Gate] = {}
+        self.by_call: dict[str, Trigger] = {}
 
     def is_due(self, caller: FrameType, written: str, at: Progress) -> bool:
         """Returns what the call of `trial.every(written)` in this frame returns."""
         amount = parse_amount(written)
         suffix = f" {amount} {self._is_training()}"
         key = _call_name(caller.f_code, caller.f_lasti, written) + suffix
-        if key not in self.by_call:  # a checkpoint may have one gate for all the calls in a function
+        if key not in self.by_call:  # a checkpoint may have one trigger for all the calls in a function
             self.by_call[key] = self.by_call.get(caller.f_code.co_name + suffix, NEVER_TRUE)
         seen, step = self.by_call[key]
         passed = amount.times_passed(at)

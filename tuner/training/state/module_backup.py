@@ -42,7 +42,7 @@ def _reachable(roots: list[Any]) -> Iterator[tuple[Any, Kind]]:
             waiting += _members(value, kind).values()
 
 
-class _PristineObject:
+class _ObjectBackup:
     """The class and the members of an object or a container."""
 
     def __init__(self, value: Any, kind: Kind) -> None:
@@ -60,7 +60,7 @@ class _PristineObject:
             set_members(value, self._kind, self._members)
 
 
-class _PristineArray:
+class _ArrayBackup:
     """A tensor or a NumPy array, with either a copy of its values or their digest."""
 
     def __init__(self, array: Array, *, is_copied: bool) -> None:
@@ -98,7 +98,7 @@ class _PristineArray:
         return True
 
 
-class PristineModules:
+class ModuleBackup:
     """The modules in a value as they are now: their layers, hooks, modes, attributes and weights.
 
     Args:
@@ -114,7 +114,7 @@ class PristineModules:
         modules = [each for each, kind in _reachable([value]) if kind is Kind.MODULE]
         self.ids = set(map(id, modules))
         self.classes = set(map(type, modules))
-        self._objects: list[_PristineObject] = []
+        self._objects: list[_ObjectBackup] = []
         self._generators: list[tuple[Any, Any]] = []
         self._has_lazy_layers = False
         arrays = []
@@ -126,10 +126,10 @@ class PristineModules:
             elif kind is Kind.GENERATOR:
                 self._generators.append((each, state_of(each)))
             elif kind in _WITH_ATTRIBUTES or (isinstance(each, dict | list | set | deque) and len(each) <= MAX_ITEMS):
-                self._objects.append(_PristineObject(each, kind))
+                self._objects.append(_ObjectBackup(each, kind))
         copies_all = copies_weights or sum(map(size_in_bytes, arrays)) <= MAX_COPIED_MODEL_BYTES
         self._arrays = [
-            _PristineArray(array, is_copied=copies_all or size_in_bytes(array) <= MAX_COPIED_TENSOR_BYTES)
+            _ArrayBackup(array, is_copied=copies_all or size_in_bytes(array) <= MAX_COPIED_TENSOR_BYTES)
             for array in arrays
         ]
 
