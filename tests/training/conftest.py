@@ -50,7 +50,7 @@ class Training:
 
     @property
     def scores(self):
-        return [each.score for each in self.recorded]
+        return [recorded.score for recorded in self.recorded]
 
     def resumed(self, pause_at=None, **loop):
         attempt = replace(

@@ -123,7 +123,7 @@ def test_one_trials_fp32_precision_never_reaches_the_next(owner):
     def precisions():
         backends = torch.backends
         owners = [backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.conv]
-        return [each.fp32_precision for each in owners]
+        return [backend.fp32_precision for backend in owners]
 
     with isolated(LOOP):
         before = precisions()

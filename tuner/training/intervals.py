@@ -18,7 +18,11 @@ NEVER_TRUE: Trigger = (0, -1)
 def _call_name(code: CodeType, offset: int, amount: str) -> str:
     """Names a call by its function and its turn among like calls there, so that moving its line changes nothing."""
     marker = amount if amount in code.co_consts else "every"
-    earlier = [each for each in dis.get_instructions(code) if each.offset < offset and each.argval == marker]
+    earlier = [
+        instruction
+        for instruction in dis.get_instructions(code)
+        if instruction.offset < offset and instruction.argval == marker
+    ]
     return f"{code.co_qualname}#{len(earlier)}"
 
 

@@ -78,7 +78,7 @@ def train_here(
             stack.enter_context(profiler)
 
         def after_backward(parameters: list[torch.Tensor]) -> None:
-            reached.update(each for each in parameters if each.grad is not None)
+            reached.update(parameter for parameter in parameters if parameter.grad is not None)
             if profiler:
                 profiler.step()
 
@@ -88,5 +88,5 @@ def train_here(
         running.trainer.components.updater.after_backward = after_backward
         outcome = running.run()
     parameters = running.trainer.components.registry.parameters()
-    unused = [name for name, each in parameters.items() if each.requires_grad and each not in reached]
+    unused = [name for name, parameter in parameters.items() if parameter.requires_grad and parameter not in reached]
     return Result(outcome, reporter.score, unused)

@@ -88,11 +88,11 @@ class StateSaver:
         return {file: data for file, data in frozen.items() if file not in intact}
 
     def _write(self, path: str, shared: frozenset[SharedFile], packed: Any, unconfirmed: SharedData) -> SavedFile:
-        for each, data in unconfirmed.items():
+        for shared_file, data in unconfirmed.items():
             # Another worker may have written it, or be writing it now. Its bytes are the same, so either may win.
-            if read_shared(self._store, each) is None:
-                self._store.write_durably(each.path, data.cpu().numpy().data)
-            self._context.intact_shared_files.add(each)
+            if read_shared(self._store, shared_file) is None:
+                self._store.write_durably(shared_file.path, data.cpu().numpy().data)
+            self._context.intact_shared_files.add(shared_file)
         with self._store.writing(path) as file:
             write_packed(packed, file)
             return SavedFile(path, file.stat().st_size, checksum(file), shared)

@@ -127,7 +127,7 @@ def shared_leading_size(batch: Any) -> int:
 def has_only_ignored_labels(batch: Any) -> torch.Tensor | None:
     """Returns whether one of the batch's integer tensors is all `IGNORE_INDEX`, on its device. None if it has none."""
     labels = [leaf for leaf in _leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dtype is torch.int64]
-    are_ignored = [(each == IGNORE_INDEX).all() for each in labels if each.numel() and not each.is_sparse]
+    are_ignored = [(label == IGNORE_INDEX).all() for label in labels if label.numel() and not label.is_sparse]
     if not are_ignored:
         return None
     return reduce(torch.logical_or, are_ignored)

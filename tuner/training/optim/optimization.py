@@ -114,16 +114,16 @@ class Optimization:
         return has_schedule and self.phase() is not Phase.SETTLED
 
     def _schedules(self) -> list[Schedule]:
-        return [each for each in self.registry.registered if isinstance(each, Schedule)]
+        return [held for held in self.registry.registered if isinstance(held, Schedule)]
 
     def update(self, loss_function: LossFunction, given: Sequence[Any], batches: Sequence[Any] | None) -> Terms:
         """Updates the given optimizers, which may come in lists, or else all. By default it draws the next batches."""
         optimizers: list[Optimizer] = []
-        for each in given:
-            if isinstance(each, list | tuple):
-                optimizers.extend(each)
+        for argument in given:
+            if isinstance(argument, list | tuple):
+                optimizers.extend(argument)
             else:
-                optimizers.append(each)
+                optimizers.append(argument)
         optimizers = optimizers or self.registry.current_optimizers()
         if not optimizers:
             raise TaskError("The task holds no optimizer. In setup, set `self.optimizer = torch.optim.AdamW(...)`.")

@@ -85,7 +85,7 @@ def _build(
 ) -> Optimizer:
     kind = _optimizer_class(block.get("name", "AdamW"))
     accepted = inspect.signature(kind).parameters
-    takes_anything = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+    takes_anything = any(option.kind is option.VAR_KEYWORD for option in accepted.values())
     options = {key: value for key, value in block.items() if key not in OWN_KEYS}
     options.update({key: tuple(value) for key, value in options.items() if isinstance(value, list)})
     groups: dict[str, dict[str, Any]] = {}  # parameters with equal options share a group
@@ -126,9 +126,9 @@ def build_optimizers(module: nn.Module, block: Mapping[str, Any]) -> list[Optimi
         parameters[name].requires_grad_(False)
     own_options = _group_options(block.get("groups"), parameters)
     sparse_weights = sparse_parameters([module])
-    trainable = {name: each for name, each in parameters.items() if each.requires_grad}
-    dense = {name: each for name, each in trainable.items() if each not in sparse_weights}
-    sparse = {name: each for name, each in trainable.items() if each in sparse_weights}
+    trainable = {name: weight for name, weight in parameters.items() if weight.requires_grad}
+    dense = {name: weight for name, weight in trainable.items() if weight not in sparse_weights}
+    sparse = {name: weight for name, weight in trainable.items() if weight in sparse_weights}
     optimizers = []
     if dense:
         optimizers.append(_build(block, dense, own_options, is_sparse=False))

@@ -43,9 +43,9 @@ def retuned(saved: Any, old: Any, new: Any) -> Any:
         return saved
     if _plain(saved) == old and not isinstance(saved, dict | list | torch.Tensor):
         return new
-    if all(isinstance(each, dict) for each in (saved, old, new)):
+    if all(isinstance(value, dict) for value in (saved, old, new)):
         return _retuned_dict(saved, old, new)
-    if all(isinstance(each, list) for each in (saved, old, new)):
+    if all(isinstance(value, list) for value in (saved, old, new)):
         if len(old) != len(new) and _plain(saved) == old:
             return new
         merged = [retuned(*values) for values in zip(saved, old, new, strict=False)]

@@ -93,7 +93,7 @@ class SchedulerStepper:
                 warnings.warn(f"Nothing stepped the scheduler self.{name} in the whole trial. {fix}", stacklevel=1)
 
     def _has(self, scheduler: Any) -> bool:
-        return any(scheduler is each for schedulers in self.by_cadence.values() for each in schedulers)
+        return any(scheduler is stepped for schedulers in self.by_cadence.values() for stepped in schedulers)
 
     def _point_at_objective(self, scheduler: Any) -> None:
         if scheduler.mode != self._mode:

@@ -64,7 +64,7 @@ class Schedule:
         self._optimizers = optimizers
         self._position = position
         self._on_restart = on_restart
-        self._first_rates = [[group["lr"] for group in each.param_groups] for each in optimizers]
+        self._first_rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
         self._warm_at: Progress | None = None
         self._decay_from: Progress | None = None
         self._cycle = 0
@@ -88,9 +88,9 @@ class Schedule:
         if block.warmup and block.warmup.share(at) <= 1 + ROUNDING:
             return Phase.WARMUP
         if block.kind == "multistep":
-            ahead = [each for each in block.milestones or () if each.share(at) <= 1 + ROUNDING]
+            ahead = [milestone for milestone in block.milestones or () if milestone.share(at) <= 1 + ROUNDING]
             # A milestone that training will not reach changes nothing.
-            is_settled = all(each.share(at) <= at.fraction + ROUNDING for each in ahead)
+            is_settled = all(milestone.share(at) <= at.fraction + ROUNDING for milestone in ahead)
         elif block.kind == "exponential":
             is_settled = block.gamma == 1 or self._factor(at) <= block.floor
         else:
@@ -106,7 +106,7 @@ class Schedule:
             self._warm_at = at if block.warmup else START
         decayed = min(1.0, (at.fraction - self._warm_at.fraction) / max(1 - self._warm_at.fraction, ROUNDING))
         if block.kind == "multistep":
-            return float((block.gamma or 0.1) ** sum(each.has_passed(at) for each in block.milestones or ()))
+            return float((block.gamma or 0.1) ** sum(milestone.has_passed(at) for milestone in block.milestones or ()))
         if block.kind == "exponential":
             return max(block.floor, self._exponential(at, self._warm_at))
         if block.kind == "cosine_restarts":

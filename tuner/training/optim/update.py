@@ -217,7 +217,7 @@ class Updater:
             return
         # Reentrant checkpointing refuses `inputs`, so the others' gradients are computed and thrown away.
         own = set(parameters)
-        others = {each: each.grad for each in self._registry.parameters().values() if each not in own}
+        others = {other: other.grad for other in self._registry.parameters().values() if other not in own}
         for parameter in others:
             parameter.grad = None
         loss.backward()

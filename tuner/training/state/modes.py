@@ -23,11 +23,11 @@ def set_modes(modes: Sequence[tuple[nn.Module, bool]]) -> None:
 
 def wake_pretrained(submodules: Iterable[nn.Module], optimizers: Iterable[Any]) -> None:
     """Puts a pretrained Hugging Face model in train mode if it is trained. `from_pretrained` leaves it in eval."""
-    trained = {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+    trained = {id(weight) for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]}
     for module in submodules:
         if module.training or not hasattr(type(module), "save_pretrained") or not getattr(module, "name_or_path", True):
             continue
-        if any(each.requires_grad and id(each) in trained for each in module.parameters()):
+        if any(weight.requires_grad and id(weight) in trained for weight in module.parameters()):
             module.train()
 
 
@@ -56,8 +56,8 @@ def evaluation_weights(optimizers: Iterable[Any]) -> Iterator[bool]:
     Their way back rounds, so the training weights are put back from a copy. Evaluating then never changes training.
     """
     switched = [optimizer for optimizer in optimizers if has_modes(optimizer) and _is_in_train_mode(optimizer)]
-    parameters = [each for optimizer in switched for group in optimizer.param_groups for each in group["params"]]
-    copies = [(each, each.detach().clone()) for each in parameters if not is_lazy(each)]
+    parameters = [weight for optimizer in switched for group in optimizer.param_groups for weight in group["params"]]
+    copies = [(weight, weight.detach().clone()) for weight in parameters if not is_lazy(weight)]
     for optimizer in switched:
         optimizer.eval()
     try:

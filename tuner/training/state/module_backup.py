@@ -111,22 +111,24 @@ class ModuleBackup:
     """
 
     def __init__(self, value: Any, *, copies_weights: bool) -> None:
-        modules = [each for each, kind in _reachable([value]) if kind is Kind.MODULE]
+        modules = [member for member, kind in _reachable([value]) if kind is Kind.MODULE]
         self.ids = set(map(id, modules))
         self.classes = set(map(type, modules))
         self._objects: list[_ObjectBackup] = []
         self._generators: list[tuple[Any, Any]] = []
         self._has_lazy_layers = False
         arrays = []
-        for each, kind in _reachable(modules):
-            if kind is Kind.TENSOR and is_lazy(each):
+        for member, kind in _reachable(modules):
+            if kind is Kind.TENSOR and is_lazy(member):
                 self._has_lazy_layers = True
             elif kind is Kind.TENSOR:
-                arrays.append(each)
+                arrays.append(member)
             elif kind is Kind.GENERATOR:
-                self._generators.append((each, state_of(each)))
-            elif kind in _WITH_ATTRIBUTES or (isinstance(each, dict | list | set | deque) and len(each) <= MAX_ITEMS):
-                self._objects.append(_ObjectBackup(each, kind))
+                self._generators.append((member, state_of(member)))
+            elif kind in _WITH_ATTRIBUTES or (
+                isinstance(member, dict | list | set | deque) and len(member) <= MAX_ITEMS
+            ):
+                self._objects.append(_ObjectBackup(member, kind))
         copies_all = copies_weights or sum(map(size_in_bytes, arrays)) <= MAX_COPIED_MODEL_BYTES
         self._arrays = [
             _ArrayBackup(array, is_copied=copies_all or size_in_bytes(array) <= MAX_COPIED_TENSOR_BYTES)
@@ -137,8 +139,8 @@ class ModuleBackup:
         """Makes the modules what they were, in place. Returns False if that cannot be done."""
         if self._has_lazy_layers:
             return False
-        for each in self._objects:
-            each.restore()
+        for backup in self._objects:
+            backup.restore()
         for generator, state in self._generators:
             load_state_into(generator, state)
         try:

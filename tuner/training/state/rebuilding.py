@@ -68,7 +68,7 @@ class BlueprintReader:
         return self._built[key]
 
     def _read_all(self, written: list[Any]) -> list[Any]:
-        return [self.read(each) if type(each) is tuple else each for each in written]
+        return [self.read(item) if type(item) is tuple else item for item in written]
 
     def _existing(self, blueprint: Blueprint, cls: type) -> Any:
         """Returns the object to fill in place, or None if a new one has to be made."""

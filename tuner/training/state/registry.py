@@ -94,7 +94,7 @@ class StateRegistry:
             if _is_only_registered(self.names[identity]):
                 dropped.add(identity)
         if dropped:
-            self.registered[:] = [each for each in self.registered if id(each) not in dropped]
+            self.registered[:] = [held for held in self.registered if id(held) not in dropped]
             self.walk()
 
     def walk(self) -> None:
@@ -145,7 +145,7 @@ class StateRegistry:
         self.walk()
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                self._optimized += [each for each in group["params"] if id(each) not in self.graph.by_id]
+                self._optimized += [weight for weight in group["params"] if id(weight) not in self.graph.by_id]
         if self._optimized:
             self.walk()
         self.baseline = self.graph

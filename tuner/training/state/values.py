@@ -154,8 +154,8 @@ def _load_module(module: nn.Module, state: Any) -> None:
 
 def _load_optimizer(optimizer: Any, state: Any) -> None:
     """Keeps each optimizer's own groups and state dict, which torch replaces and a wrapper or the task may share."""
-    wrapped = [each for each in attributes_of(optimizer).values() if kind_of(each) is Kind.OPTIMIZER]
-    owners = [each for each in (optimizer, *wrapped) if {"param_groups", "state"} <= attributes_of(each).keys()]
+    wrapped = [member for member in attributes_of(optimizer).values() if kind_of(member) is Kind.OPTIMIZER]
+    owners = [owner for owner in (optimizer, *wrapped) if {"param_groups", "state"} <= attributes_of(owner).keys()]
     before = [(owner, owner.param_groups, owner.state) for owner in owners]
     optimizer.load_state_dict(state)
     for owner, groups, entries in before:
