@@ -10,29 +10,26 @@ from typing import Any
 import torch
 
 from tuner.training.cache import TrialCache
-from tuner.training.checkpoint.training_state import TrainingState
+from tuner.training.checkpoint.training_state import ModelWeights, TrainingState
 from tuner.training.checkpoint.warm_start import WarmStarter
-from tuner.training.checkpoint.weights import ModelWeights
 from tuner.training.counters import Counters, Requests
 from tuner.training.data.batches import Drawn
 from tuner.training.data.factory import LoaderFactory
-from tuner.training.data.length import total_steps
-from tuner.training.data.stream import BatchStream
+from tuner.training.data.stream import BatchStream, total_steps
 from tuner.training.epoch_hook import EpochHook
 from tuner.training.evaluation.default import DefaultEvaluation
 from tuner.training.evaluation.evaluator import Evaluator
 from tuner.training.interfaces import TrainerConfig, TrialFiles
 from tuner.training.intervals import IntervalTriggers
-from tuner.training.modules import ModulePreparer
 from tuner.training.optim.optimization import Optimization
 from tuner.training.optim.scheduler_stepper import SchedulerStepper
 from tuner.training.optim.update import Updater
-from tuner.training.precision import autocast
+from tuner.training.precision import ModulePreparer, autocast
 from tuner.training.randomness import seed_everything
 from tuner.training.ranks import Ranks
+from tuner.training.state.modes import TaskModes
 from tuner.training.state.registry import StateRegistry
 from tuner.training.state.serializer import StateSerializer
-from tuner.training.state.task_modes import TaskModes
 from tuner.training.task import Task, overrides
 from tuner.training.training_log import TrainingLog
 from tuner.training.trial import Trial

@@ -1,14 +1,19 @@
-"""`loop.precision`, `loop.kernels` and `loop.compile`."""
+"""`trial.prepare`, with `loop.precision`, `loop.kernels` and `loop.compile`."""
 
 from __future__ import annotations
 
 import os
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
+from tuner.errors import TaskError
 from tuner.spec.settings.blocks import Loop
+from tuner.training.ranks import Ranks
+from tuner.training.state.modes import TaskModes
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -63,3 +68,30 @@ def gradient_scaler(loop: Loop, device: torch.device) -> torch.amp.GradScaler | 
     if loop.precision == "fp16":
         return torch.amp.GradScaler(device.type)
     return None
+
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModulePreparer:
+    """Moves, synchronises, freezes and compiles modules."""
+
+    loop: Loop
+    device: torch.device
+    ranks: Ranks
+    modes: TaskModes
+    may_compile: bool
+
+    def prepare(self, module: M, *, frozen: bool) -> M:
+        if self.loop.sync_batchnorm and self.ranks.size > 1:
+            if self.device.type == "cpu":
+                raise TaskError("torch's SyncBatchNorm works on GPUs only. Remove loop.sync_batchnorm, or use GPUs.")
+            module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        module.to(self.device)
+        self.ranks.copy_from_first([*module.parameters(), *module.buffers()])
+        if frozen:
+            self.modes.freeze(module)
+        if self.loop.compile and self.may_compile:
+            compile_in_place(module, self.loop)
+        return module

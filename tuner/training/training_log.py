@@ -13,7 +13,7 @@ from tuner.training.counters import progress_from_dict, progress_to_dict
 from tuner.training.devices import to_numbers
 from tuner.training.evaluation.media import as_number
 from tuner.training.interfaces import LogEntry
-from tuner.training.optim.clipping import gradient_values
+from tuner.training.optim.reductions import gradient_values
 from tuner.training.state.registry import StateRegistry
 
 MAX_PENDING_VALUES = 512  # of one metric, before they are added up

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Subset
 
 from tuner.training.cache import TrialCache
-from tuner.training.checkpoint.weights import ModelWeights
+from tuner.training.checkpoint.training_state import ModelWeights
 from tuner.training.counters import Counters, Requests
 from tuner.training.data.batches import Batches, on_device
 from tuner.training.data.factory import LoaderFactory
@@ -21,8 +21,8 @@ from tuner.training.data.loader import Loader
 from tuner.training.data.splitting import split
 from tuner.training.interfaces import Metrics, TrainerConfig, TrialFiles
 from tuner.training.intervals import IntervalTriggers
-from tuner.training.modules import ModulePreparer
 from tuner.training.optim.optimization import Optimization
+from tuner.training.precision import ModulePreparer
 from tuner.training.ranks import Ranks
 
 T = TypeVar("T")

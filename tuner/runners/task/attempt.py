@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tuner.core.decisions import COMPLETED, Outcome
+from tuner.core.decisions import COMPLETED, Decision, Outcome
 from tuner.core.files import MediaFile, SavedFile
 from tuner.core.progress import Progress
 from tuner.core.states import AttemptKind, Cause, Phase, TrialState
@@ -17,17 +17,53 @@ from tuner.record.events import CheckpointSaved, EvaluatedBefore, FinalEvaluated
 from tuner.runners.failures import outcome_of
 from tuner.runners.reporter import INCOMPLETE, Reporter, as_recorded
 from tuner.runners.task.artifacts import TrialArtifacts
-from tuner.runners.task.clock import SharedClock
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.saving import StateSaver
 from tuner.runners.task.verification.checks import AttemptChecks
+from tuner.training.counters import Requests
 from tuner.training.devices import describe
 from tuner.training.evaluation.media import as_number, save_media
 from tuner.training.interfaces import LogEntry, Metrics, TrainerCallback
+from tuner.training.ranks import Ranks
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_COST = 0.05  # of the time, at most, by default
 BRIEF_SECONDS = 0.5
+
+
+class SharedClock:
+    """Rank 0's clock and rank 0's orders, so that all ranks take the same turns.
+
+    Args:
+        reporter: Has the planner's decision, on rank 0 alone.
+        ranks: The trial's ranks.
+    """
+
+    def __init__(self, reporter: Reporter, ranks: Ranks) -> None:
+        self.began = time.monotonic()
+        self.elapsed = 0.0  # seconds since the attempt began, at the last `synchronize`
+        self.decision: Decision | None = None  # the planner's, likewise
+        self._reporter = reporter
+        self._ranks = ranks
+
+    def synchronize(self, requests: Requests, step_seconds: float = 0.0) -> float:
+        """Updates `elapsed` and `decision`, and passes any rank's `trial.stop` on to all. Every rank has to call this.
+
+        Returns:
+            The `step_seconds` of rank 0.
+        """
+        self.decision = self._reporter.decision
+        self.elapsed = time.monotonic() - self.began
+        if self._ranks.size == 1:
+            return step_seconds
+        is_first = self._ranks.rank == 0
+        has_news = bool(self.decision or requests.stop_reason)
+        step_seconds, self.elapsed, news = self._ranks.sums(step_seconds * is_first, self.elapsed * is_first, has_news)
+        if news:
+            decisions, reasons = zip(*self._ranks.gather((self.decision, requests.stop_reason)), strict=True)
+            self.decision = decisions[0]
+            requests.stop_reason = next(filter(None, reasons), None)
+        return step_seconds
 
 
 class TaskAttempt(TrainerCallback):

@@ -1,7 +1,9 @@
-"""What a checkpoint holds: everything that makes a resumed trial train like one that was never paused."""
+"""What is saved of a trainer: the weights that an evaluation sees, and the checkpoint that a resume needs."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +15,54 @@ from tuner.training.intervals import IntervalTriggers
 from tuner.training.optim.update import Updater
 from tuner.training.randomness import random_state, restore_random_state, seed_everything
 from tuner.training.ranks import Ranks
+from tuner.training.state.modes import TaskModes, evaluation_weights, set_optimizer_modes
 from tuner.training.state.optimizers import groups_added_again
 from tuner.training.state.registry import StateRegistry
 from tuner.training.state.serializer import StateSerializer
 from tuner.training.training_log import TrainingLog
+
+
+class ModelWeights:
+    """Reads and replaces a task's weights.
+
+    Args:
+        registry: The task's state.
+        serializer: Saves and restores that.
+        modes: The task's train and eval modes.
+        rank: Which of the trial's ranks this is.
+    """
+
+    def __init__(self, registry: StateRegistry, serializer: StateSerializer, modes: TaskModes, rank: int) -> None:
+        self._registry = registry
+        self._serializer = serializer
+        self._modes = modes
+        self._rank = rank
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the weights. Their tensors may be the task's own, and not copies."""
+        with evaluation_weights(self._registry.optimizers) as are_temporary:
+            saved = self._serializer.save(weights_only=True)
+            if are_temporary:
+                return copy.deepcopy(saved)
+            return saved
+
+    def load_state_dict(self, saved: dict[str, Any], *, undoes_all: bool = True) -> None:
+        """Makes the task the model that `state_dict` gave. For `undoes_all`, see `StateSerializer.restore`."""
+        set_optimizer_modes(self._registry.optimizers, training=False)  # saved weights are the averaged ones already
+        self._serializer.restore(saved, undoes_all=undoes_all, rank=self._rank)
+        if not self._modes.is_training():
+            self._modes.eval()  # for the modules that the weights have brought
+
+    def visit(self, snapshots: Iterable[dict[str, Any]]) -> Iterator[int]:
+        """Loads each snapshot in turn and yields its index, and at the end loads what the task held before."""
+        own = copy.deepcopy(self.state_dict())
+        try:
+            with self._registry.keeping_structure():
+                for index, snapshot in enumerate(snapshots):
+                    self.load_state_dict(snapshot, undoes_all=False)
+                    yield index
+        finally:
+            self.load_state_dict(own, undoes_all=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +117,7 @@ class TrainingState:
             self.serializer.restore(saved, rank=rank)
             self._load_counters(saved)
 
-        self.serializer.outer_values.restore(
-            saved["outer_values"]
-        )  # which the stream has put back to its epoch's start
+        self.serializer.outer_values.restore(saved["outer_values"])  # the stream has put them back to its epoch's start
         self.registry.load_states(of_this_rank["generators"])
         self.serializer.load_own_tensors(of_this_rank["tensors"])
         self.log.load_state_dict(saved["log"])

@@ -20,7 +20,7 @@ from tuner.training.devices import to_numbers
 from tuner.training.evaluation.media import is_recordable
 from tuner.training.evaluation.metrics import Pooled, is_torchmetric
 from tuner.training.interfaces import Metrics
-from tuner.training.optim.terms import LossFunction, copied_mean, named_terms
+from tuner.training.optim.reductions import LossFunction, copied_mean, named_terms
 from tuner.training.ranks import Ranks
 from tuner.training.state.registry import StateRegistry
 

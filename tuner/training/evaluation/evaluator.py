@@ -15,9 +15,8 @@ from tuner.training.evaluation.media import as_number, flattened_results
 from tuner.training.interfaces import Metrics
 from tuner.training.randomness import seeded
 from tuner.training.ranks import Ranks
-from tuner.training.state.modes import evaluation_weights
+from tuner.training.state.modes import TaskModes, evaluation_weights
 from tuner.training.state.registry import StateRegistry
-from tuner.training.state.task_modes import TaskModes
 
 
 class Evaluator:

@@ -18,9 +18,9 @@ from tuner.training.counters import Counters, Requests
 from tuner.training.data.batches import Batches
 from tuner.training.data.stream import BatchStream
 from tuner.training.optim.optimizers import build_optimizers, checked
+from tuner.training.optim.reductions import LossFunction, Terms
 from tuner.training.optim.scheduler_stepper import SchedulerStepper
 from tuner.training.optim.schedules import Schedule, ScheduleBlock
-from tuner.training.optim.terms import LossFunction, Terms
 from tuner.training.optim.update import Updater
 from tuner.training.ranks import Ranks
 from tuner.training.state.registry import StateRegistry

@@ -14,14 +14,16 @@ from torch.optim import LBFGS, Optimizer
 from tuner.spec.settings.blocks import Loop
 from tuner.training.data.batches import Batches, has_only_ignored_labels
 from tuner.training.devices import to_numbers
-from tuner.training.optim.clipping import clip, gradient_values, total_norm
-from tuner.training.optim.terms import (
+from tuner.training.optim.reductions import (
     NUMBER_TYPES,
     LossFunction,
     Terms,
+    clip,
     copied_mean,
+    gradient_values,
     mean_of,
     terms_with_loss,
+    total_norm,
     weighted_mean,
 )
 from tuner.training.precision import autocast, gradient_scaler

@@ -1,14 +1,15 @@
-"""The named terms that a loss function returns."""
+"""The numbers of one update: the named terms that a loss function returns, and the gradients' norm and clipping."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
 import torch
 
 from tuner.errors import TaskError
+from tuner.spec.settings.blocks import Loop
 
 LossFunction = Callable[[Any], Any]
 Terms = dict[str, torch.Tensor]
@@ -59,3 +60,33 @@ def weighted_mean(means_and_sizes: list[tuple[torch.Tensor, int]]) -> torch.Tens
         counted = [(mean.float(), size) for mean, size in counted]  # a plain number's float64 is not for every device
     total = sum(size for _, size in counted)
     return reduce(torch.add, [mean * (size / total) for mean, size in counted])
+
+
+def gradient_values(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns dense tensors that share memory with the gradients."""
+    values = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            values.append(parameter.grad.values())
+        elif gradient is not None:
+            values.append(gradient)
+    return values
+
+
+def total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Returns the 2-norm of all gradients together."""
+    if all(gradient.is_cpu for gradient in gradients):
+        # On a CPU, grouping by device as get_total_norm does takes longer than the sums of a small model.
+        return torch.stack(torch._foreach_norm(gradients)).norm()
+    return torch.nn.utils.get_total_norm(gradients)
+
+
+def clip(gradients: list[torch.Tensor], norm: float, loop: Loop) -> None:
+    """Applies `loop.clip_norm` and then `loop.clip_value`, in place."""
+    if loop.clip_norm and norm > loop.clip_norm:
+        torch._foreach_mul_(gradients, loop.clip_norm / (norm + 1e-6))
+    if loop.clip_value:
+        for gradient in gradients:
+            gradient.clamp_(-loop.clip_value, loop.clip_value)
