@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from tuner.core.capabilities import Capabilities
 from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
 from tuner.runners.code.task_code import TaskCode
@@ -30,13 +29,8 @@ class WorkerContext:
 class TrialRunner(Protocol):
     """Runs attempts, one after another, in the process that created it."""
 
-    capabilities: Capabilities  # the planner has the same from the search file, before any worker starts
-
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         """Trains until the reporter says to stop or the trial ends. An exception fails the trial."""
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         """Returns the context for `run`, which puts back whatever the trial has changed in the process."""
-
-    def free_memory(self) -> None:
-        """Releases what the last attempt has left behind."""

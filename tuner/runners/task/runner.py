@@ -7,12 +7,10 @@ from contextlib import chdir, contextmanager
 
 import torch
 
-from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.code.fresh_modules import FreshCode
-from tuner.runners.processes.state import free_memory
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
@@ -29,8 +27,6 @@ class TaskRunner:
     Args:
         context: The worker.
     """
-
-    capabilities = BUILT_IN_LOOP
 
     def __init__(self, context: WorkerContext) -> None:
         resources = context.settings.resources
@@ -67,6 +63,3 @@ class TaskRunner:
         with isolated(attempt.loop):
             torch.set_num_threads(self._threads)
             yield
-
-    def free_memory(self) -> None:
-        free_memory()
