@@ -44,6 +44,9 @@ def _from_format_2(saved: State) -> State:
     """Format 2 has no plain values, and its fingerprint cannot be compared with today's."""
     saved = saved | {"plain_changes": None, "outer_values": None, "estimators": {}, "unsaved": [], "iterators": []}
     saved["attributes"] = {"digests": {}, "changed": []}
+    for blueprint in saved.get("blueprints", ()):  # a schedule that was made after setup names its classes
+        if blueprint.get("class") == ["tuner.spec.amounts", "Amount"]:
+            blueprint["class"] = ["tuner.spec.settings.amounts", "Amount"]
     for rank in saved.get("ranks", ()):
         feed = rank["feed"]
         feed["values_at_open"] = None
