@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import tuner
 from tests.support import runs_of
 from tuner.errors import ReportError
-from tuner.record.run import Run
 from tuner.runners.reports.metrics import as_metrics
 from tuner.spec.search_file import load_search
 from tuner.views.report.render import render_report
@@ -85,10 +84,10 @@ def test_a_pause_comes_only_at_a_report_with_a_checkpoint(project):
 
 def test_the_length_is_learnt_from_the_first_trial_that_ends(project):
     project.write(FUNCTION, task="functions.py:plain", search={"method": "random"})
-    for run in (project.inline(), Run(project.run)):
+    for run in (project.inline(), tuner.open_run(project.run)):
         assert run.state.length.reports == 12
         first = run.trial(0).repeats[0]
-        assert [each.at.fraction for each in first.evaluations[:3]] == pytest.approx([1 / 12, 2 / 12, 3 / 12])
+        assert [report.at.fraction for report in first.evaluations[:3]] == pytest.approx([1 / 12, 2 / 12, 3 / 12])
         assert {len(trial["scores"]) for trial in run.status()["trials"] if trial["state"] == "pruned"} <= {1, 3}
 
 
