@@ -147,7 +147,7 @@ def test_what_a_function_returns(project, config, scores):
         ({"reports": [{"score": [1, 2]}]}, "'score' is not a number, but the list [1, 2]"),
         ({"reports": [0.9]}, "A report is a dict of numbers"),
         ({"reports": [{"score": 1}], "checkpoint": "absent.pt"}, "absent.pt is neither a file nor a folder"),
-        ({"reports": [{"score": 1}], "checkpoint": "."}, "holds the run itself"),
+        ({"reports": [{"score": 1}], "checkpoint": "/"}, "holds the run itself"),
     ],
 )
 def test_a_bad_report_stops_the_search_at_its_first_trial(project, config, message):

@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ def make():
 
 
 def trial_of(entries):
-    return TrialCache(entries, SimpleNamespace(mark_cached=lambda value: None))
+    return TrialCache(entries, SimpleNamespace(mark_cached=lambda value: None), nullcontext)
 
 
 def train(model):
