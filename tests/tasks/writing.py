@@ -15,7 +15,7 @@ OUT.mkdir(exist_ok=True)
 def careless(config):
     found = {path: Path(path).read_text() for path in ("last", "out/best", "mine", "gone") if os.path.exists(path)}
     note("found", files=found)
-    for path in ("last", OUT / "best", "mine"):
+    for path in ("last", OUT / "best", "mine") * 200:  # more events than one read takes
         Path(path).write_text(str(config["x"]))
     os.remove("gone")
     if config["x"] < 0:

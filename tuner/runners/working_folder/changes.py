@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import io
 import os
 import stat
 import sys
@@ -62,7 +63,7 @@ class WatchedFolder:
 
     def listing(self, root: Path) -> Listing:
         """Returns the same object as before if nothing has changed. `root` is the folder's present name."""
-        if not self._events or self._events.readall() or self._listing is None:
+        if self._may_have_changed() or self._listing is None:
             self._listing = None  # or an error would leave the old one, with its events gone
             self._listing = listing_of(root, self._watch)
         return self._listing
@@ -72,6 +73,12 @@ class WatchedFolder:
         if self._events:
             self._events.close()
             self._events = None
+
+    def _may_have_changed(self) -> bool:
+        has_events = False
+        while self._events and self._events.read(io.DEFAULT_BUFFER_SIZE):  # `readall` may ask for less than one event
+            has_events = True
+        return has_events or not self._events
 
     def _watch(self, folder: str) -> None:
         if self._events and self._libc.inotify_add_watch(self._events.fileno(), os.fsencode(folder), IN_ANY_CHANGE) < 0:
