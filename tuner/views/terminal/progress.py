@@ -148,7 +148,7 @@ class ProgressDisplay:
             case FinalEvaluated(error=str(error)):
                 self._warn_once(f"The final evaluation of {label} failed; its score stands.", error)
             case Checked(outcome=CheckOutcome.FAILED):
-                self.warn(warning_for(event))
+                self._warn_once(warning_for(event))
             case Checked(outcome=CheckOutcome.SKIPPED):
                 self.say(f"The {event.kind} check could not be made: {one_line(event.message, 400)}")
             case PassedOver():
@@ -218,10 +218,11 @@ class ProgressDisplay:
                 "Have it save one in ${trial_dir} or under a relative path, before it passes any loop.length.",
             )
 
-    def _warn_once(self, text: str, detail: str) -> None:
-        if detail not in self._warned_of:
-            self._warned_of.add(detail)
-            self.warn(f"{text} {one_line(detail, 400)}")
+    def _warn_once(self, text: str, detail: str = "") -> None:
+        """Warns unless the same detail has been shown before or, without one, the same text."""
+        if (detail or text) not in self._warned_of:
+            self._warned_of.add(detail or text)
+            self.warn(f"{text} {one_line(detail, 400)}".rstrip())
 
     def _ending_line(self, state: RunState, trial: TrialRecord) -> str:
         if trial.state.has_crashed:
