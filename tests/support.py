@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -42,6 +43,14 @@ NOISY = {
     "search": {"method": "random", "trials": 4, "halving": False, "verify": False},
     "plateau": False,
 }
+COUNTING = {
+    "task": "counting.py:train",
+    "base": {"x": 0.5, "fault": None, "fault_step": 0, "sleep": 0},
+    "objective": {"metric": "score", "mode": "max"},
+    "loop": {"length": "3 epochs"},
+    "search": {"method": "queue"},
+    "plateau": False,
+}
 
 
 def merged(base, changes):
@@ -75,6 +84,12 @@ def lacks(program):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def hash_under(seed):
+    """Returns the hash of "word" in a process with this PYTHONHASHSEED."""
+    command = [sys.executable, "-c", "print(hash('word'))"]
+    return int(subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}))
 
 
 def is_alive(process):
