@@ -2,19 +2,18 @@
 
 import pytest
 
-from tests.support import runs_of
+from tests.support import COUNTING, hash_under, runs_of
 from tuner.engine.health import may_stem_from_process
 from tuner.errors import StorageError
 
 
 def search(project, cluster, *faults, **changes):
-    """Returns each trial's state, and the trials that each worker process set up."""
+    """Returns each trial's state, and the trials that each worker process started."""
     runs = runs_of(*({"fault": fault, "x": index} for index, fault in enumerate(faults)))
-    project.write(task="untidy.py:Untidy", runs=runs, search={"concurrency": 1}, loop={"final": "none"}, **changes)
-    project.tune(cluster)
+    project.write(COUNTING, runs=runs, search={"concurrency": 1}, **changes).tune(cluster)
     by_process = {}
-    for attempt in project.notes("attempts"):
-        by_process.setdefault(attempt["pid"], []).append(attempt["trial"])
+    for start in project.notes("starts"):
+        by_process.setdefault(start["pid"], []).append(start["x"])
     return [trial["state"] for trial in project.status()["trials"]], list(by_process.values())
 
 
@@ -26,16 +25,12 @@ def test_only_a_failure_that_could_be_the_workers_is_retried_and_only_once(proje
     assert project.status()["trials"][4]["reason"].startswith("out of memory")
 
 
-def test_a_damaged_worker_is_replaced_before_the_next_trial(project, cluster):
-    states, workers = search(project, cluster, "leak files", "leak threads", "break the collector", None)
+def test_a_damaged_worker_is_replaced_before_the_next_trial_by_one_with_the_files_hash_seed(project, cluster):
+    faults = ["leak files", "leak threads", "break the collector", None]
+    states, workers = search(project, cluster, *faults, environment={"variables": {"PYTHONHASHSEED": "7"}})
     assert states == ["completed"] * 4
     assert workers == [[0], [1], [2], [3]]
-
-
-def test_a_closed_stream_on_every_rank_costs_no_trial(project, cluster):
-    states, _ = search(project, cluster, "close stdout", None, resources={"workers": 2})
-    assert states == ["completed"] * 2
-    assert "setting up trial 1" in (project.run / "trials/0001/output.log").read_text()
+    assert {start["hash"] for start in project.notes("starts")} == {hash_under("7")}
 
 
 @pytest.mark.parametrize(

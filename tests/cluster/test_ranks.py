@@ -1,0 +1,85 @@
+"""Trials of two ranks. Ranks are slow to start, so the tests read one search."""
+
+import sys
+
+import pytest
+
+from tests.support import NOISY, Project, hash_under, runs_of
+
+pytestmark = pytest.mark.slow
+
+TASK = """
+import sys
+
+from keeps import OwnMemory
+from noisy import Noisy
+from notes import note
+
+
+class Ranked(OwnMemory):
+    def setup(self, config, trial):
+        print(f"setting up trial {trial.number}")
+        note("hashes", hash=hash("word"))
+        super().setup(config, trial)
+        if config["closes_stdout"]:
+            sys.stdout.close()
+
+    def loss(self, batch):
+        # Without dropout and a memory, nothing depends on how a batch is divided.
+        return OwnMemory.loss(self, batch) if self.config["dropout"] else Noisy.loss(self, batch)
+"""
+SEARCH = NOISY | {
+    "task": "ranked.py:Ranked",
+    "base": NOISY["base"] | {"closes_stdout": False},
+    "search": {"method": "queue", "verify": False, "concurrency": 1},
+    # 41 examples in batches of 8 leave one rank nothing of the last, and 13 do not divide by 2.
+    "loop": {"length": "4 epochs", "checkpoint_every": "2 steps", "accumulate": 2, "clip_norm": 0.5, "seed": 1},
+}
+RUNS = runs_of({"dropout": 0}, {"closes_stdout": True}, {"die_at": 7}, {"raise_at": 3})
+DIVISIBLE, CLOSES_STDOUT, KILLED, RAISES = range(4)
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory, shared_cluster):
+    project = Project(tmp_path_factory.mktemp("ranks") / "project")
+    (project.folder / "ranked.py").write_text(TASK)
+    project.write(SEARCH, runs=RUNS, resources={"workers": 2})
+    program = f"import ray, tuner; ray.init({shared_cluster.address!r}); tuner.run('search.yaml')"
+    try:
+        project.call(sys.executable, "-c", program, env={"PYTHONHASHSEED": "5"})
+    finally:
+        project.end_processes()
+    return project
+
+
+@pytest.fixture
+def trials(searched):
+    return searched.status()["trials"]
+
+
+def test_two_ranks_match_one_process(trials, project):
+    (project.folder / "ranked.py").write_text(TASK)
+    expected = project.write(SEARCH, runs=[RUNS[DIVISIBLE]]).inline().best()
+    assert trials[DIVISIBLE]["scores"] == pytest.approx(expected["scores"], abs=1e-5)
+    assert trials[DIVISIBLE]["final"] == pytest.approx(expected["final"], abs=1e-5)
+
+
+def test_after_a_rank_is_killed_each_resumes_with_its_own_random_state_and_memory(searched, trials):
+    assert trials[KILLED]["scores"] == trials[CLOSES_STDOUT]["scores"]
+    assert trials[KILLED]["final"] == trials[CLOSES_STDOUT]["final"]
+    assert len({step["pid"] for step in searched.notes("steps") if (step["trial"], step["rank"]) == (KILLED, 1)}) == 2
+
+
+def test_ranks_fail_together(trials):
+    assert trials[RAISES]["reason"] == "ValueError: only this rank"
+
+
+def test_a_closed_stream_on_every_rank_costs_no_trial(searched, trials):
+    assert [trials[number]["state"] for number in (CLOSES_STDOUT, KILLED)] == ["completed"] * 2
+    # Once before the kill and once after it.
+    assert (searched.run / "trials/0002/output.log").read_text().count("setting up trial 2") >= 2
+
+
+def test_ranks_hash_with_seed_zero_on_a_ray_that_the_caller_joined(searched):
+    assert len({note["pid"] for note in searched.notes("hashes")}) >= 2
+    assert {note["hash"] for note in searched.notes("hashes")} == {hash_under("0")}
