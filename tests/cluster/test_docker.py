@@ -5,8 +5,9 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
+import urllib.request
+from contextlib import suppress
 
 import jsonschema
 import kubernetes_validate
@@ -14,7 +15,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import ROOT, free_port, is_alive, wait_for
+from tests.support import ROOT, free_port, wait_for
 
 DOCKER = ROOT / "docker"
 # `ray start` refuses to join a cluster under the setting that keeps this suite on loopback.
@@ -129,30 +130,34 @@ def test_their_commands_make_a_cluster_that_runs_the_job(services, project, tmp_
     def local(words):
         return [re.sub("|".join(map(re.escape, here)), lambda match: here[match[0]], word) for word in words]
 
+    address, token = f"http://127.0.0.1:{ports['8265']}", "7" * 64
+
+    def living_nodes():
+        request = urllib.request.Request(f"{address}/api/v0/nodes", headers={"Authorization": f"Bearer {token}"})
+        with suppress(OSError), urllib.request.urlopen(request) as answer:
+            return [node["state"] for node in json.load(answer)["data"]["result"]["result"]].count("ALIVE")
+        return 0
+
     quiet = {
-        "env": services["head"]["environment"] | {"RAY_AUTH_TOKEN": "7" * 64},
+        "env": services["head"]["environment"] | {"RAY_AUTH_TOKEN": token},
         "stdout": subprocess.DEVNULL,
         "stderr": subprocess.DEVNULL,
     }
     own_port = "--dashboard-agent-listen-port=0"  # in containers, each node has the usual one to itself
     nodes = [project.start(*local(services["head"]["command"]), own_port, **quiet)]
     try:
-        wait_for(lambda: project.start(*local(services["head"]["healthcheck"]["test"][1:]), **quiet).wait() == 0)
+        # Each of Ray's commands takes a second to import, so the waiting is done over HTTP.
+        wait_for(lambda: living_nodes() == 1)
+        project.call(*local(services["head"]["healthcheck"]["test"][1:]), **quiet)
         program, *arguments = local(services["worker"]["command"])
         assert program == "ray"
-        nodes.append(project.start("python", "-c", RAY_ON_LOOPBACK, *arguments, "--num-cpus=2", own_port, **quiet))
-        head, address = f"127.0.0.1:{ports['6379']}", f"http://127.0.0.1:{ports['8265']}"
-        wait_for(lambda: project.start("ray", "job", "list", "--address", address, **quiet).wait() == 0)
-        wait_for(
-            lambda: "/2.0 CPU" in project.start("ray", "status", "--address", head, env=quiet["env"]).communicate()[0]
-        )
+        nodes.append(project.start("python", "-c", RAY_ON_LOOPBACK, *arguments, "--num-cpus=1", own_port, **quiet))
+        wait_for(lambda: living_nodes() == 2)
         job = [*local(shlex.split(RAY_JOB["spec"]["entrypoint"])), "search.trials=2", "loop.length=2 epochs"]
         shown = project.call("ray", "job", "submit", "--address", address, "--", *job, env=quiet["env"])
         assert "Best: trial" in shown.stdout
     finally:
-        family = [each for node in nodes for each in psutil.Process(node.pid).children(recursive=True)]
-        for node in reversed(nodes):
-            node.send_signal(signal.SIGTERM)
-            node.wait(60)
-        for process in filter(is_alive, family):
-            process.kill()
+        roots = [psutil.Process(node.pid) for node in nodes if node.poll() is None]
+        for process in [*roots, *(child for root in roots for child in root.children(recursive=True))]:
+            with suppress(psutil.Error):
+                process.kill()
