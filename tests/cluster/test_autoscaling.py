@@ -3,7 +3,7 @@ import json
 import psutil
 import pytest
 
-from tests.support import free_port, is_alive, wait_for
+from tests.support import COUNTING, free_port, is_alive, wait_for
 
 HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"  # what Ray's local pretend provider calls its head
 # That provider's file of defaults is not in Ray's wheel, so the autoscaler is pointed at the config itself.
@@ -66,7 +66,7 @@ def test_on_an_autoscaling_cluster_a_request_waits_for_a_node_and_says_so(projec
     )
     try:
         assert any("block forever" in line for line in head.stdout), head.stderr.read()
-        project.write(runs=[{}], resources={"cpu": 3, "gpu": 1}, environment={"variables": {"TUNER_DEVICE": "cpu"}})
+        project.write(COUNTING, runs=[{}], resources={"cpu": 3, "gpu": 1})
         shown = project.call("tune-run", "search.yaml", "--address", f"127.0.0.1:{port}", env=environment)
         assert "Waiting for the autoscaler to add a node: a trial asks for 3 CPU and 1 GPU" in shown.stderr
         assert project.status()["state"] == "completed"

@@ -23,7 +23,7 @@ def test_kill_9_of_a_worker_or_the_driver_leaves_no_process_and_loses_no_trial(p
     project.wait_for_scores(1)
     first = seen_by(project)["pids"]
     script = psutil.Process(first[0])
-    next(parent for parent in script.parents() if "reaper.py" not in " ".join(parent.cmdline())).kill()
+    script.parent().kill()
     wait_until_gone(first)
 
     wait_for(lambda: len([file for file in project.run.glob("trials/0000/*/seen.json") if file.stat().st_size]) == 2)
@@ -44,10 +44,10 @@ def test_each_command_sees_its_own_gpu_and_an_interruption_stops_them_all(projec
         driver.terminate()
         project.finish(driver, 143)
         seen = [seen_by(project, number) for number in range(2)]
-        assert not any(psutil.pid_exists(pid) for each in seen for pid in each["pids"])
+        assert not any(psutil.pid_exists(pid) for script in seen for pid in script["pids"])
     finally:
         cluster.remove_node(node)
-    assert {each["CUDA_VISIBLE_DEVICES"] for each in seen} == {"0", "1"}
+    assert {script["CUDA_VISIBLE_DEVICES"] for script in seen} == {"0", "1"}
     assert [trial["state"] for trial in project.status()["trials"]] == ["paused", "paused"]
 
 

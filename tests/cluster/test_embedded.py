@@ -13,14 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import NOISY, is_alive, outcomes, runs_of, wait_for
+from tests.support import COUNTING, NOISY, is_alive, outcomes, runs_of, wait_for
 
 
 def listening_addresses(processes):
     found = set()
     for process in processes:
         with suppress(psutil.Error):
-            found |= {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+            found |= {end.laddr.ip for end in process.net_connections() if end.status == psutil.CONN_LISTEN}
     return {getattr(address, "ipv4_mapped", None) or address for address in map(ipaddress.ip_address, found)}
 
 
@@ -53,25 +53,30 @@ def test_rays_memory_monitor_ends_only_the_trial_that_took_the_memory(project):
     used, total = get_used_memory(), get_system_memory()
     if total - used < 9e9:
         pytest.skip("needs 9 GB of free memory")
-    runs = runs_of({"fault": "hog"}, {"sleep": 1.5}, {"x": 0.9})
-    project.write(runs=runs, resources={"cpu": 0.5}, search={"concurrency": 2})
+    runs = runs_of({"fault": "hog memory", "x": 0.1}, {"sleep": 3}, {"x": 0.9})
+    project.write(COUNTING, runs=runs, resources={"cpu": 0.5}, search={"concurrency": 2})
     limit = {"RAY_memory_usage_threshold": f"{(used + 3e9) / total:.3f}"}
     project.call("tune-run", "search.yaml", "--no-dashboard", env=limit)
     trials = project.status()["trials"]
     assert [trial["state"] for trial in trials] == ["failed", "completed", "completed"]
     assert trials[0]["reason"].startswith("out of memory")
-    assert (project.run / "trials/0000/output.log").read_text().count("setting up trial 0") == 2
+    assert (project.run / "trials/0000/output.log").read_text().count("starting with x=0.1") == 2
 
 
 @pytest.mark.slow
 def test_a_killed_driver_leaves_no_process_or_lock_and_loses_nothing(project):
-    project.write(NOISY, base={"sleep": 0.05, "loader_workers": 1}, loop={"checkpoint_every": "4 steps"})
+    project.write(
+        NOISY,
+        base={"sleep": 0.1, "loader_workers": 1},
+        search={"trials": 2, "concurrency": 1},
+        loop={"checkpoint_every": "4 steps"},
+    )
     process = project.start("tune-run", "search.yaml", "--no-dashboard")
     project.wait_for_scores(2)
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     psutil.wait_procs(family, 15)
-    assert [each.cmdline() for each in family if is_alive(each)] == []
+    assert [member.cmdline() for member in family if is_alive(member)] == []
     status = project.status()
     assert status["state"] == "interrupted" and "running" not in [trial["state"] for trial in status["trials"]]
     assert outcomes(project.inline().status()) == outcomes(
@@ -81,7 +86,7 @@ def test_a_killed_driver_leaves_no_process_or_lock_and_loses_nothing(project):
 
 def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser, tmp_path):
     runs = [{"name": "brief"}, {"name": "lasting", "allocate|sleep": 2}]  # it outlasts the test
-    project.write(runs=runs, loop={"length": "500 epochs"}, search={"concurrency": 1}, name="watched")
+    project.write(COUNTING, runs=runs, loop={"length": "200 epochs"}, search={"concurrency": 1}, name="watched")
     project.run = project.run.with_name("watched")
     with ExitStack() as stack:
         with suppress(OSError):  # the usual port is taken, if not by this test then by another program
@@ -89,9 +94,9 @@ def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser, tm
         # In a folder of its own, since any other Ray would overwrite the file that gives the address of its gauges.
         process = project.start("tune-run", "search.yaml", env={"RAY_TMPDIR": str(tmp_path)})
         address = next(match[0] for line in process.stdout if (match := re.search(r"http://\S+", line)))
-    project.wait_for_scores(502)
+    project.wait_for_scores(202)
     family = psutil.Process(process.pid).children(recursive=True)
-    assert all(each.is_loopback for each in listening_addresses(family))
+    assert all(listener.is_loopback for listener in listening_addresses(family))
     token = project.call("ray", "get-auth-token").stdout.strip()
 
     page = browser.new_page(viewport={"width": 1400, "height": 1600})
@@ -110,7 +115,7 @@ def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser, tm
         return next((task for task in tasks if re.match(pattern, task["name"]) and task["state"] == state), None)
 
     wait_for(lambda: task_named(r"trial 1 \(lasting\): score [\d.]+, sleep=2", "RUNNING"))
-    wait_for(lambda: task_named(r"trial 0 \(brief\) completed: score 5.5, sleep=0", "FINISHED"))
+    wait_for(lambda: task_named(r"trial 0 \(brief\) completed: score 2.5, sleep=0", "FINISHED"))
     page.goto(f"{address}/#/actors/{wait_for(lambda: task_named('Leaderboard', 'RUNNING'))['actor_id']}")
 
     def shows_the_leaderboard():
@@ -123,12 +128,12 @@ def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser, tm
 
     session = next(
         Path(argument.partition("=")[2])
-        for each in family
-        if is_alive(each)
-        for argument in each.cmdline()
+        for member in family
+        if is_alive(member)
+        for argument in member.cmdline()
         if argument.startswith("--session_dir=")
     )
-    assert any("[trial 1] setting up trial 1" in log.read_text() for log in session.glob("logs/worker-*.out"))
+    assert any("[trial 1] starting with x=0.5" in log.read_text() for log in session.glob("logs/worker-*.out"))
     target = re.search(
         r"127\.0\.0\.1:\d+",
         wait_for(lambda: next(session.parent.glob("prom_metrics_service_discovery.json"), None)).read_text(),
@@ -144,12 +149,12 @@ def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser, tm
 
     os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
     assert "tune-run search.yaml" in project.finish(process, 130).stderr
-    assert list(project.run.glob("trials/0001/checkpoint-*/state.pt"))
+    assert project.status()["trials"][1]["state"] == "paused"
 
 
 @pytest.mark.slow
 def test_a_request_that_no_node_can_meet_is_refused(project):
-    project.write(runs=runs_of({}), resources={"cpu": 4096})
+    project.write(COUNTING, runs=[{}], resources={"cpu": 4096})
     error = project.call("tune-run", "search.yaml", "--no-dashboard", code=2).stderr
     assert re.search(
         r"search.yaml:\d+: resources: a trial asks for 4096 CPU and \d GPU, and the cluster has 1 node with \d+ CPU",

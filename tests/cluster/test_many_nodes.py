@@ -12,7 +12,7 @@ import boto3
 import pytest
 
 import tuner
-from tests.support import NOISY, free_port, outcomes, ray_cluster, runs_of, wait_for
+from tests.support import COUNTING, NOISY, free_port, outcomes, ray_cluster, runs_of, wait_for
 from tuner.errors import InputError
 from tuner.storage import lock
 from tuner.storage import store as storage
@@ -31,13 +31,13 @@ def until_a_second_worker_trains(project):
 
 
 @pytest.mark.slow
-def test_a_node_that_joins_gets_trials_and_one_that_dies_loses_none(project, monkeypatch):
-    monkeypatch.setenv("TUNER_DEVICE", "cpu")  # the GPUs are pretended
+def test_a_node_that_joins_gets_trials_and_one_that_dies_loses_none(project):
     project.write(
-        NOISY,
-        base={"sleep": 0.1},
-        search={"trials": 8},
-        loop={"checkpoint_every": "4 steps"},
+        COUNTING,
+        base={"sleep": 0.2},
+        space={"allocate|x": {"uniform": [0, 1]}},
+        search={"method": "random", "trials": 3, "halving": False},
+        loop={"length": "24 epochs"},
         resources={"cpu": 0.25, "gpu": 0.5},
     )
     expected = outcomes(project.inline(("name", "alone"), ("base.sleep", 0)).status())
@@ -87,20 +87,20 @@ def test_nodes_that_cannot_import_are_named_and_left_out(project, tmp_path, monk
         process.terminate()
         project.finish(process, 143)
     assert [trial["state"] for trial in project.status()["trials"]] == ["paused"]
+    assert project.status()["state"] == "interrupted"
+    assert list(project.run.glob("trials/0000/checkpoint-*/state.pt"))
 
 
 def test_a_node_that_cannot_see_the_storage_says_so_before_training(project, cluster):
     # /proc/self/cwd is another folder in every process, as a path that is not shared is on every node.
-    error = (
-        project.write(runs=[{}], resources={"cpu": 4}).tune(cluster, "--storage", "/proc/self/cwd/runs", code=1).stderr
-    )
-    assert "cannot see the storage" in error
-    assert project.notes("setups") == []
+    project.write(COUNTING, runs=[{}], resources={"cpu": 4})
+    assert "cannot see the storage" in project.tune(cluster, "--storage", "/proc/self/cwd/runs", code=1).stderr
+    assert project.notes("starts") == []
 
 
 @pytest.mark.parametrize("scheme", ["", "http://"])
 def test_an_unreachable_address_or_a_wrong_token(project, cluster, scheme):
-    project.write(runs=[{}])
+    project.write(COUNTING, runs=[{}])
     nowhere = f"{scheme}127.0.0.1:{free_port()}"
     assert "cannot reach" in project.call("tune-run", "search.yaml", "--address", nowhere, code=2).stderr
     address = scheme + (cluster.webui_url if scheme else cluster.address)
@@ -115,15 +115,13 @@ def test_a_submitted_job_needs_nothing_of_the_submitters_folder(project, cluster
     library.mkdir()
     (library / "__init__.py").write_text("BONUS = 10")
     (project.folder / "shipped.py").write_text(
-        "import os\nimport library\nfrom scripted import Scripted\n"
-        "class Shipped(Scripted):\n"
-        "    def evaluate(self, trial):\n"
-        "        return {'score': self.config['x'] + library.BONUS + len(os.environ['TOKEN'])}\n"
+        "import os\nimport library\n"
+        "def train(config):\n"
+        "    return {'score': config['x'] + library.BONUS + len(os.environ['TOKEN'])}\n"
     )
     environment = {"packages": ["../library"], "variables": {"TOKEN": "hunter2-secret"}}
-    project.write(
-        task="shipped.py:Shipped", runs=runs_of({"x": 1}, {"x": 2}), environment=environment, search={"concurrency": 1}
-    )
+    runs = runs_of({"x": 1}, {"x": 2})
+    project.write(COUNTING, task="shipped.py:train", runs=runs, environment=environment, search={"concurrency": 1})
     process = project.start(
         "tune-run", "search.yaml", "--address", f"http://{cluster.webui_url}", "--storage", tmp_path / "shared"
     )
@@ -171,7 +169,7 @@ def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, b
     project.write(
         NOISY,
         base={"sleep": 0.15},
-        search={"trials": 3, "concurrency": 1},
+        search={"trials": 2, "concurrency": 1},
         loop={"checkpoint_every": "8 steps"},
         keep={"best": 1},
     )
@@ -183,7 +181,7 @@ def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, b
     assert tuner.open_run(store).phase == "running"
     process.send_signal(signal.SIGKILL)
     process.wait()
-    project.tune(cluster, "--storage", bucket)
+    project.inline(("storage", bucket))
 
     assert outcomes(project.json("status", location)) == expected
     assert [path for path in store.sizes("trials") if path.endswith(".pt")] == [

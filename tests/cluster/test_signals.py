@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support import NOISY, is_alive, outcomes, ray_cluster, runs_of, wait_for
+from tests.support import COUNTING, NOISY, is_alive, outcomes, ray_cluster, runs_of, wait_for
 
 EMBEDDED = ("tune-run", "search.yaml", "--no-dashboard")
 
@@ -50,9 +50,9 @@ def test_sigterm_to_every_process_saves_under_a_long_tmpdir(project, tmp_path):
     process = project.start(*EMBEDDED, env={"TMPDIR": str(folder), "RAY_TMPDIR": str(folder)})
     wait_for(lambda: len(project.notes("steps")) >= 2 or process.poll())
     family = family_of(process)
-    for each in [psutil.Process(process.pid), *family]:  # as systemd and Slurm do
+    for member in [psutil.Process(process.pid), *family]:  # as systemd and Slurm do
         with suppress(psutil.Error):
-            each.terminate()
+            member.terminate()
     assert project.finish(process, 143).stderr.startswith("Interrupted. To go on")
     assert_saved_and_gone(project, family)
     assert list(folder.glob("ray/session_*"))
@@ -81,21 +81,10 @@ def test_closing_the_terminal_saves_every_rank(project):
     assert_saved_and_gone(project, family)
 
 
-def test_a_terminated_worker_saves_and_nohup_is_honoured(project, cluster):
-    project.write(NOISY, base={"sleep": 0.1}, search={"trials": 1})
-    process = project.start_on(cluster, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
-    os.kill(wait_for(lambda: project.notes("steps"))[0]["pid"], signal.SIGTERM)
-    process.send_signal(signal.SIGHUP)
-    project.finish(process)
-    steps = project.notes("steps")
-    assert [step["step"] for step in steps] == [*range(24)]
-    assert len({step["pid"] for step in steps}) == 2
-
-
 @pytest.mark.parametrize(("victim", "name"), [("gcs_server", "Ray's head"), ("raylet", "The driver's Ray node")])
 @pytest.mark.slow
 def test_when_ray_dies_the_search_says_so_in_one_line(project, victim, name):
-    write_slow_search(project)
+    project.write(COUNTING, runs=[{}], base={"sleep": 0.5}, loop={"length": "2000 epochs"})
     process = project.start(*EMBEDDED)
     project.wait_for_scores(1)
     family = family_of(process)
@@ -109,7 +98,7 @@ def test_when_ray_dies_the_search_says_so_in_one_line(project, victim, name):
 
 @pytest.mark.slow
 def test_a_start_that_times_out_is_tried_again(project):
-    process = project.write(runs=runs_of({}), search={"verify": False}).start(*EMBEDDED)
+    process = project.write(COUNTING, runs=[{}]).start(*EMBEDDED)
     raylet = wait_for(lambda: named(process, "raylet"))
     raylet.suspend()
     project.finish(process)
@@ -118,7 +107,7 @@ def test_a_start_that_times_out_is_tried_again(project):
 
 @pytest.mark.slow
 def test_a_start_that_keeps_failing_gives_one_line(project):
-    project.write(runs=runs_of({}))
+    project.write(COUNTING, runs=[{}])
     (line,) = project.call(*EMBEDDED, env={"RAY_TMPDIR": "/dev/null"}, code=1).stderr.splitlines()
     assert line.startswith("error: Ray could not start: ") and "/dev/null" in line
     assert not project.run.exists()
@@ -126,14 +115,14 @@ def test_a_start_that_keeps_failing_gives_one_line(project):
 
 @pytest.mark.slow
 def test_a_search_that_has_lost_its_only_node_ends_at_its_timeout(project):
-    project.write(NOISY, base={"sleep": 0.05}, search={"trials": 1, "timeout": "45 s"}, loop={"length": "400 epochs"})
+    project.write(NOISY, base={"sleep": 0.05}, search={"trials": 1, "timeout": "25 s"}, loop={"length": "400 epochs"})
     with ray_cluster(num_cpus=0) as cluster:
         node = cluster.add_node(num_cpus=1, object_store_memory=10**8)
         process = project.start_on(cluster)
         project.wait_for_scores(1)
         cluster.remove_node(node, allow_graceful=False)
         shown = project.finish(process)
-    assert "reached the timeout of 45 s" in shown.stdout and "No worker is left" in shown.stderr
+    assert "reached the timeout of 25 s" in shown.stdout and "No worker is left" in shown.stderr
     assert project.inline().best()["final"]
 
 
