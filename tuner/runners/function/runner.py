@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, chdir
 from pathlib import Path
 from typing import Any
 
-from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
 from tuner.core.states import TrialState
 from tuner.errors import ReportError, suggest
@@ -17,12 +16,12 @@ from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.code.fresh_modules import FreshCode
-from tuner.runners.processes.state import free_memory, numeric_settings_kept, process_state_kept, seed_everything
+from tuner.runners.processes.state import numeric_settings_kept, process_state_kept, seed_everything
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.reports.metrics import as_metrics, as_number
 from tuner.runners.resume.resuming import Resumer
-from tuner.runners.resume.state import ResumeState
+from tuner.runners.resume.state import NOT_EXACT, ResumeState
 from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.secrets.placeholders import reveal
 
@@ -94,7 +93,7 @@ class _Call:
         elif not self._reported.has_scores:
             with unscored_model(self._resumer) as folder:
                 if folder:  # the returned score is the one evaluation of the model that a callback has trained
-                    outcome = self._reported.report(metrics, str(folder), resume_state={"is_exact": False})
+                    outcome = self._reported.report(metrics, str(folder), resume_state=NOT_EXACT)
                     return outcome or self._reported.finish()
         return self._reported.finish(metrics)
 
@@ -137,8 +136,6 @@ class FunctionRunner:
         context: The worker.
     """
 
-    capabilities = OWN_LOOP
-
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
         self._folder = WorkingFolder(context)
@@ -157,6 +154,3 @@ class FunctionRunner:
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return process_state_kept()
-
-    def free_memory(self) -> None:
-        free_memory()

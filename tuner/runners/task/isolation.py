@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from tuner.runners.processes.state import free_memory as free_memory
 from tuner.runners.processes.state import process_state_kept
 from tuner.spec.settings.blocks import Loop
 from tuner.training.precision import choose_kernels
