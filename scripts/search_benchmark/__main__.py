@@ -1,6 +1,6 @@
 """Regret against compute for `auto` and its peers. docs/speed.md describes the suites and their files.
 
-python -m scripts.search_benchmark --curves FOLDER --lcbench FOLDER --ablate --plot regret.png
+python -m scripts.search_benchmark --curves FOLDER --lcbench FOLDER --triple --ablate --plot regret.png
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -37,25 +37,13 @@ SEEDS = {
     "syne_tune_asha_cqr": (6, 2, 2, 1, 1, 1, 0),
     "auto": (60, 30, 25, 4, 4, 8, 12),
 }
-ABLATION_SEEDS = (40, 15, 12, 4, 2, 4, 0)
-# Each ablation replaces some names under tuner.methods.
-ABLATIONS: dict[str, dict[str, object]] = {
-    "without screened draws": {"samplers.auto.SCREENING_FADES": (-2, -1)},
-    "without staying near the base": {"samplers.auto.breadth": lambda trials: 1.0},
-    "without the crash model": {"samplers.auto.SUCCESS_POWER": 0},
-    "without costs": {"samplers.auto.COST_POWER": 0},
-    "with plain promotion ASHA": {
-        "schedulers.promotion.MAX_SHORTFALL": 0,
-        "schedulers.rungs.Rungs.repeats_an_earlier_trial": lambda rungs, trial: False,
-    },
-}
-# An ablation is run only on the suites where it should matter most.
-ABLATED_ON = {
-    "without screened draws": tuple(name for name in SUITES if name not in ("seconds", "schedules")),
-    "without staying near the base": ("gpt",),
-    "without the crash model": ("gpt",),
-    "without costs": ("seconds",),
-    "with plain promotion ASHA": tuple(name for name in SUITES if name not in ("gpt", "seconds", "schedules")),
+RIVAL = "ray_random_asha"
+TRIPLE_SEEDS = (10, 10, 8, 2, 2, 2, 4)
+# Each ablation replaces a name under tuner.methods, and runs on the suites where it should matter most.
+ABLATIONS: dict[str, tuple[str, object, tuple[str, ...]]] = {
+    "without screened draws": ("samplers.auto.SCREENING_FADES", (-2, -1), ("taskset", "arlbench", "lcbench")),
+    "without staying near the base": ("samplers.auto.breadth", lambda trials: 1.0, ("gpt",)),
+    "with near-copies": ("surrogate.model.NEAR_COPY_SHARE", 1e-9, ("gpt", "taskset", "arlbench", "lcbench")),
 }
 
 
@@ -81,17 +69,19 @@ def run_suite(suite: Suite, options: argparse.Namespace) -> dict[str, Regrets]:
     digest = search_code_digest()
     seeds = options.seeds or SEEDS["auto"][column]
     losses["auto"] = run_method(run_auto, suite, seeds, cache / f"auto {digest}")
-    if suite.name == "schedules":
+    if options.ablate and suite.name == "schedules":
         unstopped = run_method(run_without_early_stopping, suite, seeds, cache / f"unstopped {digest}")
         losses["auto without early stopping, at twice the budget"] = unstopped
-    for name, patches in ABLATIONS.items():
-        if not options.ablate or suite.name not in ABLATED_ON[name]:
-            continue
-        with ExitStack() as stack:
-            for target, value in patches.items():
-                stack.enter_context(mock.patch(f"tuner.methods.{target}", value))
-            seeds = options.seeds or ABLATION_SEEDS[column]
-            losses[f"auto {name}"] = run_method(run_auto, suite, seeds, cache / f"{name} {digest}")
+    for name, (target, value, suites) in ABLATIONS.items():
+        if options.ablate and suite.name in suites:
+            with mock.patch(f"tuner.methods.{target}", value):
+                losses[f"auto {name}"] = run_method(run_auto, suite, seeds, cache / f"{name} {digest}")
+    if options.triple:
+        seeds = options.seeds or TRIPLE_SEEDS[column]
+        problems = [replace(problem, trainings=3 * problem.trainings) for problem in suite.problems]
+        tripled = replace(suite, problems=problems)
+        losses[f"{RIVAL} at 3×"] = run_method(partial(run_peer, RIVAL), tripled, seeds, cache / f"tripled {RIVAL}")
+        losses["auto at 3×"] = run_method(run_auto, tripled, seeds, cache / f"tripled auto {digest}")
     return scaled_regrets(losses) if suite.name == "trained" else as_regrets(losses)
 
 
@@ -103,6 +93,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--development", action="store_true", help="use the development tasks, not the reporting ones")
     parser.add_argument("--seeds", type=int, help="for each problem and method")
+    parser.add_argument("--triple", action="store_true", help="also run auto and its rival at 3 times the budget")
     parser.add_argument("--ablate", action="store_true", help="also run auto without each of its parts")
     parser.add_argument("--cache", type=Path, default=Path(".benchmarks"))
     parser.add_argument("--plot", type=Path)
