@@ -1,7 +1,8 @@
-"""What `auto` does beyond the contract of all methods: the base, costs, ties, slow starters and crashes."""
+"""What `auto` does beyond the contract of all methods: the base, ties, near-copies and crashes."""
 
 import math
 import statistics
+from itertools import combinations
 
 import pytest
 
@@ -82,19 +83,6 @@ def test_configs_that_train_alike_are_not_all_trained_to_the_end(play):
     assert len(trials) > 30
 
 
-def crossing(number, config, evaluation):
-    """The higher x, the slower the start and the better the end."""
-    x = config["x"]
-    return (0.5 + 0.5 * x - 0.3 * abs(config["y"] - 0.3)) * (1 - math.exp(-evaluation / (0.5 + 9 * x * x)))
-
-
-@pytest.mark.slow
-def test_slow_starters_get_their_chance_where_early_ranks_mislead(play):
-    settings = {"space": PLANE, "base": {"x": 0.1}, "loop": {"length": "40 epochs"}}
-    results = [play(crossing, search={"budget": "600 epochs", "seed": seed}, **settings) for seed in range(3)]
-    assert statistics.median(result["best"]["config"]["x"] for result in results) > 0.85
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_the_search_goes_right_up_to_a_region_that_crashes(play, seed):
     def score(number, config, evaluation):
@@ -104,6 +92,34 @@ def test_the_search_goes_right_up_to_a_region_that_crashes(play, seed):
     assert result["best"]["config"]["x"] > 0.59
     crashed = [trial["config"]["x"] for trial in result["trials"][20:] if trial["state"] == "diverged"]
     assert statistics.median(crashed) < 0.67  # late crashes probe the boundary, and do not go deep into the region
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_crashes_of_wide_models_do_not_drive_the_search_to_narrow_ones(play, seed):
+    def score(number, config, evaluation):
+        if config["width"] > 700:
+            return math.nan
+        return (math.log2(config["width"]) / 10 - 0.03 * (math.log10(config["lr"]) + 3) ** 2) * (1 - 0.5**evaluation)
+
+    space = {"allocate|width": {"logint": [16, 4096]}, "allocate|lr": {"loguniform": [1e-5, 0.1]}}
+    settings = {"base": {"width": 64, "lr": 1e-3}, "loop": {"length": "9 epochs"}}
+    result = play(score, 2, space, search={"trials": 40, "seed": seed}, **settings)
+    widths = [trial["config"]["width"] for trial in result["trials"][8:]]
+    assert sum(width <= 32 for width in widths) <= 5
+    assert sum(width > 700 for width in widths) < len(widths) / 2
+    assert result["best"]["config"]["width"] > 600
+
+
+@pytest.mark.parametrize("changes", [{}, {"objective": {"also": [{"metric": "size", "mode": "min"}]}}])
+def test_no_config_is_a_near_copy_of_another_even_where_the_best_is_in_a_corner(play, changes):
+    def score(number, config, evaluation):
+        return {"score": (config["x"] + config["y"] + config["depth"]) * learned(evaluation), "size": 1 + config["x"]}
+
+    space = {**PLANE, "allocate|depth": {"int": [1, 3]}}
+    result = play(score, space=space, search={"trials": 30}, loop={"length": "3 epochs"}, **changes)
+    configs = [trial["params"] for trial in result["trials"]]
+    assert min(max(abs(one[key] - other[key]) for key in one) for one, other in combinations(configs, 2)) > 0.08
+    assert sum(result["best"]["params"].values()) > 4.8
 
 
 def test_a_trial_that_passed_on_a_retry_is_not_a_crash(play):
@@ -118,17 +134,6 @@ def test_a_trial_that_passed_on_a_retry_is_not_a_crash(play):
     result = play(score, 1, search={"trials": 20, "retries": 1}, loop={"length": "1 epoch"})
     assert result["best"]["config"]["x"] == pytest.approx(0.85, abs=0.01)
     assert sum(trial["config"]["x"] > 0.6 for trial in result["trials"][10:]) >= 7
-
-
-@pytest.mark.parametrize("limit", [{"budget": "600 s"}, {"timeout": "150 s"}])
-@pytest.mark.slow
-def test_against_the_clock_fast_configs_get_more_tries(play, limit):
-    def seconds(config):
-        return 10.0 if config["kind"] == "slow" else 1.0
-
-    space = {**PLANE, "allocate|kind": ["slow", "fast"]}
-    trials = play(space=space, seconds=seconds, search=limit, loop={"length": "9 epochs"})["trials"]
-    assert sum(trial["config"]["kind"] == "fast" for trial in trials) > 0.75 * len(trials)
 
 
 def test_trials_of_one_evaluation_use_the_whole_budget(play):

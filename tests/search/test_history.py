@@ -36,11 +36,11 @@ def state(tmp_path):
     return play(spec, SimulatedExecutor(spec, lambda number, config, epoch: config["x"] / epoch, 2))
 
 
-def test_a_trial_has_its_curve_and_seconds_with_higher_being_better(tmp_path, state):
+def test_a_trial_has_its_curve_with_higher_being_better(tmp_path, state):
     first = history_of(search_over(tmp_path, 0, 4), state)[0]
     x = first.params["x"]
     assert [(each.progress, each.value) for each in first.curve] == [(0.05, -x), (0.15, -x / 3), (0.45, -x / 9)]
-    assert (first.value, first.seconds, first.is_finished) == (-x / 20, 20, True)
+    assert (first.value, first.is_finished) == (-x / 20, True)
 
 
 def test_a_trial_keeps_its_values_when_the_bounds_change(tmp_path, state):

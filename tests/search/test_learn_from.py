@@ -24,6 +24,8 @@ def read(folder, text, space=SPACE, **changes):
     "text",
     [
         CLEAN,
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "sep=;\nMy results;;\n\nX;Y;Score;Notes\n0,5;1024;0,75;good, really\n;;;\n0,25;8;0,5\nTotal;;1,25\n",
         'score , y , x\n75%, "1024", .5\n50 %,8,2.5E-01\n,1,1\n# the end\n',
@@ -94,7 +96,7 @@ def test_choices_are_matched_and_a_crash_ranks_last(tmp_path):
         ("x,x,score\n1,1,1\n", "two columns have this name"),
         ("x,y,score\n", "holds no result"),
         ("", "no row names the columns"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (f"Résumé\n{CLEAN}".encode("cp1252"), "not UTF-8"),
     ],
 )
 def test_a_table_that_cannot_be_read_is_refused_with_the_cause(tmp_path, text, expected):
@@ -134,19 +136,6 @@ def test_a_related_past_is_followed_and_a_misleading_one_is_dropped(tmp_path):
     misled = distances(1000)
     assert min(misled) < 0.1
     assert max(misled[:3]) > 1.2 > max(misled[-12:])  # the far corner is at 1.6
-
-
-@pytest.mark.slow
-def test_auto_draws_at_random_only_once_the_past_has_let_it_down(project):
-    def sources(sign):
-        rows = [f"{x / 10},{sign * x}" for x in range(11)]
-        run = project.write(QUICK, search={"method": "auto", "trials": 14, "learn_from": "past.csv"})
-        (project.folder / "past.csv").write_text("\n".join(["x,score", *rows]))
-        trials = run.inline(("name", f"past{sign}")).state.trials.values()
-        return [trial.origin.source for trial in trials]
-
-    assert set(sources(1)) == {"base", "learn_from", "auto"}
-    assert "random" in sources(-1)
 
 
 def test_a_crossed_config_takes_each_value_from_a_parent_or_draws_one_that_it_lacks(tmp_path):

@@ -19,7 +19,7 @@ from tuner.record.trials import TrialRecord
 from tuner.spec.search_file import EXHAUSTIVE, SearchFile
 
 if TYPE_CHECKING:
-    from tuner.methods.surrogate.past import Past
+    from tuner.methods.surrogate.model import Surrogate
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Method:
     scheduler: Scheduler
     reference: Reference
     rungs: Rungs | None  # which the scheduler keeps up to date
+    surrogate: Surrogate | None  # which only `auto` has
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""
@@ -41,18 +42,19 @@ class Method:
 
 def build_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: bool) -> Method:
     """Returns the method that the file names. `is_live` is false in a simulation."""
+    method = _plain_method(spec, state, limits, is_live=is_live)
     if not spec.earlier or spec.settings.search.method in EXHAUSTIVE:
-        return _plain_method(spec, state, limits, None, is_live=is_live)
+        return method
     from tuner.methods.samplers.transfer import TransferSampler
     from tuner.methods.surrogate.encoding import Encoding
     from tuner.methods.surrogate.past import Past
 
     past = Past(spec.earlier, Encoding(spec.configs.space))
-    method = _plain_method(spec, state, limits, past, is_live=is_live)
-    return replace(method, sampler=TransferSampler(method.sampler, past))
+    return replace(method, sampler=TransferSampler(method.sampler, past, method.surrogate))
 
 
-def _plain_method(spec: SearchFile, state: RunState, limits: Limits, past: Past | None, *, is_live: bool) -> Method:
+def _plain_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: bool) -> Method:
+    """Returns the method without `search.learn_from`."""
     search = spec.settings.search
     history = History(spec.configs, state)
     reference = Reference(state)
@@ -63,28 +65,25 @@ def _plain_method(spec: SearchFile, state: RunState, limits: Limits, past: Past 
         rungs = TradeoffRungs(state, search, reference)
     elif search.halving:
         rungs = Rungs(state, search, reference)
-    scheduler: Scheduler = StoppingAsha(rungs) if rungs else FifoScheduler()
+    scheduler: Scheduler = FifoScheduler()
+    if rungs:
+        scheduler = PromotionAsha(rungs, state, limits) if search.method == "auto" else StoppingAsha(rungs)
     sampler: Sampler
+    surrogate = None
     # NumPy, SciPy and Optuna take a second to import, so only the methods that use them do.
     if search.method == "auto" and state.tradeoffs:
         from tuner.methods.samplers.tradeoffs import TradeoffSampler
         from tuner.methods.surrogate.model import Surrogate
         from tuner.methods.surrogate.tradeoffs import TradeoffModel
 
-        model = TradeoffModel(Surrogate(history), state)
-        sampler = TradeoffSampler(model)
-        if rungs:
-            scheduler = PromotionAsha(rungs, model.predict_trials, state, limits)
+        surrogate = Surrogate(history)
+        sampler = TradeoffSampler(TradeoffModel(surrogate, state))
     elif search.method == "auto":
         from tuner.methods.samplers.auto import AutoSampler
-        from tuner.methods.schedulers.head_starts import HeadStarts
         from tuner.methods.surrogate.model import Surrogate
 
         surrogate = Surrogate(history)
-        sampler = AutoSampler(surrogate, limits, nearest_to_base(spec.configs), past)
-        if rungs:
-            head_starts = HeadStarts(past, history, limits) if past else None
-            scheduler = PromotionAsha(rungs, surrogate.predict_trials, state, limits, head_starts)
+        sampler = AutoSampler(surrogate, limits, nearest_to_base(spec.configs))
     elif search.method in ("tpe", "gp"):
         from tuner.methods.samplers.optuna_sampler import OptunaSampler
         from tuner.methods.tradeoff_history import TradeoffHistory
@@ -94,4 +93,4 @@ def _plain_method(spec: SearchFile, state: RunState, limits: Limits, past: Past 
         sampler = OptunaSampler(search.method, history.space, works_ahead=is_live)
     else:
         sampler = GridSampler(spec.configs) if search.method == "grid" else RandomSampler()
-    return Method(sampler, history, scheduler, reference, rungs)
+    return Method(sampler, history, scheduler, reference, rungs, surrogate)

@@ -1,4 +1,4 @@
-"""What samplers learn from: each trial's config, learning curve and cost."""
+"""What samplers learn from: each trial's config and learning curve."""
 
 from __future__ import annotations
 
@@ -43,8 +43,6 @@ class Observation:
     value: float | None  # None before the first evaluation, and after a crash
     curve: tuple[CurvePoint, ...]  # of the first repeat, thinned out
     reported_at: float  # the time of the first repeat's latest evaluation; 0 if it has none
-    progress: float  # as a share of the full length, over all repeats
-    seconds: float  # of training, summed over repeats
     longest_attempt: float  # in seconds by the clock
     is_trained: bool  # its first repeat has reached its length or a plateau
     has_every_repeat: bool
@@ -158,8 +156,6 @@ class History:
             value=value,
             curve=reader.read(self._state),
             reported_at=repeat.evaluations[-1].time if repeat.evaluations else 0,
-            progress=trial.progress,
-            seconds=trial.spent("seconds"),
             longest_attempt=max((attempt.seconds for attempt in trial.attempts), default=0),
             is_trained=repeat.ended is not None,
             has_every_repeat=trial.has_every_repeat,

@@ -12,6 +12,8 @@ from tuner.spec.space.configs import Configs
 from tuner.spec.space.dimensions import Point
 from tuner.spec.space.grid import grid_points
 
+STARTUP_TRIALS = 8  # random ones, before a sampler that learns takes over
+
 IsUsable = Callable[[Point], bool]
 
 

@@ -22,11 +22,10 @@ from optuna.trial import TrialState
 from threadpoolctl import threadpool_limits
 
 from tuner.methods.history import History, Observation
-from tuner.methods.samplers.base import IsUsable, Suggestion
+from tuner.methods.samplers.base import STARTUP_TRIALS, IsUsable, Suggestion
 from tuner.methods.surrogate.encoding import Encoding, is_unordered, margin
 from tuner.spec.space.dimensions import Dimension, Point, Space
 
-STARTUP_TRIALS = 8
 BEST_KEPT = 60
 LATEST_KEPT = 140
 MAX_ASKS = 8
@@ -136,7 +135,7 @@ class OptunaSampler:
         if not leaders:
             return None
         encoding = Encoding(self._space)
-        centres = [encoding.row(each.point) for each in leaders]
+        centres = np.array([encoding.row(leader.point) for leader in leaders])
         rows = encoding.near(centres, 30, np.random.default_rng(rng.getrandbits(32)))
         return next(filter(is_usable, map(encoding.point, rows)), None)
 

@@ -8,18 +8,21 @@ import numpy as np
 from scipy.special import ndtr
 
 from tuner.methods.history import RANDOM_SOURCE, History
-from tuner.methods.samplers.base import IsUsable, Suggestion, first_usable
-from tuner.methods.surrogate.acquisition import expected_improvement
+from tuner.methods.samplers.base import STARTUP_TRIALS, IsUsable, Suggestion, first_usable
+from tuner.methods.surrogate.acquisition import (
+    CANDIDATES,
+    LEADERS,
+    expected_improvement,
+    maximize,
+    random_points,
+    weighted_draws,
+)
+from tuner.methods.surrogate.encoding import OVERSHOOT
+from tuner.methods.surrogate.gaussian_process import one_thread
 from tuner.methods.surrogate.tradeoffs import KnownTrials, TradeoffModel
 
-STARTUP_TRIALS = 8
 RANDOM_SHARE = 0.1
 CAPS = 24
-LEADERS = 6
-LOCAL_CANDIDATES = 120
-GLOBAL_CANDIDATES = 120
-CLIMBING_CANDIDATES = 80
-OVERSHOOT = 0.3  # puts many global candidates on an edge, where the ends of a front lie
 EXPLORATION_FACTOR = 1.5  # on the posterior sd
 
 
@@ -50,19 +53,22 @@ class TradeoffSampler:
         self._encoding = model.surrogate.encoding
 
     def suggest(self, history: History, rng: random.Random, is_usable: IsUsable) -> Suggestion | None:
-        encoding = self._encoding
-        if history.trial_count < STARTUP_TRIALS or not encoding.dimensions:
+        if not self._encoding.dimensions:
             return None
-        known = self._model.known_trials()
-        if known is None:
-            return None
-        generator = np.random.default_rng(rng.getrandbits(32))
-        if generator.random() < RANDOM_SHARE:
-            rows = encoding.anywhere(GLOBAL_CANDIDATES, generator)
-            lots = self._model.feasible_chance(encoding.features(rows)) * generator.random(len(rows))
-            return first_usable(map(encoding.point, rows[np.argsort(-lots)]), is_usable, RANDOM_SOURCE)
+        with one_thread():
+            known = self._model.known_trials() if history.trial_count >= STARTUP_TRIALS else None
+            if known is None:
+                return first_usable(random_points(self._surrogate, rng), is_usable, RANDOM_SOURCE)
+            generator = np.random.default_rng(rng.getrandbits(32))
+            if generator.random() < RANDOM_SHARE:
+                rows, _ = weighted_draws(self._surrogate, self._model.feasible_chance, generator)
+                return first_usable(map(self._encoding.point, rows), is_usable, RANDOM_SOURCE)
+            return first_usable(map(self._encoding.point, self._by_hypervolume(known, generator)), is_usable)
 
-        far = encoding.anywhere(GLOBAL_CANDIDATES, generator, OVERSHOOT)
+    def _by_hypervolume(self, known: KnownTrials, generator: np.random.Generator) -> np.ndarray:
+        """Returns candidates from around the front and from the whole space, the most promising first."""
+        encoding = self._encoding
+        far = encoding.anywhere(CANDIDATES, generator, OVERSHOOT)
         lowest = np.array([means.min() for means, _ in self._model.predict_costs(encoding.features(far))])
         caps = _draw_caps(known, lowest, generator)
         is_within = (known.costs[None] <= caps[:, None]).all(axis=2) & known.is_feasible
@@ -71,18 +77,13 @@ class TradeoffSampler:
         best_first = np.lexsort((-known.means, ~known.is_feasible))
         leaders = np.union1d(means_within.argmax(axis=1), best_first[:LEADERS])
 
-        rows = np.vstack([far, encoding.near(known.positions[leaders], LOCAL_CANDIDATES, generator)])
-        gains = self._gains(rows, caps, incumbents)
-        closer = encoding.near(rows[np.argsort(-gains)[:4]], CLIMBING_CANDIDATES, generator)
-        rows = np.vstack([rows, closer])
-        gains = np.concatenate([gains, self._gains(closer, caps, incumbents)])
-        return first_usable(map(encoding.point, rows[np.argsort(-gains)]), is_usable)
+        def gain(features: np.ndarray) -> np.ndarray:
+            means = self._surrogate.predict_mean(features)
+            sds = EXPLORATION_FACTOR * self._surrogate.predict_sd(features)
+            gains = np.array([expected_improvement(means, sds, best) for best in incumbents])
+            for column, (cost_means, cost_sds) in enumerate(self._model.predict_costs(features)):
+                gains *= ndtr((caps[:, [column]] - cost_means) / cost_sds)
+            return np.asarray(gains.mean(axis=0) * self._model.feasible_chance(features) ** 2)
 
-    def _gains(self, rows: np.ndarray, caps: np.ndarray, incumbents: np.ndarray) -> np.ndarray:
-        features = self._encoding.features(rows)
-        means, sds = self._surrogate.predict(features)
-        gains = np.array([expected_improvement(means, EXPLORATION_FACTOR * sds, best) for best in incumbents])
-        for column, (cost_means, cost_sds) in enumerate(self._model.predict_costs(features)):
-            gains *= ndtr((caps[:, [column]] - cost_means) / cost_sds)
-        chance = self._model.feasible_chance(features) * self._surrogate.success_chance(features)
-        return np.asarray(gains.mean(axis=0) * chance**2)
+        rows = np.vstack([far, encoding.near(known.positions[leaders], CANDIDATES, generator)])
+        return maximize(self._surrogate, gain, rows, generator)

@@ -8,7 +8,10 @@ import numpy as np
 
 from tuner.methods.history import PAST_SOURCE, History
 from tuner.methods.samplers.base import IsUsable, Sampler, Suggestion, first_usable
+from tuner.methods.surrogate.acquisition import without_near_copies
 from tuner.methods.surrogate.encoding import OVERSHOOT
+from tuner.methods.surrogate.gaussian_process import one_thread
+from tuner.methods.surrogate.model import Surrogate
 from tuner.methods.surrogate.past import MAX_COMPARED, Past
 
 OPENING_TRIALS = 6  # nearly all of these come from the past
@@ -25,19 +28,22 @@ class TransferSampler:
     Args:
         inner: The sampler of the search's method.
         past: The earlier searches.
+        surrogate: The one of `auto`, which rules out near-copies, or None under another method.
     """
 
-    def __init__(self, inner: Sampler, past: Past) -> None:
+    def __init__(self, inner: Sampler, past: Past, surrogate: Surrogate | None) -> None:
         self._inner = inner
         self._past = past
+        self._surrogate = surrogate
 
     def suggest(self, history: History, rng: random.Random, is_usable: IsUsable) -> Suggestion | None:
         generator = np.random.default_rng(rng.getrandbits(32))
         share = 1 if history.trial_count <= OPENING_TRIALS else LATER_SHARE
-        if generator.random() < share * self._past.trust(history):
-            points = map(self._past.encoding.point, self._candidates(history, generator))
-            if suggestion := first_usable(points, is_usable, PAST_SOURCE):
-                return suggestion
+        with one_thread():
+            if generator.random() < share * self._past.trust(history):
+                points = map(self._past.encoding.point, self._candidates(history, generator))
+                if suggestion := first_usable(points, is_usable, PAST_SOURCE):
+                    return suggestion
         return self._inner.suggest(history, rng, is_usable)
 
     def _candidates(self, history: History, generator: np.random.Generator) -> np.ndarray:
@@ -49,6 +55,8 @@ class TransferSampler:
         crossed = encoding.cross(leaders, leaders, CROSSED_CANDIDATES, generator)
         filled = np.where(np.isnan(leaders), encoding.anywhere(len(leaders), generator), leaders)
         rows = np.vstack([filled, near, anywhere, crossed])
+        if self._surrogate:
+            rows, _ = without_near_copies(self._surrogate, rows)
         features = encoding.features(rows)
         # Random weights let each earlier search have its way now and then, where they disagree.
         agreements = self._past.agreements(history)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from tuner.core.decisions import Decision
@@ -14,44 +14,30 @@ from tuner.methods.limits import Limits
 from tuner.methods.schedulers.asha import describe_place, stop_at_rung
 from tuner.methods.schedulers.base import Action, Backlog, Resume, Scheduler, SchedulingContext, StartTrial
 from tuner.methods.schedulers.rungs import Rungs
-from tuner.methods.surrogate.prediction import Prediction
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 
 MIN_PAUSED_TRIALS = 32  # that are kept, if the disk allows
 NEGLIGIBLE_SETUP_SECONDS = 0.25
-RELIABLE_CORRELATION = 0.4  # of early ranks with later ones
-MAX_SHORTFALL = 1.6  # posterior standard deviations
 
 
 class PromotionAsha(Scheduler):
-    """A trial's place at its rung decides whether it trains on, and its predicted score decides who goes first.
+    """Pauses a trial that is outside the best 1/factor at its rung, and resumes it if later arrivals put it back in.
 
     Near the end of a budget or a timeout, the best trials that can still finish get all that is left.
 
     Args:
         rungs: The scores at each rung.
-        predict: Returns the prediction for each trial that the surrogate knows, by number.
         state: The run's record.
         limits: What is left of the search's limits.
-        has_head_start: Returns whether a trial passes its rung without being judged. By default, none does.
     """
 
     acts_only_at_rungs = True
 
-    def __init__(
-        self,
-        rungs: Rungs,
-        predict: Callable[[], Mapping[int, Prediction]],
-        state: RunState,
-        limits: Limits,
-        has_head_start: Callable[[TrialRecord], bool] | None = None,
-    ) -> None:
+    def __init__(self, rungs: Rungs, state: RunState, limits: Limits) -> None:
         self._rungs = rungs
-        self._predict = predict
         self._state = state
         self._limits = limits
-        self._has_head_start = has_head_start
         self._unfinished: dict[int, TrialRecord] = {}
         self._standings: dict[int, tuple[Any, ...]] = {}  # of the unfinished trials and the best finished one
         self._setup_seconds: deque[float] = deque(maxlen=9)
@@ -139,23 +125,10 @@ class PromotionAsha(Scheduler):
         # One that is passed over now will be pruned, unless it is still waiting for the reference.
         if not self._rungs.judges(trial, is_final=is_closing and self._rungs.reference.knows_schedule(trial)):
             return True
-        if self._has_head_start and self._has_head_start(trial):
-            return True
         place = self._rungs.place(trial)  # only a strictly better trial counts against it, so nobody loses on a tie
         if is_closing and place.better < max(2, math.ceil(place.count / self._rungs.factor)):
             return True
-        quota = int(place.count / self._rungs.factor)
-        if place.better >= quota:
-            return self._may_be_a_slow_starter(trial)
-        return not self._rungs.repeats_an_earlier_trial(trial)
-
-    def _may_be_a_slow_starter(self, trial: TrialRecord) -> bool:
-        """The more that ranks at this point have misled, the further behind a trial's prediction may be."""
-        prediction = self._predict().get(trial.number)
-        if prediction is None:
-            return False
-        unreliability = min(1.0, RELIABLE_CORRELATION - prediction.rank_correlation)
-        return unreliability > 0 and prediction.shortfall < MAX_SHORTFALL * unreliability
+        return place.better < int(place.count / self._rungs.factor) and not self._rungs.repeats_an_earlier_trial(trial)
 
     def _leader(self) -> TrialRecord | None:
         """Returns the trial with the best score so far."""
@@ -165,17 +138,11 @@ class PromotionAsha(Scheduler):
         return None if best.score is None else best
 
     def _best_first(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
-        if len(trials) < 2:
-            return list(trials)
-        predicted = self._predict()
+        """Orders trials by how many are ahead of them at their own rungs. Those that have reached none come last."""
 
-        def key(trial: TrialRecord) -> tuple[float, ...]:
-            if trial.number in predicted:
-                return 1, -predicted[trial.number].mean, trial.number
-            # An entry of `runs` outside the space is unknown to the surrogate, so its place at its rung decides.
-            if trial.scores and self._rungs.makes_the_cut(trial):
-                return 0, 0, trial.number
-            return 2, 0, trial.number
+        def key(trial: TrialRecord) -> tuple[Any, ...]:
+            place = self._rungs.place(trial)
+            return not place.rung, place.better, -place.rung, self._standings[trial.number]
 
         return sorted(trials, key=key)
 

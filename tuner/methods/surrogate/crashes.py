@@ -10,8 +10,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import expit
 
-from tuner.methods.surrogate.gaussian_process import Kernel
-from tuner.methods.surrogate.kernels import matern
+from tuner.methods.surrogate.gaussian_process import Kernel, matern
 
 # Memory grows as a product of sizes, which on log scales makes a flat boundary, so the linear term is the larger.
 LINEAR_VARIANCE = 100.0

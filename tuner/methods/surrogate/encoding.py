@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from tuner.spec.space.dimensions import Dimension, Point, Space
-from tuner.spec.space.distributions import Choice
+from tuner.spec.space.distributions import Choice, Range
 
 STEP_WIDTHS = (0.03, 0.09, 0.18)  # standard deviations, as shares of a range
 REDRAW_CHANCES = (0.05, 0.15, 0.3)  # for an unordered choice, beside each of those
+MOVED_SHARE = 0.7  # of the dimensions, in a step
 PRIOR_MARGIN = 0.02
+MAX_SNAPPED_VALUES = 100  # later values of a stepped range lie so close together that it is as good as continuous
 OVERSHOOT = 0.3  # puts many global candidates on an edge, which is where a trend leads
 
 
@@ -52,11 +54,9 @@ class Encoding:
         reach = np.where(self._is_unordered | (self._margins > 0), 0, overshoot)
         return self.clip(rng.uniform(-reach, 1 + reach, (count, len(self.dimensions))))
 
-    def near(
-        self, centres: Sequence[np.ndarray] | np.ndarray, count: int, rng: np.random.Generator, share: float = 0.7
-    ) -> np.ndarray:
+    def near(self, centres: np.ndarray, count: int, rng: np.random.Generator, share: float = MOVED_SHARE) -> np.ndarray:
         """Draws variations of the centres. Each steps in about `share` of the dimensions, and in at least one."""
-        rows = np.asarray(centres)[rng.integers(len(centres), size=count)]
+        rows = centres[rng.integers(len(centres), size=count)]
         size = rng.integers(len(STEP_WIDTHS), size=(count, 1))
         lots = rng.random(rows.shape)
         moves = (lots < share) | (lots == lots.min(axis=1, keepdims=True))
@@ -74,6 +74,27 @@ class Encoding:
 
     def clip(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(np.clip(rows, self._margins, 1 - self._margins))
+
+    def snap(self, rows: np.ndarray) -> np.ndarray:
+        """Moves all the positions that give one value of a stepped range, such as an integer, onto a single one."""
+        rows = rows.copy()
+        for column, (centres, ends) in self._steps.items():
+            positions = rows[:, column]
+            is_inside = (positions >= 0) & (positions <= ends[-1])
+            rows[is_inside, column] = centres[ends[:-1].searchsorted(positions[is_inside])]
+        return rows
+
+    @cached_property
+    def _steps(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For the column of each stepped range, the positions of its values, and where each one's share ends."""
+        steps = {}
+        for column, dimension in enumerate(self.dimensions):
+            span = dimension.distribution
+            if isinstance(span, Range) and span.step:
+                values = span.low + span.step * np.arange(min(span.size, MAX_SNAPPED_VALUES))
+                position_of = np.vectorize(span.extrapolated_position)
+                steps[column] = position_of(values), position_of(values + span.step / 2)
+        return steps
 
     def features(self, rows: np.ndarray) -> np.ndarray:
         """Returns the models' inputs. An unordered choice takes a column for each option."""

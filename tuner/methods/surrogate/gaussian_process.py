@@ -6,14 +6,14 @@ Swersky et al. 2014, "Freeze-Thaw Bayesian Optimization".
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from scipy.linalg import cho_solve, cholesky, lapack, solve_triangular
 from scipy.optimize import minimize
-
-from tuner.methods.surrogate.kernels import matern, matern_distances
+from threadpoolctl import ThreadpoolController
 
 # Each hyperparameter has a log-normal prior: its median, and the standard deviation of its logarithm.
 PRIORS = {
@@ -29,6 +29,28 @@ MAX_MEDIAN_LENGTH_SCALE = 0.85  # beyond this, a few results seem to settle a wh
 MAX_LOG_DEVIATION = 4  # of a hyperparameter from its prior's median
 MAX_FIT_EVALUATIONS = 10
 JITTER = 1e-6
+
+_thread_pools = cache(ThreadpoolController)  # finding the libraries takes milliseconds
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """Keeps linear algebra on one thread, since the matrices are small and the other cores are training."""
+    limiter: AbstractContextManager[object] = _thread_pools().limit(limits=1)
+    return limiter
+
+
+def matern_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns the distance from each row of `a` to each row of `b`, times the square root of 5."""
+    squared = a @ (-10 * b.T)
+    squared += 5 * (a * a).sum(axis=1)[:, None]
+    squared += 5 * (b * b).sum(axis=1)
+    return np.asarray(np.sqrt(np.maximum(squared, 0)))
+
+
+def matern(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns the correlation of each row of `a` with each row of `b`. Both are in units of the length scales."""
+    r = matern_distances(a, b)
+    return np.asarray((1 + r * (1 + r / 3)) * np.exp(-r))
 
 
 @dataclass(frozen=True)
@@ -168,6 +190,10 @@ class Posterior:
     def _weights(self) -> np.ndarray:
         known = len(self._values)
         return np.asarray(cho_solve((self._factor[:known, :known], True), self._values, check_finite=False))
+
+    def mean(self, inputs: Inputs) -> np.ndarray:
+        """Returns the posterior mean at each row, which is cheaper than `predict`."""
+        return np.asarray(self._weights @ self.kernel.covariance(self._inputs, inputs)[: len(self._values)])
 
     def predict(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         """Returns the posterior mean and standard deviation at each row."""

@@ -1,31 +1,28 @@
-"""What `auto` predicts of a config: its final score, its chance of running at all, and its cost."""
+"""What `auto` predicts of a config: its final score, and its chance of running at all."""
 
 from __future__ import annotations
 
 import math
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import ndtri
-from threadpoolctl import ThreadpoolController
 
 from tuner.methods.history import History
 from tuner.methods.surrogate.crashes import CrashModel
 from tuner.methods.surrogate.encoding import Encoding
 from tuner.methods.surrogate.gaussian_process import Inputs, Kernel, Posterior, fit_kernel, log_prior
-from tuner.methods.surrogate.prediction import Prediction
 from tuner.methods.surrogate.table import TrialTable
 
 # The cost grows with the cube of these three.
 MAX_POINTS = 150
 MAX_PENDING = 30
 MAX_CRASH_TRIALS = 100
+MIN_SCORED_TRIALS = 3  # before a model is followed
 MIN_POINTS_TO_FIT = 8
-MIN_TRIALS_TO_CORRELATE = 4
-MAX_TRIALS_TO_CORRELATE = 20
-REFIT_GROWTH = 1.3
-CLIPPED_SHARE = 0.15
-RANK_WEIGHT = 0.5
-COST_RIDGE = 0.1
+REFIT_GROWTH = 1.3  # a kernel is fitted again once there are this many times as many points
+CLIPPED_SHARE = 0.15  # of the values, the worst
+NEAR_COPY_SHARE = 0.25  # of the spacing of an even grid with as many points as there are trials
 
 
 def normal_scores(values: np.ndarray) -> np.ndarray:
@@ -36,7 +33,7 @@ def normal_scores(values: np.ndarray) -> np.ndarray:
 
 
 def warp(values: np.ndarray) -> np.ndarray:
-    """Maps values to about a standard normal, by a blend of their ranks and their sizes.
+    """Maps values to about a standard normal, by the mean of their standardised ranks and sizes.
 
     Ranks tell the best few apart whatever the metric's scale, and sizes say how large a gain may be left. The worst
     values are clipped, since one exploded loss would flatten all the rest.
@@ -45,7 +42,7 @@ def warp(values: np.ndarray) -> np.ndarray:
     clipped = np.maximum(values, floor)
     clipped /= np.abs(clipped).max() or 1  # or the squares could overflow
     standardised = (clipped - clipped.mean()) / (clipped.std() or 1)
-    return np.asarray(RANK_WEIGHT * normal_scores(values) + (1 - RANK_WEIGHT) * standardised)
+    return np.asarray((normal_scores(values) + standardised) / 2)
 
 
 def _thin_out(trials: np.ndarray, is_known: np.ndarray) -> np.ndarray:
@@ -70,27 +67,8 @@ def _training_data(trials: np.ndarray, is_known: np.ndarray) -> tuple[Inputs, np
     return Inputs(trials["features"][rows], trials["time"][rows, columns], rows), warp(trials["value"][rows, columns])
 
 
-def _rank_correlations(values: np.ndarray) -> np.ndarray:
-    """For each point of the curves, returns how well ranks there agree with those at the latest well-known point.
-
-    The measure is Goodman and Kruskal's gamma, which passes over ties. It is 1 where there is too little to compare.
-    """
-    correlations = np.ones(values.shape[1])
-    well_known = np.flatnonzero((~np.isnan(values)).sum(axis=0) >= MIN_TRIALS_TO_CORRELATE)
-    if len(well_known) < 2:
-        return correlations
-    last = well_known[-1]
-    curves = values[~np.isnan(values[:, last])][-MAX_TRIALS_TO_CORRELATE:]
-    is_above = curves[:, None] > curves
-    order = is_above.astype(int) - is_above.transpose(1, 0, 2)
-    agreement = order[:, :, :last] * order[:, :, [last]]
-    pairs = np.abs(agreement).sum(axis=(0, 1))
-    np.divide(agreement.sum(axis=(0, 1)), pairs, out=correlations[:last], where=pairs > 0)
-    return correlations
-
-
-def _at_the_end(features: np.ndarray, rows: np.ndarray) -> Inputs:
-    return Inputs(features, np.ones(len(features)), rows)
+def _new_configs(features: np.ndarray, time: float) -> Inputs:
+    return Inputs(features, np.full(len(features), time), np.full(len(features), -1))
 
 
 class Surrogate:
@@ -103,60 +81,76 @@ class Surrogate:
     def __init__(self, history: History) -> None:
         self.encoding = Encoding(history.space)
         self.table = TrialTable(history, self.encoding)
-        self._threads = ThreadpoolController()
         self._prior_kernel = Kernel(self.encoding.groups, log_prior(self.encoding.groups)[0])
         self._kernel = self._prior_kernel
         self._fitted_to = b""
         self._version = -1
         self._posterior: Posterior | None = None
         self._crashes: CrashModel | None = None
-        self._predictions: dict[int, Prediction] = {}
+        self._modelled = np.empty(0, dtype=int)  # the rows of the trials whose scores the posterior has seen
+        self._first_time = 1.0  # at which a trial first reports; that is its end if it has only one evaluation
 
-    def predict_trials(self) -> dict[int, Prediction]:
-        """Returns, by number, the predictions for the unfinished trials with a score and for the best others."""
-        self._refresh()
-        return self._predictions
+    def leaders(self, count: int) -> tuple[np.ndarray, float]:
+        """Returns the positions of the trials with the best predicted final values, and the best of those values."""
+        trials = self._refresh()
+        assert self._posterior
+        rows = self._modelled
+        means = self._posterior.mean(Inputs(trials["features"][rows], np.ones(len(rows)), rows))
+        return trials["position"][rows[np.argsort(-means)[:count]]], float(means.max())
 
-    def predict(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the posterior mean and sd of each new config's final value. Some trial must have a score."""
+    def predict_mean(self, features: np.ndarray) -> np.ndarray:
+        """Returns the posterior mean of each new config's final value. Some trial must have a score."""
         self._refresh()
         assert self._posterior
-        with self._threads.limit(limits=1):
-            mean, sd = self._posterior.predict(_at_the_end(features, np.full(len(features), -1)))
+        return self._posterior.mean(_new_configs(features, time=1))
+
+    def predict_sd(self, features: np.ndarray) -> np.ndarray:
+        """Returns the posterior sd at the first point of each new config's curve. Some trial must have a score.
+
+        The sd at the end would stay large wherever trials are stopped early, however many are tried there. That would
+        draw the search back to the worst regions again and again.
+        """
+        self._refresh()
+        assert self._posterior
+        _, sds = self._posterior.predict(_new_configs(features, self._first_time))
         # No number of trials removes a new trial's own variance, so it is no reason to explore.
-        return mean, np.sqrt(np.maximum(sd**2 - self._kernel.trial_variance, 1e-9))
+        return np.asarray(np.sqrt(np.maximum(sds**2 - self._kernel.trial_variance, 1e-9)))
 
     def success_chance(self, features: np.ndarray) -> np.ndarray:
         """Returns the chance that each config runs without a crash."""
         trials = self._refresh()
         if not trials["has_crashed"].any():
             return np.ones(len(features))
-        with self._threads.limit(limits=1):
-            if self._crashes is None:
-                has_score = ~np.isnan(trials["value"]).all(axis=1)
-                tested = trials[has_score | trials["has_crashed"]][-MAX_CRASH_TRIALS:]
-                self._crashes = CrashModel(self._kernel, tested["features"], tested["has_crashed"])
-            return self._crashes.success_chance(features)
+        if self._crashes is None:
+            has_score = ~np.isnan(trials["value"]).all(axis=1)
+            tested = trials[has_score | trials["has_crashed"]][-MAX_CRASH_TRIALS:]
+            self._crashes = CrashModel(self._kernel, tested["features"], tested["has_crashed"])
+        return self._crashes.success_chance(features)
 
-    def relative_cost(self, features: np.ndarray) -> np.ndarray:
-        """Returns each config's training time as a multiple of a typical trial's, by ridge regression on its log."""
-        trials = self.table.read()
-        timed = trials[trials["seconds"] > 0]
-        if not len(timed):
-            return np.ones(len(features))
-        centre = timed["features"].mean(axis=0)
-        x = timed["features"] - centre
-        slopes = np.linalg.solve(x.T @ x + COST_RIDGE * np.eye(x.shape[1]), x.T @ np.log(timed["seconds"]))
-        return np.asarray(np.exp((features - centre) @ slopes))
+    def is_near_copy(self, features: np.ndarray) -> np.ndarray:
+        """Returns whether each config is so close to some earlier trial, in every key, that it is as good as tried.
+
+        An even grid of n trials in d dimensions has a spacing of n^(-1/d). Closeness is a share of that, so there is
+        always room for another trial, and a longer search can take finer steps. A key that matters less than most,
+        by its length scale, has to differ by that much more.
+        """
+        trials = self._refresh()
+        if not len(trials):
+            return np.zeros(len(features), dtype=bool)
+        spacing = len(trials) ** (-1 / len(self.encoding.dimensions))
+        scales = self._kernel.length_scales
+        typical_scale = np.exp(np.log(scales).mean())
+        least_steps = NEAR_COPY_SHARE * spacing * np.maximum(1, scales / typical_scale)
+        distances = cdist(features / least_steps, trials["features"] / least_steps, "chebyshev")
+        return np.asarray(distances.min(axis=1) < 1)
 
     def _refresh(self) -> np.ndarray:
         trials = self.table.read()
         if self._version != self.table.version:
             self._version = self.table.version
             self._crashes = None
-            with self._threads.limit(limits=1):  # the matrices are small, and the other cores are training
-                self._fit(trials)
-                self._condition(trials)
+            self._fit(trials)
+            self._condition(trials)
         return trials
 
     def _fit(self, trials: np.ndarray) -> None:
@@ -179,18 +173,14 @@ class Surrogate:
 
     def _condition(self, trials: np.ndarray) -> None:
         self._posterior = None
-        self._predictions = {}
         is_known = ~np.isnan(trials["value"])
         has_score = is_known.any(axis=1)
         if not has_score.any():
             return
         inputs, values = _training_data(trials, is_known)
+        self._modelled = np.unique(inputs.trial)
+        self._first_time = inputs.time.min()
         # Neither a trial that has yet to report nor one that crashed is worth trying again.
         pending = np.flatnonzero(~has_score & (trials["has_crashed"] | ~trials["is_finished"]))[-MAX_PENDING:]
-        self._posterior = Posterior(self._kernel, inputs + _at_the_end(trials["features"][pending], pending), values)
-        rows = np.union1d(inputs.trial, np.flatnonzero(has_score & ~trials["is_finished"]))
-        means, sds = self._posterior.predict(_at_the_end(trials["features"][rows], rows))
-        shortfalls = (means.max() - means) / sds
-        correlations = _rank_correlations(trials["value"])[is_known[rows].sum(axis=1) - 1]
-        predictions = map(Prediction, means.tolist(), shortfalls.tolist(), correlations.tolist())
-        self._predictions = dict(zip(trials["number"][rows].tolist(), predictions, strict=True))
+        unobserved = Inputs(trials["features"][pending], np.full(len(pending), self._first_time), pending)
+        self._posterior = Posterior(self._kernel, inputs + unobserved, values)

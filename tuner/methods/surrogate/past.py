@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from tuner.methods.history import History, Observation
 from tuner.methods.projection import place
@@ -56,7 +55,6 @@ class Past:
     def __init__(self, earlier: Sequence[EarlierSearch], encoding: Encoding) -> None:
         self.encoding = encoding
         self._earlier = earlier
-        self._threads = ThreadpoolController()
         self._predicted: dict[int, np.ndarray] = {}  # by trial, what each earlier search expects of it
         self._agreements: np.ndarray | None = None
         self._updates_read = 0
@@ -74,8 +72,7 @@ class Past:
                     rows.append(self.encoding.row(point))
                     values.append(result.value)
             if rows:
-                with self._threads.limit(limits=1):
-                    models.append(_SearchModel(self.encoding, np.array(rows), np.array(values)))
+                models.append(_SearchModel(self.encoding, np.array(rows), np.array(values)))
         return models
 
     def _place(self, params: dict[str, object], seed: int) -> Point | None:
@@ -88,8 +85,7 @@ class Past:
 
     def predict(self, features: np.ndarray) -> np.ndarray:
         """Returns a cautious score for each earlier search and config, so that no guess beats what was seen."""
-        with self._threads.limit(limits=1):
-            predictions = [model.regression.predict(features) for model in self._models]
+        predictions = [model.regression.predict(features) for model in self._models]
         return np.array([means - CAUTION * sds for means, sds in predictions])
 
     def trust(self, history: History) -> float:

@@ -32,7 +32,6 @@ class TrialTable:
             ("time", float, (FINAL + 1,)),  # logarithmic: 0 at the curve's first point, and 1 at the end
             ("value", float, (FINAL + 1,)),
             ("reported_at", float, (FINAL + 1,)),
-            ("seconds", float),  # of a full training, going by the pace so far; 0 while unknown
             ("has_crashed", bool),
             ("is_finished", bool),
         ]
@@ -57,13 +56,11 @@ class TrialTable:
         row = self._rows[index]
         row["number"] = trial.number
         row["position"] = self._encoding.row(trial.point)
-        row["features"] = self._encoding.features(row["position"][None])[0]
+        row["features"] = self._encoding.features(self._encoding.snap(row["position"][None]))[0]
         row["is_random"] = trial.source == RANDOM_SOURCE
         row["is_from_the_past"] = trial.source == PAST_SOURCE
 
     def _update(self, row: np.void, trial: Observation) -> None:
-        if trial.progress:
-            row["seconds"] = trial.seconds / trial.progress
         before = row.tobytes()
         points = np.full((FINAL + 1, 3), np.nan)
         if not trial.has_crashed:

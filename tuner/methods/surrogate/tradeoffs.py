@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtr
-from threadpoolctl import ThreadpoolController
 
 from tuner.methods.history import MIN_RUNG_PROGRESS
 from tuner.methods.surrogate.gaussian_process import Kernel
-from tuner.methods.surrogate.model import Surrogate
-from tuner.methods.surrogate.prediction import Prediction
+from tuner.methods.surrogate.model import MIN_SCORED_TRIALS, REFIT_GROWTH, Surrogate
 from tuner.methods.surrogate.regression import MAX_POINTS, Regression
 from tuner.methods.tradeoff_history import Window
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-
-MIN_MEASURED = 3
-REFIT_GROWTH = 1.5
-UNMET_PENALTY = 10.0  # on the surrogate's scale, where scores have a standard deviation of about 1
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,6 @@ class _Model:
 class KnownTrials:
     """The trials that have a score, with what is expected of each at its end."""
 
-    numbers: np.ndarray
     positions: np.ndarray
     means: np.ndarray  # of the score, on the surrogate's scale
     costs: np.ndarray  # a column for each further objective, in which lower is better
@@ -60,7 +53,6 @@ class TradeoffModel:
         self.surrogate = surrogate
         self._state = state
         self._window = Window(state)
-        self._threads = ThreadpoolController()
         self._version = -1
         self._known: KnownTrials | None = None
         self._costs: list[_Model] = []
@@ -73,44 +65,23 @@ class TradeoffModel:
         if self._version != self.surrogate.table.version:
             self._version = self.surrogate.table.version
             rows = rows[self._window.places(rows["number"])]
-            with self._threads.limit(limits=1):
-                self._known = self._fit(rows[~np.isnan(rows["value"]).all(axis=1)])
+            self._known = self._fit(rows[~np.isnan(rows["value"]).all(axis=1)])
         return self._known
 
     def predict_costs(self, features: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns the mean and the sd of each config, for each column of `KnownTrials.costs`."""
-        with self._threads.limit(limits=1):
-            return [model.regression.predict(features) for model in self._costs]
+        return [model.regression.predict(features) for model in self._costs]
 
     def feasible_chance(self, features: np.ndarray) -> np.ndarray:
         """Returns the chance that each config meets every condition (Gardner et al. 2014)."""
         chance = np.ones(len(features))
-        with self._threads.limit(limits=1):
-            for model in self._excesses:
-                means, sds = model.regression.predict(features)
-                chance *= ndtr(-means / sds)
+        for model in self._excesses:
+            means, sds = model.regression.predict(features)
+            chance *= ndtr(-means / sds)
         return chance
 
-    def predict_trials(self) -> dict[int, Prediction]:
-        """Returns the surrogate's predictions, each as its lead over the best feasible trial that costs no more."""
-        predictions = self.surrogate.predict_trials()
-        known = self.known_trials()
-        if known is None:
-            return predictions
-        is_rival = (known.costs[None] <= known.costs[:, None]).all(axis=2) & known.is_feasible
-        np.fill_diagonal(is_rival, False)
-        leads = known.means - np.where(is_rival, known.means, known.means.min()).max(axis=1)
-        leads -= UNMET_PENALTY * ~known.is_feasible
-        best = max(prediction.mean for prediction in predictions.values())
-        relative = {}
-        for number, lead in zip(known.numbers.tolist(), leads.tolist(), strict=True):
-            if prediction := predictions.get(number):
-                sd = (best - prediction.mean) / prediction.shortfall if prediction.shortfall else 1
-                relative[number] = replace(prediction, mean=lead, shortfall=max(0, -lead) / sd)
-        return relative
-
     def _fit(self, rows: np.ndarray) -> KnownTrials | None:
-        if len(rows) < MIN_MEASURED:
+        if len(rows) < MIN_SCORED_TRIALS:
             return None
         state = self._state
         rows = rows[::-1]  # the latest say most about where the search is now
@@ -134,27 +105,19 @@ class TradeoffModel:
         for model in self._excesses:
             is_feasible &= model.values <= 0
         return KnownTrials(
-            numbers=rows["number"],
             positions=rows["position"],
-            means=self._score_means(rows),
+            means=self.surrogate.predict_mean(rows["features"]),
             costs=np.array([model.values for model in self._costs]).reshape(-1, len(rows)).T,
             is_log=np.array([model.is_log for model in self._costs], dtype=bool),
             is_feasible=is_feasible,
         )
-
-    def _score_means(self, rows: np.ndarray) -> np.ndarray:
-        predictions = self.surrogate.predict_trials()
-        means = np.array([predictions[n].mean if n in predictions else np.nan for n in rows["number"].tolist()])
-        if (is_left_out := np.isnan(means)).any():
-            means[is_left_out], _ = self.surrogate.predict(rows["features"][is_left_out])
-        return means
 
     def _model(
         self, name: str, rows: np.ndarray, trials: list[TrialRecord], values: np.ndarray, *, is_log: bool
     ) -> _Model | None:
         is_measured = np.isfinite(values)
         count = min(int(is_measured.sum()), MAX_POINTS)
-        if count < MIN_MEASURED:
+        if count < MIN_SCORED_TRIALS:
             return None
         fitted_to, kernel = self._kernels.get(name, (0, None))
         if count >= REFIT_GROWTH * fitted_to:
