@@ -71,7 +71,8 @@ def _tensors_in(saved: Any) -> Iterator[Any]:
 def _hear_save(obj: Any, *_: Any, **__: Any) -> None:
     with suppress(Exception):
         trained = [states for states in _states.values() if len(states) > 1]
-        if trained and _may_read_tensors() and (worker := connection()):
+        worker = connection() if trained and _may_read_tensors() else None
+        if worker:
             saved = set(map(_hash, _tensors_in(obj)))
             found = [sighting for states in trained for hashes, sighting in states.items() if hashes <= saved]
             latest = max(found, key=lambda sighting: sighting["seen_at"], default=None)
