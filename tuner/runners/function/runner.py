@@ -34,6 +34,7 @@ class _Call:
     def __init__(self, reported: ReportedAttempt, metric: str) -> None:
         self._reported = reported
         self._metric = metric
+        self._working_folder = Path.cwd()
         self._lock = threading.Lock()
         self._resumer = Resumer()
         self._outcome: Outcome | None = None
@@ -45,7 +46,12 @@ class _Call:
         return self._metric in metrics
 
     def on_report(self, metrics: Any, checkpoint: str | None, resume_state: ResumeState | None) -> None:
-        self._pass_on(lambda: self._reported.report(as_metrics(metrics), checkpoint, resume_state=resume_state))
+        def report() -> Outcome | None:
+            if checkpoint and Path(checkpoint).resolve() == self._working_folder:
+                raise ReportError("The checkpoint is the whole working folder. Save it in a folder of its own.")
+            return self._reported.report(as_metrics(metrics), checkpoint, resume_state=resume_state)
+
+        self._pass_on(report)
 
     def on_next_pass(self, resume_state: ResumeState) -> None:
         self._pass_on(lambda: self._reported.on_next_pass(resume_state))
