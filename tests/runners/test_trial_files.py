@@ -11,12 +11,7 @@ from tests.runners.test_working_folder import files_in, scores, write, write_lar
 from tests.support import runs_of
 
 SEARCH = {"base": {"x": 0}, "objective": {"metric": "score", "mode": "max"}, "search": {"method": "queue"}}
-PAUSING = {
-    "task": "writing.py:keeps_its_best",
-    "loop": {"length": "4 epochs"},
-    "space": {"allocate|x": {"uniform": [0, 100]}},
-    "search": {"method": "auto", "trials": 10, "halving": {"first": "1 epochs", "factor": 2}},
-}
+RESUMING = {"task": "writing.py:keeps_its_best", "base": {"fault": None}}
 DOWNLOADING = {
     "task": "downloading.py:Downloading",
     "loop": {"length": "1 steps"},
@@ -47,6 +42,12 @@ def test_a_trial_that_writes_nothing_keeps_nothing(project):
     assert run.best() and not list(project.run.glob("trials/*/work"))
 
 
+def test_the_whole_folder_is_no_checkpoint(project):
+    base = {"reports": [{"score": 1}], "checkpoint": "."}
+    run = project.write(SEARCH, task="functions.py:echo", base=base, runs=runs_of({"x": 1})).inline()
+    assert "whole working folder" in run.status()["trials"][0]["reason"]
+
+
 def test_a_log_that_a_library_holds_open_gives_each_trial_its_own_lines(project):
     project.write(SEARCH, task="writing.py:logs", runs=runs_of({"x": 1}, {"x": 2})).inline()
     vars(sys).pop("library_log").close()
@@ -54,17 +55,16 @@ def test_a_log_that_a_library_holds_open_gives_each_trial_its_own_lines(project)
 
 
 @pytest.mark.parametrize("storage", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
-def test_a_paused_trial_finds_its_own_files_at_the_same_paths(project, request, storage):
+def test_a_resumed_trial_finds_its_own_files_at_the_same_paths(project, request, storage):
     changes = {"storage": request.getfixturevalue("s3")} if storage == "s3" else {}
-    trials = project.write(SEARCH, **PAUSING, **changes).inline().status()["trials"]
+    run = project.write(SEARCH, **RESUMING, runs=runs_of({"x": 10, "fault": "transient"}), **changes).inline()
     assert project.notes("resumes")
-    for trial in trials:
-        assert trial["scores"] == [trial["params"]["x"] + epoch + 1 for epoch in range(len(trial["scores"]))]
+    assert run.best()["scores"] == [11, 12, 13, 14]
 
 
 @pytest.mark.slow
 def test_a_trial_whose_worker_is_killed_gets_the_files_of_its_checkpoint(project, cluster):
-    project.write(SEARCH, task="writing.py:keeps_its_best", runs=runs_of({"x": 10, "dies_at": 4}), base={"dies_at": 0})
+    project.write(SEARCH, **RESUMING, runs=runs_of({"x": 10, "fault": "death"}))
     project.tune(cluster)
     assert tuner.open_run(project.run).best()["scores"] == [11, 12, 13, 14]
 

@@ -40,8 +40,10 @@ def keeps_its_best(config):
     for epoch in range(first, 5):
         if epoch == 1:
             Path(best).write_text(str(config["x"]))
-        if epoch == config.get("dies_at") and is_first_time("death"):
-            os._exit(1)
+        if epoch == 4 and is_first_time("fault"):
+            if config["fault"] == "death":
+                os._exit(1)
+            raise ConnectionError("the data is away")
         Path("state").write_text(f"{epoch} {best}")
         tuner.report({"score": float(Path(best).read_text()) + epoch}, checkpoint="state")
 
