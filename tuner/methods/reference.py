@@ -24,6 +24,7 @@ class Reference:
         self._state = state
         self._first = 0  # no trial before this one can be the reference
         self._baseline: TrialRecord | None = None
+        self._protected: set[int] | None = None  # kept until a trial changes, since schedulers ask often
         self.version = 0
         self.forget()
 
@@ -39,6 +40,7 @@ class Reference:
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""
         state = self._state
+        self._protected = None
         if trial.may_be_baseline and (self._baseline is None or trial.name == "baseline"):
             self._baseline = state.baseline()
         self._first = min(self._first, trial.number)  # it may have been started again
@@ -58,7 +60,9 @@ class Reference:
 
     def protected(self) -> set[int]:
         """Returns the numbers of the reference and the baseline."""
-        return {trial.number for trial in (self._baseline, self._trial()) if trial}
+        if self._protected is None:
+            self._protected = {trial.number for trial in (self._baseline, self._trial()) if trial}
+        return self._protected
 
     def protects(self, trial: TrialRecord) -> bool:
         """Returns whether the trial is the reference or the baseline."""

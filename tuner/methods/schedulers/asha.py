@@ -16,7 +16,7 @@ from tuner.record.trials import TrialRecord
 def describe_place(place: Place) -> str:
     """Returns why a trial stops at a rung. A trial that leads there stops for another reason than its place."""
     if place.better:
-        return f"placed {place.better + 1} of {place.count} at rung {place.rung}"
+        return f"placed {place.better + 1} of {place.entries} at rung {place.rung}"
     if place.tied:
         return f"tied with {counted(place.tied, 'other')} at rung {place.rung}, where not all can train on"
     return f"other trials went first at rung {place.rung}"

@@ -82,12 +82,10 @@ class PromotionAsha(Scheduler):
         if backlog.can_start_trial and backlog.has_listed_runs:
             return StartTrial()
         is_closing = not backlog.can_start_trial
-        leader = self._leader()
-        if is_closing and leader and any(trial is leader for trial in backlog.at_rungs):
+        if is_closing and (leader := self._leader()) and any(trial is leader for trial in backlog.at_rungs):
             return Resume(leader)
-        for trial in self._best_first(backlog.at_rungs):
-            if self._is_promotable(trial, is_closing=is_closing):
-                return Resume(trial)
+        if promotable := [trial for trial in backlog.at_rungs if self._is_promotable(trial, is_closing=is_closing)]:
+            return Resume(self._best_first(promotable)[0])
         if backlog.can_start_trial:
             return StartTrial()
         return None
@@ -126,9 +124,11 @@ class PromotionAsha(Scheduler):
         if not self._rungs.judges(trial, is_final=is_closing and self._rungs.reference.knows_schedule(trial)):
             return True
         place = self._rungs.place(trial)  # only a strictly better trial counts against it, so nobody loses on a tie
-        if is_closing and place.better < max(2, math.ceil(place.count / self._rungs.factor)):
+        if is_closing and place.better < max(2, math.ceil(place.entries / self._rungs.factor)):
             return True
-        return place.better < int(place.count / self._rungs.factor) and not self._rungs.repeats_an_earlier_trial(trial)
+        return place.better < int(place.entries / self._rungs.factor) and not self._rungs.repeats_an_earlier_trial(
+            trial
+        )
 
     def _leader(self) -> TrialRecord | None:
         """Returns the trial with the best score so far."""

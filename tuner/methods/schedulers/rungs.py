@@ -7,6 +7,7 @@ import statistics
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tuner.core.progress import Progress
 from tuner.core.states import Phase
@@ -72,14 +73,13 @@ def rungs_passed(search: Search, evaluations: int, at: Progress, first_share: fl
     return 1 + int(math.log(multiple, halving.factor) + ROUNDING * 10)
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     """Where a trial stands among those that have reached a rung."""
 
     rung: int  # counted from 1; 0 for a trial that has reached none
     better: int
     tied: int  # not counting the trial itself
-    count: int
+    entries: int  # how many have reached the rung
 
 
 @dataclass(slots=True)
@@ -278,7 +278,7 @@ class Rungs:
         """Returns the trial's place at the highest rung that it has reached."""
         climb = self._climbs[trial.number]
         if not climb.values:
-            return Place(rung=0, better=0, tied=0, count=1)
+            return Place(rung=0, better=0, tied=0, entries=1)
         rung = max(climb.values)
         values = self._sorted_values[rung]
         worse = bisect_left(values, climb.values[rung])
@@ -287,7 +287,7 @@ class Rungs:
             rung,
             better=len(values) - not_better,
             tied=not_better - worse - 1,
-            count=len(values) - self._carried_behind(rung, climb.values[rung]),
+            entries=len(values) - self._carried_behind(rung, climb.values[rung]),
         )
 
     def _carried_behind(self, rung: int, value: float) -> int:
@@ -304,7 +304,7 @@ class Rungs:
         """
         place = self.place(trial)
         values = self._climbs[trial.number].values
-        if not place.tied or len(set(values.values())) < 2 or place.count - place.tied <= 2:
+        if not place.tied or len(set(values.values())) < 2 or place.entries - place.tied <= 2:
             return False
         earlier = (climb for number, climb in self._climbs.items() if number < trial.number)
         return any(values.items() <= climb.values.items() for climb in earlier)
@@ -316,7 +316,7 @@ class Rungs:
     def makes_the_cut(self, trial: TrialRecord) -> bool:
         """Applies ASHA's stopping rule. The quota is rounded up, so the first trial at a rung always continues."""
         place = self.place(trial)
-        return place.better < math.ceil(place.count / self.factor)
+        return place.better < math.ceil(place.entries / self.factor)
 
 
 def _mean_of_first_repeats(trial: TrialRecord, count: int) -> float | None:

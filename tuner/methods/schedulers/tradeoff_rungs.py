@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -81,13 +80,13 @@ class TradeoffRungs(Rungs):
         place = super().place(trial)
         entries = self._entries[place.rung]
         if trial.number not in entries.excess:
-            return replace(place, better=0)
+            return place._replace(better=0)
         ahead, peers = entries.ahead_and_peers(trial.number)
         if not peers:
-            return replace(place, better=0)
+            return place._replace(better=0)
         if self._is_stuck(trial, entries.excess[trial.number]) and not all(entries.excess.values()):
-            return replace(place, better=place.count - 1)
-        return replace(place, better=math.ceil(ahead / peers * (place.count - 1)))
+            return place._replace(better=place.entries - 1)
+        return place._replace(better=math.ceil(ahead / peers * (place.entries - 1)))
 
     def _is_stuck(self, trial: TrialRecord, excess: float) -> bool:
         """Returns whether training has not brought the trial any nearer to meeting the conditions, as with a size."""
