@@ -56,7 +56,7 @@ class LCBench:
     def in_seconds(self, task: str) -> Problem:
         """The same task with a budget in time: that of ten trainings of a typical config."""
         rng = np.random.default_rng(0)
-        configs = [{key: each.draw(rng) for key, each in RANGES.items()} for _ in range(100)]
+        configs = [{key: span.draw(rng) for key, span in RANGES.items()} for _ in range(100)]
         typical = float(np.mean([self._seconds(task, config) for config in configs]))
         return replace(self.in_epochs(task), trainings=10, seconds=lambda config: self._seconds(task, config) / typical)
 

@@ -71,9 +71,9 @@ def show(results: list[dict[str, float]]) -> None:
     reference = next(iter(results[0]))
     print(f"| {len(results)} searches each | Mean | Difference from {reference} |\n|---|---|---|")
     for name in results[0]:
-        differences = [each[name] - each[reference] for each in results]
+        differences = [result[name] - result[reference] for result in results]
         difference = "" if name == reference else mean_and_error(differences)
-        print(f"| {name} | {mean_and_error([each[name] for each in results])} | {difference} |")
+        print(f"| {name} | {mean_and_error([result[name] for result in results])} | {difference} |")
 
 
 def confirm(problem: Problem, seed: int, others: list[Problem]) -> dict[str, float]:
@@ -82,7 +82,7 @@ def confirm(problem: Problem, seed: int, others: list[Problem]) -> dict[str, flo
 
 
 def random_results(problem: Problem, count: int, rng: np.random.Generator) -> Results:
-    configs = [{key: each.draw(rng) for key, each in problem.space.items()} for _ in range(count)]
+    configs = [{key: distribution.draw(rng) for key, distribution in problem.space.items()} for _ in range(count)]
     return [(config, max(problem.curve(config, 0))) for config in configs]
 
 
@@ -91,7 +91,7 @@ def searched_results(problem: Problem) -> Results:
     if problem.name not in _searched:
         meter = Meter(problem, PAST_SEED)
         trials = simulate(meter, PAST_SEED, meter.train_epoch, {}, {})["trials"]
-        _searched[problem.name] = [(each["config"], each["score"]) for each in trials if each["score"] is not None]
+        _searched[problem.name] = [(trial["config"], trial["score"]) for trial in trials if trial["score"] is not None]
     return _searched[problem.name]
 
 
@@ -121,13 +121,13 @@ def transfer(problem: Problem, seed: int, others: list[Problem]) -> dict[str, fl
     rng = np.random.default_rng(seed)
     chosen = [others[index] for index in rng.permutation(len(others))[:2]]
     half = replace(problem, trainings=problem.trainings // 2)
-    drawn = [random_results(each, PAST_RESULTS, rng) for each in chosen]
-    unrelated = [shuffled(each, rng) for each in drawn]
-    large = [random_results(each, LARGE_PAST_RESULTS, rng) for each in chosen]
+    drawn = [random_results(other, PAST_RESULTS, rng) for other in chosen]
+    unrelated = [shuffled(sample, rng) for sample in drawn]
+    large = [random_results(other, LARGE_PAST_RESULTS, rng) for other in chosen]
     return {
         "no past": regret(problem, seed),
         "no past, half": regret(half, seed),
-        "two searches, half": regret_with([searched_results(each) for each in chosen], half, seed),
+        "two searches, half": regret_with([searched_results(other) for other in chosen], half, seed),
         "two random samples, half": regret_with(drawn, half, seed),
         "two large random samples, half": regret_with(large, half, seed),
         "the same task, half": regret_with([searched_results(problem)], half, seed),
@@ -160,7 +160,7 @@ def our_front(problem: Problem, seed: int) -> float:
         return {"score": meter.train_epoch(number, config, epoch), "size": size_of(config)}
 
     trials = simulate(meter, seed, score, {"also": [{"metric": "size", "mode": "min"}]}, {})["trials"]
-    return hypervolume(problem, [(each["config"], each["score"]) for each in trials if each["score"] is not None])
+    return hypervolume(problem, [(trial["config"], trial["score"]) for trial in trials if trial["score"] is not None])
 
 
 def optuna_front(problem: Problem, seed: int, sampler: str) -> float:
@@ -169,10 +169,10 @@ def optuna_front(problem: Problem, seed: int, sampler: str) -> float:
 
     def objectives(trial: optuna.Trial) -> tuple[float, float]:
         config = {}
-        for key, each in problem.space.items():
-            assert isinstance(each, Range)
-            suggest: Any = trial.suggest_int if each.is_integer else trial.suggest_float
-            config[key] = suggest(key, each.low, each.high, log=each.is_log)
+        for key, distribution in problem.space.items():
+            assert isinstance(distribution, Range)
+            suggest: Any = trial.suggest_int if distribution.is_integer else trial.suggest_float
+            config[key] = suggest(key, distribution.low, distribution.high, log=distribution.is_log)
         return max(problem.curve(config, seed)), math.log(size_of(config))
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -15,11 +15,11 @@ from .problem import WORKERS, Meter, Options, Problem, Space, Trace
 
 def entries(space: Space) -> dict[str, Any]:
     written: dict[str, Any] = {}
-    for key, each in space.items():
-        if isinstance(each, Options):
-            written[f"allocate|{key}"] = {"choice": each.values}
+    for key, distribution in space.items():
+        if isinstance(distribution, Options):
+            written[f"allocate|{key}"] = {"choice": distribution.values}
         else:
-            written[f"allocate|{key}"] = {each.kind: [each.low, each.high]}
+            written[f"allocate|{key}"] = {distribution.kind: [distribution.low, distribution.high]}
     return written
 
 

@@ -33,13 +33,13 @@ def define(problem: Problem, trial: Any) -> None:
     space = dict(problem.space)
     if problem.branches:
         space |= problem.branches[trial.suggest_categorical("branch", list(problem.branches))]
-    for key, each in space.items():
-        if isinstance(each, Options):
-            trial.suggest_categorical(key, each.values)
-        elif each.is_integer:
-            trial.suggest_int(key, each.low, each.high, log=each.is_log)
+    for key, distribution in space.items():
+        if isinstance(distribution, Options):
+            trial.suggest_categorical(key, distribution.values)
+        elif distribution.is_integer:
+            trial.suggest_int(key, distribution.low, distribution.high, log=distribution.is_log)
         else:
-            trial.suggest_float(key, each.low, each.high, log=each.is_log)
+            trial.suggest_float(key, distribution.low, distribution.high, log=distribution.is_log)
 
 
 class RayTune:
@@ -104,11 +104,11 @@ def syne_tune_space(space: Space) -> dict[str, Any]:
         "loguniform": config_space.loguniform,
     }
     domains = {}
-    for key, each in space.items():
-        if isinstance(each, Options):
-            domains[key] = config_space.choice(list(each.values))
+    for key, distribution in space.items():
+        if isinstance(distribution, Options):
+            domains[key] = config_space.choice(list(distribution.values))
         else:
-            domains[key] = kinds[each.kind](each.low, each.high)
+            domains[key] = kinds[distribution.kind](distribution.low, distribution.high)
     return domains
 
 

@@ -102,7 +102,9 @@ class Meter:
         self.spent = 0.0
         self.trace: Trace = []
         rng = np.random.default_rng(seed)
-        self.base = dict(problem.base or {key: each.draw(rng) for key, each in problem.flat_space.items()})
+        self.base = dict(
+            problem.base or {key: distribution.draw(rng) for key, distribution in problem.flat_space.items()}
+        )
         self._seed = seed
         self._trainings: dict[int, tuple[Iterator[float], float]] = {}  # each with the cost of its epochs
         self._best = -math.inf

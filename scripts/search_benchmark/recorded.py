@@ -36,7 +36,7 @@ class Table:
         self._weights = forest.fit(self._positions, quality).feature_importances_
 
     def _position(self, config: Config) -> list[float]:
-        return [each.position_of(config[key]) for key, each in self.space.items()]
+        return [distribution.position_of(config[key]) for key, distribution in self.space.items()]
 
     def nearest(self, config: Config) -> int:
         return int(np.argmin(np.square(self._positions - self._position(config)) @ self._weights))
@@ -47,7 +47,7 @@ class TaskSet:
 
     def __init__(self, file: Path) -> None:
         records = pd.read_json(file, precise_float=True)
-        losses = np.array([each["loss"] for each in records["valid"]], dtype=float)
+        losses = np.array([record["loss"] for record in records["valid"]], dtype=float)
         self._untrained = float(np.nanmedian(losses[:, 0]))
         self._curves = np.where(np.isfinite(losses), losses, np.nan)[:, 1:]
         lowest = np.fmin.reduce(self._curves, axis=1, initial=self._untrained)

@@ -62,16 +62,17 @@ class Regrets:
 
 def as_regrets(losses: dict[str, np.ndarray]) -> dict[str, Regrets]:
     """For a suite whose losses are regrets already. A search with no winner yet has regret 1."""
-    return {method: Regrets(np.nan_to_num(each, nan=1)) for method, each in losses.items()}
+    return {method: Regrets(np.nan_to_num(values, nan=1)) for method, values in losses.items()}
 
 
 def scaled_regrets(losses: dict[str, np.ndarray]) -> dict[str, Regrets]:
     """Makes regret 0 at the best loss that any search found, and 1 where random search ends on average."""
-    finals = np.vstack([each[:, :, -1] for each in losses.values()])
+    finals = np.vstack([values[:, :, -1] for values in losses.values()])
     best = finals.min(axis=0)[:, None]
     usual = losses["random"][:, :, -1].mean(axis=0)[:, None]
     return {
-        method: Regrets(np.fmin((each - best) / (usual - best), MAX_SCALED_REGRET)) for method, each in losses.items()
+        method: Regrets(np.fmin((values - best) / (usual - best), MAX_SCALED_REGRET))
+        for method, values in losses.items()
     }
 
 
@@ -105,7 +106,7 @@ def plot(suites: dict[str, dict[str, Regrets]], file: Path) -> None:
         for method in filter(results.__contains__, COLOURS):
             width = 2.8 if method == "auto" else 1.2
             lines[method] = axes.plot(SHARES, results[method].curve, color=COLOURS[method], linewidth=width)[0]
-        top = 2 * max(each.curve[-1] for each in results.values())
+        top = 2 * max(regrets.curve[-1] for regrets in results.values())
         axes.set(title=name, xlabel="share of the budget", ylabel="mean regret", xlim=(0, 1), ylim=(0, top))
     figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=len(lines), frameon=False)
     figure.savefig(file, dpi=100)

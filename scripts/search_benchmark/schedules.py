@@ -110,7 +110,7 @@ class TrainedTask:
 
     def __init__(self, recipe: Recipe, cache: Path) -> None:
         rng = np.random.default_rng(0)
-        configs = [{key: each.draw(rng) for key, each in recipe.space.items()} for _ in range(CONFIGS)]
+        configs = [{key: distribution.draw(rng) for key, distribution in recipe.space.items()} for _ in range(CONFIGS)]
         # One curve stands for the whole recipe, so that no change to it or to the training is hidden by the cache.
         digest = zlib.crc32(repr((configs, np.round(recipe.curve(configs[0], 0), 3).tolist())).encode())
         file = cache / f"{recipe.name} {digest:08x}.npy"

@@ -103,14 +103,14 @@ class Shape:
     @classmethod
     def of(cls, repeat: Repeat, sign: int) -> Shape | None:
         """Reads a training's evaluations. Returns None if it has reported no score."""
-        reports = [each for each in repeat.evaluations if not each.is_returned]
-        positions = [each.at.fraction for each in reports if each.score is not None]
-        curve = [sign * each.score for each in reports if each.score is not None]
+        reports = [report for report in repeat.evaluations if not report.is_returned]
+        positions = [report.at.fraction for report in reports if report.score is not None]
+        curve = [sign * report.score for report in reports if report.score is not None]
         if not curve:
             return None
         flat = flat_start(curve)
         found = jumps(curve)
-        rates = [(each.rate, each.at.fraction) for each in reports if each.rate is not None]
+        rates = [(report.rate, report.at.fraction) for report in reports if report.rate is not None]
         changes = [(later - earlier, at) for (earlier, _), (later, at) in pairwise(rates) if later != earlier]
         drops = [at for change, at in changes if change < 0]
         rises = [at for change, at in changes if change > 0 and (not drops or at < drops[0])]

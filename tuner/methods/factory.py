@@ -46,11 +46,11 @@ def build_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: 
     if not spec.earlier or spec.settings.search.method in EXHAUSTIVE:
         return method
     from tuner.methods.samplers.transfer import TransferSampler
+    from tuner.methods.surrogate.earlier_searches import EarlierSearches
     from tuner.methods.surrogate.encoding import Encoding
-    from tuner.methods.surrogate.past import Past
 
-    past = Past(spec.earlier, Encoding(spec.configs.space))
-    return replace(method, sampler=TransferSampler(method.sampler, past, method.surrogate))
+    earlier = EarlierSearches(spec.earlier, Encoding(spec.configs.space))
+    return replace(method, sampler=TransferSampler(method.sampler, earlier, method.surrogate))
 
 
 def _plain_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: bool) -> Method:

@@ -20,7 +20,7 @@ MAX_RUNG_PROGRESS = 0.7  # after this, stopping a trial saves too little
 CURVE_SPACING = 3  # each point of a curve is at least this many times as far into training as the one before
 MAX_CURVE_POINTS = 1 + int(math.log(MAX_RUNG_PROGRESS / MIN_RUNG_PROGRESS, CURVE_SPACING))
 RANDOM_SOURCE = "random"  # of a trial that was drawn from the whole space
-PAST_SOURCE = "learn_from"  # of one that earlier searches suggested
+WARM_START_SOURCE = "learn_from"  # of one that earlier searches suggested
 
 
 @dataclass(frozen=True, slots=True)

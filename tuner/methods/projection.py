@@ -62,12 +62,16 @@ def _place_all(
                 fitting.append((_exact_matches(inner, value_of), rng.random(), {dimension.id: position, **branch}))
         if not fitting:
             return None
-        point |= max(fitting, key=lambda each: each[:2])[2]
+        point |= max(fitting, key=lambda fit: fit[:2])[2]
     return point
 
 
 def _exact_matches(dimensions: list[Dimension], value_of: ValueOf) -> int:
-    return sum(each.distribution.position_of(value_of(each.target)) is not None for each in dimensions if each.target)
+    return sum(
+        dimension.distribution.position_of(value_of(dimension.target)) is not None
+        for dimension in dimensions
+        if dimension.target
+    )
 
 
 def place(space: Space, value_of: ValueOf, is_tuned: Callable[[str], bool], seed: int) -> Point | None:

@@ -44,7 +44,7 @@ def breadth(trials: np.ndarray) -> float:
     falls with each random draw that has lost.
     """
     is_random = trials["is_random"]
-    is_suggested = is_random | trials["is_from_the_past"]
+    is_suggested = is_random | trials["is_warm_start"]
     given = trials["value"][is_suggested.cumsum() == 0]  # those before the first suggestion
     if np.isnan(given).all():
         return 1.0

@@ -63,8 +63,8 @@ def _best_first(observation: Observation) -> tuple[bool, bool, float]:
 def _results(observations: list[Observation]) -> list[Result]:
     """Keeps the best and the latest trials, so that a suggestion's cost stops growing."""
     best = sorted(observations, key=_best_first)[:BEST_KEPT]
-    kept = {each.number for each in best + observations[-LATEST_KEPT:]}
-    return [Result(each.point, each.value, not each.is_finished) for each in observations if each.number in kept]
+    kept = {trial.number for trial in best + observations[-LATEST_KEPT:]}
+    return [Result(trial.point, trial.value, not trial.is_finished) for trial in observations if trial.number in kept]
 
 
 def _floor_and_crash_values(results: list[Result]) -> tuple[float, float]:
@@ -72,7 +72,7 @@ def _floor_and_crash_values(results: list[Result]) -> tuple[float, float]:
 
     Without a floor, one exploded loss would flatten all other differences.
     """
-    values = [each.value for each in results if each.value is not None and not each.is_pending] or [0.0]
+    values = [result.value for result in results if result.value is not None and not result.is_pending] or [0.0]
     low, middle, high = np.quantile(values, [0.25, 0.5, 1])
     floor = min(values)
     if high > low:
@@ -96,7 +96,9 @@ class OptunaSampler:
         self._space = space
         self._works_ahead = works_ahead
         self._distributions = {
-            name: _optuna_distribution(each) for name, each in space.dimensions.items() if each.distribution.size > 1
+            name: _optuna_distribution(dimension)
+            for name, dimension in space.dimensions.items()
+            if dimension.distribution.size > 1
         }
         self._ahead: Future[Point | None] | None = None
         self._ask_seconds = FIRST_GP_SECONDS if method == "gp" else 0.0
@@ -104,9 +106,9 @@ class OptunaSampler:
     def suggest(self, history: History, rng: random.Random, is_usable: IsUsable) -> Suggestion | None:
         observations = list(history)
         results = _results(observations)
-        if sum(not each.is_pending for each in results) < STARTUP_TRIALS:
+        if sum(not result.is_pending for result in results) < STARTUP_TRIALS:
             return None
-        attempt_seconds = max(each.longest_attempt for each in observations[-20:])
+        attempt_seconds = max(trial.longest_attempt for trial in observations[-20:])
         is_slow = self._ask_seconds >= max(NEGLIGIBLE_SECONDS, NEGLIGIBLE_SHARE * attempt_seconds)
         if self._works_ahead and is_slow:
             point = self._suggest_without_waiting(results, rng, is_usable)
@@ -130,8 +132,8 @@ class OptunaSampler:
         return point
 
     def _near_a_leader(self, results: list[Result], rng: random.Random, is_usable: IsUsable) -> Point | None:
-        scored = [each for each in results if each.value is not None]
-        leaders = sorted(scored, key=lambda each: -(each.value or 0))[:3]
+        scored = [result for result in results if result.value is not None]
+        leaders = sorted(scored, key=lambda result: -(result.value or 0))[:3]
         if not leaders:
             return None
         encoding = Encoding(self._space)

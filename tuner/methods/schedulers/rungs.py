@@ -227,7 +227,7 @@ class Rungs:
         if best is None or best.repeats[0].running.score is None or not share:
             return False
         sign = self._state.objective.sign
-        curve = [sign * each for each in climb.repeat.scores_so_far[climb.repeat.untrained :] if each is not None]
+        curve = [sign * score for score in climb.repeat.scores_so_far[climb.repeat.untrained :] if score is not None]
         return curve[-1] < sign * best.repeats[0].running.score < projected(curve, share)
 
     def _may_be_warming_up(self, repeat: Repeat, index: int) -> bool:

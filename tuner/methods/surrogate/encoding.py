@@ -33,17 +33,17 @@ class Encoding:
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.dimensions = [each for each in space.dimensions.values() if each.distribution.size > 1]
-        self._column = {each.id: column for column, each in enumerate(self.dimensions)}
-        self._sizes = np.array([each.distribution.size for each in self.dimensions], dtype=float)
-        self._is_unordered = np.array([is_unordered(each) for each in self.dimensions], dtype=bool)
-        self._margins = np.array([margin(each) for each in self.dimensions])
+        self.dimensions = [dimension for dimension in space.dimensions.values() if dimension.distribution.size > 1]
+        self._column = {dimension.id: column for column, dimension in enumerate(self.dimensions)}
+        self._sizes = np.array([dimension.distribution.size for dimension in self.dimensions], dtype=float)
+        self._is_unordered = np.array([is_unordered(dimension) for dimension in self.dimensions], dtype=bool)
+        self._margins = np.array([margin(dimension) for dimension in self.dimensions])
         widths = np.where(self._is_unordered, self._sizes, 1).astype(int)
         self.groups = np.repeat(np.arange(len(widths)), widths)  # the dimension of each feature
 
     def row(self, point: Point) -> np.ndarray:
         """Returns the point's positions, with NaN for each dimension that it lacks."""
-        return np.array([point.get(each.id, np.nan) for each in self.dimensions])
+        return np.array([point.get(dimension.id, np.nan) for dimension in self.dimensions])
 
     def point(self, row: np.ndarray) -> Point:
         """Returns the positions of those dimensions that the row's branches make active."""

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tuner.methods.history import MAX_CURVE_POINTS, PAST_SOURCE, RANDOM_SOURCE, History, Observation
+from tuner.methods.history import MAX_CURVE_POINTS, RANDOM_SOURCE, WARM_START_SOURCE, History, Observation
 from tuner.methods.surrogate.encoding import Encoding
 
 FINAL = MAX_CURVE_POINTS  # the column of a trial's final value, after those of its curve
@@ -28,7 +28,7 @@ class TrialTable:
             ("position", float, (len(encoding.dimensions),)),
             ("features", float, (len(encoding.groups),)),
             ("is_random", bool),
-            ("is_from_the_past", bool),
+            ("is_warm_start", bool),
             ("time", float, (FINAL + 1,)),  # logarithmic: 0 at the curve's first point, and 1 at the end
             ("value", float, (FINAL + 1,)),
             ("reported_at", float, (FINAL + 1,)),
@@ -58,7 +58,7 @@ class TrialTable:
         row["position"] = self._encoding.row(trial.point)
         row["features"] = self._encoding.features(self._encoding.snap(row["position"][None]))[0]
         row["is_random"] = trial.source == RANDOM_SOURCE
-        row["is_from_the_past"] = trial.source == PAST_SOURCE
+        row["is_warm_start"] = trial.source == WARM_START_SOURCE
 
     def _update(self, row: np.void, trial: Observation) -> None:
         before = row.tobytes()

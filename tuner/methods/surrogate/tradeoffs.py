@@ -90,13 +90,13 @@ class TradeoffModel:
 
         costs = []
         for objective in state.tradeoffs.also:
-            values = np.array([each.get(objective.metric) for each in metrics], dtype=float)
+            values = np.array([reported.get(objective.metric) for reported in metrics], dtype=float)
             is_log = objective.mode == "min" and not (values <= 0).any()
             values = np.log(values) if is_log else -objective.sign * values
             costs.append(self._model(objective.metric, rows, trials, values, is_log=is_log))
         excesses = []
         for condition in state.tradeoffs.conditions:
-            values = np.array([condition.excess(each) for each in metrics], dtype=float)
+            values = np.array([condition.excess(reported) for reported in metrics], dtype=float)
             excesses.append(self._model(str(condition), rows, trials, values, is_log=False))
         self._costs = [model for model in costs if model]
         self._excesses = [model for model in excesses if model]

@@ -1,4 +1,4 @@
-"""What the earlier searches of `search.learn_from` expect of a config, and how far this search bears them out."""
+"""What the earlier searches of `search.learn_from` expect of a config, and how well they agree with this search."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tuner.spec.space.dimensions import Point
 
 PRIOR_AGREEMENT = 0.4
 PRIOR_TRIALS = 4  # the prior agreement weighs as much as this many trials
-FULL_TRUST = 0.35  # an agreement from which the past is followed as far as it ever is
+FULL_TRUST = 0.35  # an agreement from which an earlier search is followed as far as it ever is
 MAX_COMPARED = 100
 TREND_RIDGE = 4.0  # a score has a peak, so a straight line would lead past it into a corner
 CAUTION = 1.0  # posterior standard deviations
@@ -41,7 +41,7 @@ class _SearchModel:
         )
 
 
-class Past:
+class EarlierSearches:
     """Models of the earlier searches that have results in the space.
 
     Each counts by how well it ranks this search's trials (Feurer et al. 2018, "Practical Transfer Learning for
@@ -89,7 +89,7 @@ class Past:
         return np.array([means - CAUTION * sds for means, sds in predictions])
 
     def trust(self, history: History) -> float:
-        """Returns how far to follow the past, from 0 to 1, going by the earlier search that agrees best."""
+        """Returns how far to follow earlier searches, from 0 to 1, going by the one that agrees best."""
         if not self._models:
             return 0.0
         return float(min(1, self.agreements(history).max() / FULL_TRUST) ** 2)
