@@ -126,4 +126,4 @@ class AutoSampler:
         rows = self._encoding.near(leaders, CANDIDATES, generator, moved_share)
         if generator.random() < scope:
             rows = np.vstack([rows, self._encoding.anywhere(CANDIDATES, generator, OVERSHOOT)])
-        return maximize(surrogate, gain, rows, generator, moved_share)
+        return maximize(surrogate, gain, surrogate.success_chance, rows, generator, moved_share)

@@ -61,9 +61,13 @@ class TradeoffSampler:
                 return first_usable(random_points(self._surrogate, rng), is_usable, RANDOM_SOURCE)
             generator = np.random.default_rng(rng.getrandbits(32))
             if generator.random() < RANDOM_SHARE:
-                rows, _ = weighted_draws(self._surrogate, self._model.feasible_chance, generator)
+                rows, _ = weighted_draws(self._surrogate, self._chance, generator)
                 return first_usable(map(self._encoding.point, rows), is_usable, RANDOM_SOURCE)
             return first_usable(map(self._encoding.point, self._by_hypervolume(known, generator)), is_usable)
+
+    def _chance(self, features: np.ndarray) -> np.ndarray:
+        """Returns the chance that each config runs without a crash and meets every condition."""
+        return np.asarray(self._surrogate.success_chance(features) * self._model.feasible_chance(features))
 
     def _by_hypervolume(self, known: KnownTrials, generator: np.random.Generator) -> np.ndarray:
         """Returns candidates from around the front and from the whole space, the most promising first."""
@@ -83,7 +87,7 @@ class TradeoffSampler:
             gains = np.array([expected_improvement(means, sds, best) for best in incumbents])
             for column, (cost_means, cost_sds) in enumerate(self._model.predict_costs(features)):
                 gains *= ndtr((caps[:, [column]] - cost_means) / cost_sds)
-            return np.asarray(gains.mean(axis=0) * self._model.feasible_chance(features) ** 2)
+            return np.asarray(gains.mean(axis=0))
 
         rows = np.vstack([far, encoding.near(known.positions[leaders], CANDIDATES, generator)])
-        return maximize(self._surrogate, gain, rows, generator)
+        return maximize(self._surrogate, gain, self._chance, rows, generator)

@@ -54,16 +54,30 @@ def weighted_draws(surrogate: Surrogate, chance: OfFeatures, rng: np.random.Gene
 
 
 def maximize(
-    surrogate: Surrogate, gain: OfFeatures, rows: np.ndarray, rng: np.random.Generator, moved_share: float = MOVED_SHARE
+    surrogate: Surrogate,
+    gain: OfFeatures,
+    chance: OfFeatures,
+    rows: np.ndarray,
+    rng: np.random.Generator,
+    moved_share: float = MOVED_SHARE,
 ) -> np.ndarray:
-    """Returns these rows and variations of the best four, in the order of their gain, given that they may crash."""
+    """Returns some rows and variations of the best four, the most promising first.
+
+    Args:
+        surrogate: Knows the earlier trials.
+        gain: What a config is expected to gain, if it succeeds.
+        chance: The chance that it does, with no crash and within the objective's conditions.
+        rows: The candidates.
+        rng: For the variations.
+        moved_share: The share of the dimensions in which a variation differs.
+    """
 
     def scored(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows, features = without_near_copies(surrogate, rows)
-        chance = surrogate.success_chance(features)
-        # No score ever corrects the gain that is predicted where trials crash, so it would outweigh any small chance.
-        # Configs that will more likely crash than not therefore come last, and the search closes in on the boundary.
-        return rows, np.where(chance < 0.5, chance - 1, gain(features) * chance**2)
+        chances = chance(features)
+        # The gain that is predicted beyond the boundary of failure stays high, and would outweigh any small chance.
+        # Configs that will more likely fail than not therefore come last, and the search closes in on the boundary.
+        return rows, np.where(chances < 0.5, chances - 1, gain(features) * chances**2)
 
     rows, scores = scored(rows)
     if not len(rows):
