@@ -36,7 +36,7 @@ class LateDashboard:
     """Listens at once, and starts the dashboard later. Its processes are killed with the rest of Ray's.
 
     Args:
-        commands: Those that Ray would have run for the dashboard.
+        commands: Those that Ray would have run for the dashboard, with its web server first.
         environment: The environment of Ray's processes.
         own_port: The port that the commands listen on.
     """
@@ -93,8 +93,12 @@ class LateDashboard:
 
     def _wait_until_up(self) -> bool:
         """Returns whether the dashboard itself has its port. A visitor's token must reach no other program."""
-        while not self._is_closed and all(process.poll() is None for process in self._processes):
-            self._is_up = self._is_up or any(map(self._holds_port, self._processes))
+        while not self._is_closed:
+            if self._processes:
+                server = self._processes[0]
+                if server.poll() is not None:
+                    return False
+                self._is_up = self._is_up or self._holds_port(server)
             if self._is_up:
                 return True
             time.sleep(0.2)
