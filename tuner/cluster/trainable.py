@@ -49,7 +49,7 @@ class TaskTrainable(tune.Trainable):
         if self.plateau is None or not math.isfinite(score):
             return False
         # There is no reference trial here to show what a schedule does, so the default waits unless the task says.
-        is_held = self.task.has_default_plateau and trainer.parts.optimization.may_change_the_rate()
+        is_held = self.task.has_default_plateau and trainer.components.optimization.may_change_the_rate()
         return self.plateau.ends_trial(score, trainer.progress, is_held=is_held)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

@@ -76,7 +76,6 @@ class Trainer:
         self.components = TrainerComponents(
             task_class, config, files=files, device=device, ranks=self.ranks, cache=cache
         )
-        self.parts = self.components  # until the Trainable has the new name
         self.task = self.components.task
         self.divergence: str | None = None  # why the trial has diverged, once it has
         self._callback = callback or TrainerCallback()
