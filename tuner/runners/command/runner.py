@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from tuner.core.capabilities import OWN_LOOP
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
 from tuner.planning.attempts import Attempt
@@ -56,8 +55,6 @@ class CommandRunner:
         context: The worker.
     """
 
-    capabilities = OWN_LOOP
-
     def __init__(self, context: WorkerContext) -> None:
         assert context.code.driver
         self._context = context
@@ -81,9 +78,6 @@ class CommandRunner:
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return nullcontext()
-
-    def free_memory(self) -> None:
-        """A command's memory goes with its processes."""
 
     def _launch(self, attempt: Attempt, reporter: Reporter, folders: TrialFolders) -> Outcome:
         working = self._working

@@ -73,7 +73,7 @@ class _Supervisor:
         self._has_just_reported = False
         self._scoring_process: socket.socket | None = None  # the connection of the one that waits at its scores
         self._terminated_at: int | None = None  # how many scores it had given when it had a SIGTERM from outside
-        keeper.unrecorded = self._scorer.unrecorded
+        keeper.unrecorded = self._scorer.curve.unrecorded
 
     def run(self, folders: Folders) -> Outcome:
         """Returns how the attempt has ended, once all of the command's processes are gone."""
@@ -136,7 +136,7 @@ class _Supervisor:
 
     def _on_waiting(self, message: Message) -> None:
         self._scorer.update()
-        with self._keeper.in_step(is_order_known=not self._scorer.is_from_a_file) as has_new_score:
+        with self._keeper.in_step(is_order_known=not self._scorer.curve.is_from_a_file) as has_new_score:
             if has_new_score or self._has_just_reported:
                 self._scoring_process = message.sender
             self._has_just_reported = False

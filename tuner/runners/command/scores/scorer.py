@@ -46,6 +46,7 @@ class Scorer:
     """Puts an attempt's scores on record.
 
     Attributes:
+        curve: The scores on record, and those that have come since.
         outcome: How the attempt ends, once the search has decided that and not the command.
     """
 
@@ -57,7 +58,7 @@ class Scorer:
         self._chooser = chooser
         self._reported = reported
         self._reporter = reporter
-        self._curve = Curve(attempt, reported, reporter)
+        self.curve = Curve(attempt, reported, reporter)
         self._began = time.monotonic()
         self._watch: _Watch | None = None
         self._has_concluded = False
@@ -70,20 +71,11 @@ class Scorer:
         """Whether to stop the command now. One that has just reached `loop.length` may still save its model."""
         if self.outcome is None or self._is_reporting:
             return False
-        return self.outcome.state is not TrialState.COMPLETED or self._curve.has_unrecorded_points
-
-    @property
-    def is_from_a_file(self) -> bool:
-        """Whether the scores are read from a log file, some time after they were given."""
-        return self._curve.is_from_a_file
-
-    def unrecorded(self) -> list[tuple[float, float]]:
-        """Returns each score that has come and is not on record, with the time at which it was heard."""
-        return self._curve.unrecorded()
+        return self.outcome.state is not TrialState.COMPLETED or self.curve.has_unrecorded_points
 
     def on_report(self, metrics: Mapping[str, float], checkpoint: str | None, resume_state: ResumeState | None) -> None:
         """Takes a call of `tuner.report`, which says what the score is, unless the run already has another series."""
-        if not self.outcome and not self._curve.is_settled and (self._is_reporting or not self._attempt.series):
+        if not self.outcome and not self.curve.is_settled and (self._is_reporting or not self._attempt.series):
             sample = ", ".join(f"{name}={value:g}" for name, value in metrics.items())[:MAX_SHOWN_LINE]
             self._switch(Series(REPORT, REPORT, "reported", sample), is_settled=True)
             self._is_reporting = True
@@ -127,12 +119,12 @@ class Scorer:
         elif not self.outcome and not self._is_reporting and (self._watch or not has_failed):
             self._settle()
         if self.outcome:
-            self._curve.record_rest(self.outcome)
+            self.curve.record_rest(self.outcome)
 
     def _follow_the_leader(self) -> None:
         candidates = self._chooser.candidates
-        followed = self._curve.followed
-        is_awaited = self._curve.name and not self._attempt.series and self._curve.name not in candidates.names
+        followed = self.curve.followed
+        is_awaited = self.curve.name and not self._attempt.series and self.curve.name not in candidates.names
         if not followed and is_awaited:
             return  # an earlier attempt has shown what is still to come
         leader = self._chooser.leader(followed)
@@ -147,24 +139,24 @@ class Scorer:
 
     def _switch(self, series: Series | None, candidate: Candidate | None = None, *, is_settled: bool = False) -> None:
         """Takes the scores from this series from now on, or from none."""
-        if self._curve.followed not in (None, candidate):
+        if self.curve.followed not in (None, candidate):
             self._watch = None
             decision = self._reporter.decision
             if decision and decision.cause in (Cause.RUNG, Cause.LIMIT):
                 # The order was given for scores that are about to be wiped, and an attempt gets only one.
                 self.outcome = Outcome(TrialState.PAUSED, "it was judged by the wrong series", Cause.RESTART)
         if series is None:
-            self._curve.wipe("no series stands for the whole training")
+            self.curve.wipe("no series stands for the whole training")
             return
-        self._curve.follow(series, candidate, is_settled=is_settled)
+        self.curve.follow(series, candidate, is_settled=is_settled)
         if is_settled and self._watch:
             self.outcome = self._watch.outcome
             self._watch = None
 
     def _record_points(self) -> None:
-        while self._curve.has_unrecorded_points and not self.outcome and not self._watch:
-            outcome = self._curve.record_next()
-            if not self._curve.is_settled and self._rests_on_the_series(outcome):
+        while self.curve.has_unrecorded_points and not self.outcome and not self._watch:
+            outcome = self.curve.record_next()
+            if not self.curve.is_settled and self._rests_on_the_series(outcome):
                 self._watch = _Watch(outcome, since=time.monotonic())
             elif outcome:
                 self._end(outcome)
@@ -174,7 +166,7 @@ class Scorer:
         search = self._settings.search
         if outcome is None:
             objective = self._settings.objective.primary
-            return search.target is not None and objective.reaches(self._curve.latest_score, search.target)
+            return search.target is not None and objective.reaches(self.curve.latest_score, search.target)
         if outcome.state is TrialState.COMPLETED:
             return self._attempt.loop.length.unit != "seconds"
         if outcome.cause is Cause.LIMIT:
@@ -182,7 +174,7 @@ class Scorer:
         return outcome.state in (TrialState.PLATEAUED, TrialState.DIVERGED)
 
     def _is_watch_over(self, watch: _Watch) -> bool:
-        followed = self._curve.followed
+        followed = self.curve.followed
         assert followed
         if self._chooser.is_trusted(followed):
             return True
@@ -215,7 +207,7 @@ class Scorer:
         """A trial that is cut short keeps its provisional scores, unless they were one of several equal choices."""
         self.outcome = outcome
         keeps_scores = outcome.cause in (Cause.RUNG, Cause.LIMIT, Cause.STEERED)
-        if keeps_scores and not self._curve.is_settled and len(field := self._chooser.conclude()) > 1:
+        if keeps_scores and not self.curve.is_settled and len(field := self._chooser.conclude()) > 1:
             self._give_up(field)
 
     def _give_up(self, field: list[Candidate]) -> None:
