@@ -26,9 +26,8 @@ from .ours import entries
 from .problem import WORKERS, Config, Meter, Problem, Range
 from .suites import load_suite
 
-PAST_RESULTS = 50
-LARGE_PAST_RESULTS = 500
-PAST_SEED = 999
+UNRELATED_RESULTS = 50
+EARLIER_SEED = 999
 MAX_LOG_SIZE = math.log(4 * 1024**2)  # LCBench's largest network, and its smallest
 MIN_LOG_SIZE = math.log(64**2)
 
@@ -81,27 +80,24 @@ def confirm(problem: Problem, seed: int, others: list[Problem]) -> dict[str, flo
     return {"plain": regret(problem, seed), "confirm": regret(problem, seed, confirm=True)}
 
 
-def random_results(problem: Problem, count: int, rng: np.random.Generator) -> Results:
-    configs = [{key: distribution.draw(rng) for key, distribution in problem.space.items()} for _ in range(count)]
-    return [(config, max(problem.curve(config, 0))) for config in configs]
-
-
 def searched_results(problem: Problem) -> Results:
     """Returns the trials of a whole search under `auto`, pruned ones included."""
     if problem.name not in _searched:
-        meter = Meter(problem, PAST_SEED)
-        trials = simulate(meter, PAST_SEED, meter.train_epoch, {}, {})["trials"]
+        meter = Meter(problem, EARLIER_SEED)
+        trials = simulate(meter, EARLIER_SEED, meter.train_epoch, {}, {})["trials"]
         _searched[problem.name] = [(trial["config"], trial["score"]) for trial in trials if trial["score"] is not None]
     return _searched[problem.name]
 
 
-def shuffled(results: Results, rng: np.random.Generator) -> Results:
-    """Returns the same configs with each other's scores, which makes them unrelated to every task."""
-    scores = rng.permutation([score for _, score in results])
-    return [(config, score) for (config, _), score in zip(results, scores, strict=True)]
+def unrelated_results(problem: Problem, rng: np.random.Generator) -> Results:
+    """Returns random configs with each other's scores, which makes them unrelated to every task."""
+    space = problem.space.items()
+    configs = [{key: distribution.draw(rng) for key, distribution in space} for _ in range(UNRELATED_RESULTS)]
+    scores = rng.permutation([max(problem.curve(config, 0)) for config in configs])
+    return list(zip(configs, scores, strict=True))
 
 
-def write_past(file: Path, results: Results) -> str:
+def write_results(file: Path, results: Results) -> str:
     """Writes results as a CSV file, with the scores on another scale."""
     with file.open("w", newline="") as stream:
         writer = csv.DictWriter(stream, [*results[0][0], "score"])
@@ -110,28 +106,22 @@ def write_past(file: Path, results: Results) -> str:
     return str(file)
 
 
-def regret_with(pasts: list[Results], problem: Problem, seed: int) -> float:
+def regret_with(sources: list[Results], problem: Problem, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        files = [write_past(Path(folder, f"{index}.csv"), past) for index, past in enumerate(pasts)]
+        files = [write_results(Path(folder, f"{index}.csv"), results) for index, results in enumerate(sources)]
         return regret(problem, seed, learn_from=files)
 
 
 def transfer(problem: Problem, seed: int, others: list[Problem]) -> dict[str, float]:
-    """Returns the regret at half the budget with each related past, and at the whole with an unrelated one."""
+    """Returns the regret at half the budget with two other tasks' searches, and at the whole with unrelated results."""
     rng = np.random.default_rng(seed)
     chosen = [others[index] for index in rng.permutation(len(others))[:2]]
     half = replace(problem, trainings=problem.trainings // 2)
-    drawn = [random_results(other, PAST_RESULTS, rng) for other in chosen]
-    unrelated = [shuffled(sample, rng) for sample in drawn]
-    large = [random_results(other, LARGE_PAST_RESULTS, rng) for other in chosen]
     return {
-        "no past": regret(problem, seed),
-        "no past, half": regret(half, seed),
+        "none": regret(problem, seed),
+        "none, half": regret(half, seed),
         "two searches, half": regret_with([searched_results(other) for other in chosen], half, seed),
-        "two random samples, half": regret_with(drawn, half, seed),
-        "two large random samples, half": regret_with(large, half, seed),
-        "the same task, half": regret_with([searched_results(problem)], half, seed),
-        "unrelated": regret_with(unrelated, problem, seed),
+        "unrelated": regret_with([unrelated_results(other, rng) for other in chosen], problem, seed),
     }
 
 
@@ -203,10 +193,10 @@ def main() -> None:
     parser.add_argument("--curves", type=Path, default=Path("curves"), help="the folder of recorded curves")
     parser.add_argument("--lcbench", type=Path, default=Path("lcbench"), help="the folder of the LCBench surrogate")
     parser.add_argument("--seeds", type=int, default=2, help="for each task")
-    parser.add_argument("--develop", action="store_true", help="use the tasks and seeds that are not reported on")
+    parser.add_argument("--development", action="store_true", help="use the tasks and seeds that are not reported on")
     options = parser.parse_args()
     name = "arlbench" if options.benchmark == "confirm" else "lcbench"
-    suite = load_suite(name, options.curves, options.lcbench, is_reporting=not options.develop)
+    suite = load_suite(name, options.curves, options.lcbench, is_reporting=not options.development)
     results = []
     for problem, seed in suite.searches(options.seeds):
         others = [other for other in suite.problems if other is not problem]
