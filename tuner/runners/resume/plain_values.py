@@ -22,6 +22,8 @@ def encode(value: Any) -> Any:
     Raises:
         NotPlain: If it is not one.
     """
+    if type(value) in _SCALARS:
+        return value
     numpy = sys.modules.get("numpy")
     room = MAX_VALUES
 

@@ -178,7 +178,7 @@ class Variables:
         self._skips = skips
         self._places: dict[str, _Place] = {}
         self._holders: dict[str, Any] = dict(scopes)  # by the prefix of their members' paths
-        self._generator_types = generator_types()
+        self._stateless = (type, io.IOBase, *generator_types())  # or saved in another way
         for prefix, variables in scopes.items():
             for name, value in list(variables.items()):
                 if not name.startswith("__"):
@@ -233,7 +233,7 @@ class Variables:
     def _note_leaf(self, place: _Place) -> bool:
         """Notes a value that is taken as a whole, and returns whether this is one."""
         path, value, access = place.path, place.value, place.access
-        if self._skips(path, value) or isinstance(value, (type, io.IOBase, *self._generator_types)):
+        if self._skips(path, value) or isinstance(value, self._stateless):
             return True
         if type(value) is str and os.sep in value and access is _Access.RESTORE:
             return True  # a path, whose file may have gone with the earlier process

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import math
 import statistics
 import uuid
@@ -32,6 +33,7 @@ UNEXPLAINED_TOLERANCE = 0.02
 
 Fingerprint = dict[str, int]  # a digest of each value, by the name that the user would write, like `self.helper.steps`
 
+_IGNORED = (ModuleType, type(annotations), logging.Logger, Optimizer, LRScheduler, nn.Parameter)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules"}
 
 
@@ -39,13 +41,18 @@ def take_fingerprint(task: Task) -> Fingerprint:
     """Digests what the task's attributes and its module's globals lead to, so that a check can name what is lost."""
 
     def skips(path: str, value: Any) -> bool:
-        is_saved_whole = isinstance(value, Optimizer | LRScheduler | nn.Parameter)
-        is_internal = path.rpartition(".")[2] in _MODULE_INTERNALS
-        return is_saved_whole or is_internal or value is task or isinstance(value, ModuleType)
+        return isinstance(value, _IGNORED) or value is task or path.rpartition(".")[2] in _MODULE_INTERNALS
 
-    attributes = {name: value.dataset if isinstance(value, Loader) else value for name, value in vars(task).items()}
-    module = getattr(inspect.getmodule(type(task)), "__dict__", {})
-    variables = {name: value for name, value in module.items() if not name.startswith("_") and not callable(value)}
+    attributes = {
+        name: value.dataset if isinstance(value, Loader) else value
+        for name, value in vars(task).items()
+        if name not in ("trial", "training")
+    }
+    variables = {
+        name: value
+        for name, value in getattr(inspect.getmodule(type(task)), "__dict__", {}).items()
+        if not (name.startswith("_") or callable(value) or isinstance(value, _IGNORED))
+    }
     found = Variables({"self.": attributes, "": variables}, skips).snapshot
     digests = {path: zlib.crc32(ascii(value).encode()) for path, value in found.values.items()} | found.digests
     digests |= {path: zlib.crc32(uuid.uuid4().bytes) for path in found.iterators}  # so that they always differ
