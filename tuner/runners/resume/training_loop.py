@@ -249,9 +249,10 @@ class TrainingLoop:
         moved = at_top.variables.differences(at_report.variables)
         if loop.targets:
             self._counters = sorted(_prefix(frame) + name for name in loop.targets)
-        else:  # the whole numbers that have gone on since the report
+        else:  # the whole numbers that have gone on since the report. Attributes count if no array shows the place
             numbers = [path for path in moved if type(at_top.variables.values.get(path)) is int]
-            self._counters = [path for path in numbers if path.removeprefix(_prefix(frame)).isidentifier()]
+            variables = [path for path in numbers if path.removeprefix(_prefix(frame)).isidentifier()]
+            self._counters = numbers if at_top.variables.digests == at_report.variables.digests else variables
         places = {"at_report": at_report, "at_next_pass": at_top}
         if at_top.variables.iterators:
             del places["at_next_pass"]
