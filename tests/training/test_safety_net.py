@@ -101,11 +101,11 @@ def test_a_winner_that_cannot_be_checked_raises_no_alarm(project, task):
 def test_a_vocabulary_from_a_set_is_explained_wherever_the_winner_is_shown(project, cluster):
     write(project, "Vocabulary")
     assert "sorted(set(...))" in project.tune(cluster).stderr
-    status = project.json("status", project.run)
+    status = tuner.open_run(project.run).status()
     assert [check["outcome"] for check in status["checks"]] == ["passed", "failed"]
     [warning] = status["warnings"]
     assert "self.vocabulary" in warning
-    assert project.json("best", project.run)["warnings"] == [warning]
+    assert tuner.open_run(project.run).best()["warnings"] == [warning]
     for command in ("status", "best"):
         assert warning in project.call("tuner", command, project.run).stdout
     assert b"self.vocabulary" in render_report(project.inline())
