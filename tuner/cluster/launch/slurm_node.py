@@ -12,7 +12,7 @@ from tuner.cluster.runtime.embedded import own_ray_variables, reaped_afterwards,
 from tuner.cluster.runtime.environment import changed_environment
 from tuner.cluster.runtime.network import DASHBOARD_PORT, free_port
 from tuner.engine.interruption import children_shielded
-from tuner.runners.processes.leftovers import adopt_orphans
+from tuner.runners.processes.reaper import adopting_orphans
 
 READY = "Ray is up on"
 # With these, Lightning and others would take each trial for one rank of a job that spans the allocation.
@@ -62,10 +62,9 @@ def main(head_node: str, port: int, *, has_dashboard: bool) -> None:
             dashboard_port = free_port(DASHBOARD_PORT)
             flags += ["--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard_port}"]
             ready += f" To see its dashboard: ssh -L {dashboard_port}:localhost:{dashboard_port} {node}"
-    # Ray's daemons stay this process's descendants, so that a Slurm without cgroups finds them too.
-    adopt_orphans()
     scratch = tempfile.mkdtemp(prefix="tuner-ray-")
     with (
+        adopting_orphans(),  # Ray's daemons stay this process's descendants, so that a Slurm without cgroups finds them
         children_shielded(),
         changed_environment({"RAY_TMPDIR": scratch}),
         short_temp_paths() as short_paths,
