@@ -1,4 +1,5 @@
 import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,7 +53,7 @@ def test_cached_data_is_made_again_only_after_a_change(change):
     entries = {}
 
     def next_trial():
-        return TrialCache(entries, SimpleNamespace(mark_cached=lambda value: None)).get("key", make)
+        return TrialCache(entries, SimpleNamespace(mark_cached=lambda value: None), nullcontext).get("key", make)
 
     first = next_trial()
     read(first)
