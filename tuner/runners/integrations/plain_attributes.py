@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from tuner.runners.resume.plain_values import MAX_VALUES
 from tuner.training.introspection.members import ABSENT
 
 MAX_ITEMS = 100_000
-MAX_ELEMENTS = 10_000
 _TENSOR = "tuner.tensor"  # the key of a dict that stands for one
 _SCALARS = (type(None), bool, int, float, str)
 
@@ -31,7 +31,7 @@ def _is_small_tensor(value: Any) -> bool:
     if type(value) is not torch.Tensor or value.layout is not torch.strided:
         return False
     is_special = value.requires_grad or value.is_complex() or value.is_quantized or value.is_meta
-    return not is_special and 0 < value.numel() <= MAX_ELEMENTS
+    return not is_special and 0 < value.numel() <= MAX_VALUES
 
 
 def _plain_values(owner: Any) -> dict[str, Any]:

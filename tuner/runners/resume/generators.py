@@ -14,9 +14,10 @@ from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tuner.runners.resume.plain_values import MAX_VALUES
+
 States = dict[str, Any]  # by the path that leads to each generator
 
-MAX_OBJECTS = 10_000
 MAX_ITEMS = 64  # a longer container holds data
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _UNSEARCHED_PACKAGES = ("tuner", "logging", "ray", "threading", "wandb", "comet_ml", "mlflow")
@@ -80,7 +81,7 @@ def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
     waiting = deque((root, root, value) for root, value in roots.items())
     # Each root is searched in full, since a variable that leads to a generator now may not exist at a resume.
     seen: set[tuple[str, int]] = set()
-    while waiting and len(seen) < MAX_OBJECTS:
+    while waiting and len(seen) < MAX_VALUES:
         root, path, value = waiting.popleft()
         if (root, id(value)) in seen or issubclass(type(value), random.SystemRandom):
             continue

@@ -6,7 +6,7 @@ import sys
 from collections import Counter, deque
 from typing import Any
 
-MAX_VALUES = 10_000
+MAX_VALUES = 10_000  # in what counts as plain, and in what is searched from one variable
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, deque, dict, Counter)}

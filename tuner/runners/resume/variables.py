@@ -23,8 +23,8 @@ from functools import lru_cache
 from types import CellType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from tuner.runners.resume.generators import MAX_ITEMS, MAX_OBJECTS, generator_types, is_library, members_of
-from tuner.runners.resume.plain_values import NotPlain, decode, encode, fill
+from tuner.runners.resume.generators import MAX_ITEMS, generator_types, is_library, members_of
+from tuner.runners.resume.plain_values import MAX_VALUES, NotPlain, decode, encode, fill
 
 Scopes = dict[str, dict[str, Any]]  # variables, by the prefix of their paths, such as `train:` or `train.py:`
 
@@ -223,7 +223,7 @@ class Variables:
         # Each variable is searched in full, since one that shares an object with it may not exist at a resume.
         waiting = deque([root])
         seen: dict[int, Any] = {}
-        while waiting and len(seen) < MAX_OBJECTS:
+        while waiting and len(seen) < MAX_VALUES:
             place = waiting.popleft()
             with suppress(Exception):  # any object can be found here, and a strange one must not fail the trial
                 if id(place.value) not in seen and not self._note_leaf(place):

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from tuner.training.introspection.kinds import SCALAR_TYPES
-from tuner.training.state.values import DIGEST_CHUNK
+from tuner.training.state.contents import CHUNK_BYTES
 
 StorageKey = tuple[torch.device, int, int]
 
@@ -70,6 +70,6 @@ def view_of(data: torch.Tensor, layout: list[Any]) -> torch.Tensor:
 def digest_of(data: torch.Tensor) -> str:
     """Returns the XXH3-128 of a row of bytes. A tensor's version counter would miss writes through `.data`."""
     digest = xxhash.xxh3_128()
-    for chunk in data.split(DIGEST_CHUNK):
+    for chunk in data.split(CHUNK_BYTES):
         digest.update(chunk.cpu().numpy().data)
     return digest.hexdigest()

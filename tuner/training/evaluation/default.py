@@ -23,8 +23,7 @@ from tuner.training.interfaces import Metrics
 from tuner.training.optim.reductions import LossFunction, copied_mean, named_terms
 from tuner.training.ranks import Ranks
 from tuner.training.state.registry import StateRegistry
-
-MAX_PENDING_MEANS = 1024
+from tuner.training.training_log import MAX_PENDING_VALUES
 
 
 class _BatchMean(NamedTuple):
@@ -46,7 +45,7 @@ class _Tally:
 
     def add(self, batch: _BatchMean) -> None:
         self._pending.append(batch)
-        if len(self._pending) >= MAX_PENDING_MEANS:
+        if len(self._pending) >= MAX_PENDING_VALUES:
             self.flush()
 
     def flush(self) -> None:

@@ -13,9 +13,16 @@ from tuner.training.introspection.kinds import CONTAINERS, Kind, kind_of
 from tuner.training.introspection.members import Members, attributes_of, members_of, set_members
 from tuner.training.state.gradient_hooks import hook_tables
 from tuner.training.state.graph import MAX_ITEMS
-from tuner.training.state.values import Array, digest, load_state_into, overwrite, size_in_bytes, state_of
+from tuner.training.state.values import (
+    MAX_SMALL_BYTES,
+    Array,
+    digest,
+    load_state_into,
+    overwrite,
+    size_in_bytes,
+    state_of,
+)
 
-MAX_COPIED_TENSOR_BYTES = 2**16  # such as batch norm's statistics, which change in any forward pass
 MAX_COPIED_MODEL_BYTES = 2**25
 
 _WITH_ATTRIBUTES = (Kind.MODULE, Kind.OBJECT, Kind.STATEFUL)
@@ -129,10 +136,10 @@ class ModuleBackup:
                 isinstance(member, dict | list | set | deque) and len(member) <= MAX_ITEMS
             ):
                 self._objects.append(_ObjectBackup(member, kind))
+        # Small tensors are always copied: batch norm's statistics change in any forward pass.
         copies_all = copies_weights or sum(map(size_in_bytes, arrays)) <= MAX_COPIED_MODEL_BYTES
         self._arrays = [
-            _ArrayBackup(array, is_copied=copies_all or size_in_bytes(array) <= MAX_COPIED_TENSOR_BYTES)
-            for array in arrays
+            _ArrayBackup(array, is_copied=copies_all or size_in_bytes(array) <= MAX_SMALL_BYTES) for array in arrays
         ]
 
     def restore(self) -> bool:

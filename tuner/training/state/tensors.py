@@ -9,10 +9,9 @@ from torch.nn.parameter import is_lazy
 
 from tuner.training.introspection.kinds import Kind, is_parameter
 from tuner.training.state.graph import Node, StateGraph
-from tuner.training.state.values import Array, compact, digest, overwrite, size_in_bytes
+from tuner.training.state.values import MAX_SMALL_BYTES, Array, compact, digest, overwrite, size_in_bytes
 
 # A small constant is saved although it never changed, since the next setup may draw or compute it differently.
-MAX_CONSTANT_BYTES = 2**16
 MAX_TOTAL_CONSTANT_BYTES = 2**20
 
 
@@ -65,7 +64,7 @@ class SetupTensors:
             if name in self._changed or digest(node.value) != self._digests[name]:
                 self._changed.add(name)
                 changed[name] = compact(node.value)
-            elif (size := size_in_bytes(node.value)) <= min(MAX_CONSTANT_BYTES, room):
+            elif (size := size_in_bytes(node.value)) <= min(MAX_SMALL_BYTES, room):
                 constants[name] = compact(node.value)
                 room -= size
         forms = {name: _form(self._weights[name]) for name in self._forms}

@@ -17,9 +17,10 @@ from torch.nn.parameter import is_lazy
 from tuner.training.data.batches import is_expanded
 from tuner.training.introspection.kinds import Kind, kind_of
 from tuner.training.introspection.members import attributes_of
+from tuner.training.state.contents import CHUNK_BYTES
 
 Array = torch.Tensor | np.ndarray
-DIGEST_CHUNK = 2**26  # bytes, so that a tensor on a GPU is never copied whole
+MAX_SMALL_BYTES = 2**16  # a tensor up to this size is copied wherever that is simpler than finding out if it must be
 
 
 def size_in_bytes(array: Array) -> int:
@@ -43,7 +44,7 @@ def digest(array: Array) -> tuple[Any, ...]:
         flat = array.detach().resolve_conj().reshape(-1)
         if flat.stride(0) != 1:
             flat = flat.clone(memory_format=torch.contiguous_format)
-        for chunk in flat.view(torch.uint8).split(DIGEST_CHUNK):
+        for chunk in flat.view(torch.uint8).split(CHUNK_BYTES):
             checksum = zlib.crc32(chunk.cpu().numpy(), checksum)
     return tuple(array.shape), str(array.dtype), checksum
 
