@@ -68,9 +68,7 @@ class ImageCopy:
         """Makes this a link to the copy of another worker, which alone is to reset it."""
         self.root.rename(self.root.with_name("unused"))  # a pool that the import has started may still be in there
         self.root.symlink_to(other)
-        self._lasting = other.with_name("lasting")
-        self._watched.close()
-        self._watched = WatchedFolder()
+        self.close()
 
     def make_lasting(self, before: Listing) -> None:
         """Has every reset from now on put back what has been written since an earlier listing."""

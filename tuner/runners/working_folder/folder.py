@@ -111,6 +111,9 @@ class WorkingFolder:
     @contextmanager
     def lasting(self) -> Iterator[None]:
         """Lets later trials have what the block writes. It is for what they share anyway: imports and cached values."""
+        if self._is_shared:  # the rank that owns the copy may be past its own block, and writing the trial's files
+            yield
+            return
         root = self.root
         before = self._copy.listing()
         self._copy.rename(self._copy.first_root)  # so that the absolute paths which the block takes stay valid
