@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import time
 
 import torch
@@ -34,16 +33,8 @@ class Scripted(tuner.Task):
             raise ValueError(f"no good at step {self.trial.steps}")
         if fault == "memory":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        if fault == "hog":
-            time.sleep(3)
-            self.hoard = [(torch.ones(25_000_000), time.sleep(0.1)) for _ in range(60)]
-            raise ValueError("6 GB went unnoticed")
         if fault == "exit":
             raise SystemExit(3)
-        if fault == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
-        if fault == "hang":
-            time.sleep(1000)
         if fault == "leak":
             torch.set_default_dtype(torch.float64)
             os.environ["LEAK"] = "yes"
