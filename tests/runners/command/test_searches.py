@@ -159,7 +159,7 @@ def test_a_first_trial_without_a_score_stops_the_search_and_shows_what_it_printe
     assert "It gave val/loss, acc. Did you mean 'val/loss'?" in message
 
 
-@pytest.mark.parametrize("score", ["0,25", "1,250"])
+@pytest.mark.parametrize("score", ["1,250", "1,2,3"])
 def test_a_score_with_a_comma_that_may_be_decimal_stops_the_search(project, score):
     assert f"The score {score} has a comma" in failure_of(project, ["echo", f"step 1,000 val_loss={score}", "${x}"])
 

@@ -37,6 +37,7 @@ _AFTER_NAME = r"""
       | [ \t]++ )"""
 
 _GROUPED = re.compile(r"\D?\d{1,3}(?:,\d{3})+(?:,\d{3}|\.\d+)\S*")  # as no decimal comma or list is written
+_DECIMAL_COMMA = re.compile(r"(?!\D?[1-9]\d{0,2},\d{3}(?!\d)) [^,.]+ , [^,.]+ \.?", re.VERBOSE)  # as no thousands are
 _ONE_VALUE = re.compile(rf"\s* {_VALUE}", re.VERBOSE)
 _WHOLE_CELL = re.compile(rf"\s* {_VALUE} \s* %? \s* \*? \s*", re.VERBOSE)
 # With only spaces after the name, prose looks much the same.
@@ -90,7 +91,9 @@ class Field:
 
 
 def _number(match: re.Match[str]) -> Number:
-    text = match["number"].replace("\N{MINUS SIGN}", "-").replace(",", "")
+    written = match["number"]
+    has_decimal_comma = _DECIMAL_COMMA.fullmatch(written)
+    text = written.replace("\N{MINUS SIGN}", "-").replace(",", "." if has_decimal_comma else "")
     text = re.sub(r"\.(?!\d)", "", text)  # the full stop of a sentence
     value = float(text)
     if match["total"]:
@@ -99,8 +102,8 @@ def _number(match: re.Match[str]) -> Number:
         return Number(value * (1e6 if match["scale"] == "M" else 1e3))
     digits, _, exponent = text.lower().partition("e")
     tolerance = float(f"0.5e{int(exponent[:9] or 0) - len(digits.partition('.')[2])}")
-    is_ambiguous = "," in match["number"] and not _GROUPED.fullmatch(match["number"])
-    return Number(value, tolerance, match["number"] if is_ambiguous else "")
+    is_ambiguous = "," in written and not has_decimal_comma and not _GROUPED.fullmatch(written)
+    return Number(value, tolerance, written if is_ambiguous else "")
 
 
 def number_at(text: str) -> Number | None:
