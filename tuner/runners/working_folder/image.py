@@ -264,6 +264,7 @@ def freeze(code: TaskCode, scratch: Path) -> None:
     image = scratch.resolve() / IMAGE
     project = _project_of(code)
     recorded = [code.root / name for name in code.files]
+    _make_programs_executable(recorded)  # first, since the run's copy may be the project
     entry = entry_file(code.command, project)
     sources = [entry, *python_sources(entry, project)] if entry else []
     code_folders = {folder for source in sources for folder in source.parents}
@@ -279,7 +280,6 @@ def freeze(code: TaskCode, scratch: Path) -> None:
     for folder in project.parents:
         freezer.link_the_rest(folder)
     if code.command:  # a task or a function is imported from the run's copy itself
-        _make_programs_executable(recorded)
         for file in recorded:
             _restore_recorded(file, inside(image, project / file.relative_to(code.root)))
     if isinstance(code.store, LocalStore):
