@@ -16,7 +16,7 @@ from tuner.api import load
 from tuner.cli.check import samples
 from tuner.core.decisions import Outcome
 from tuner.core.seeds import derived_seed
-from tuner.engine.retraining import Changed, RetrainedRun, default_folder, with_overrides
+from tuner.engine.rerun import Rerun, RerunRecorder, default_folder, with_overrides
 from tuner.errors import InputError, SearchFailed, TaskError
 from tuner.planning.attempts import Attempt
 from tuner.record.events import Evaluated, EvaluatedBefore, Event, FinalEvaluated, Logged, Measured, ModelBuilt
@@ -187,20 +187,20 @@ def _train_for_debugging(job: _Job, options: Options) -> None:
 def _retrain(run: Run, trial: TrialRecord, overrides: list[str], options: Options) -> None:
     """Trains a trial again, with any overrides, and keeps the result as a new run."""
     job = _recorded_job(run, trial, options.repeat)
-    changed = Changed(job.attempt, job.settings)
+    rerun = Rerun(job.attempt, job.settings)
     if overrides:
-        changed = with_overrides(run, trial, job.attempt, job.settings, overrides)
-    job = _Job(job.code, changed.settings, changed.attempt)
+        rerun = with_overrides(run, trial, job.attempt, job.settings, overrides)
+    job = _Job(job.code, rerun.settings, rerun.attempt)
     folder = options.output or default_folder(run)
-    say(f"Training {trial.label} with {params_text(changed.attempt.params)}")
-    with contextlib.closing(RetrainedRun(folder, run, trial, changed)) as retrained:
+    say(f"Training {trial.label} with {params_text(rerun.attempt.params)}")
+    with contextlib.closing(RerunRecorder(folder, run, trial, rerun)) as recorder:
 
         def show_and_record(event: Event) -> None:
             _show(event)
-            retrained.record(event)
+            recorder.record(event)
 
         result = _train_into(folder, job, options, show_and_record)
-        retrained.finish(result.outcome)
+        recorder.finish(result.outcome)
     _conclude(job, result)
     location = Run(folder).short_location
     say(f"Export it:  tuner best {shlex.quote(location)} --export best")

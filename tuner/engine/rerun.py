@@ -35,7 +35,7 @@ from tuner.storage.store import LocalStore
 
 
 @dataclass(frozen=True)
-class Changed:
+class Rerun:
     """A recorded trial with overrides worked in."""
 
     attempt: Attempt
@@ -54,7 +54,7 @@ def _changed_settings(settings: Settings, values: dict[str, Any]) -> Settings:
     return changed
 
 
-def with_overrides(run: Run, trial: TrialRecord, attempt: Attempt, settings: Settings, texts: list[str]) -> Changed:
+def with_overrides(run: Run, trial: TrialRecord, attempt: Attempt, settings: Settings, texts: list[str]) -> Rerun:
     """Applies overrides to the config, the loop and the plateau rule of a trial. References follow the new values."""
     values = {key: active().override(key, value) for key, value in parse_values(texts).items()}
     plateau = {key: values.pop(key) for key in list(values) if key.partition(".")[0] == "plateau"}
@@ -80,7 +80,7 @@ def with_overrides(run: Run, trial: TrialRecord, attempt: Attempt, settings: Set
     attempt = replace(attempt, params=kept | candidate.params)
     if plateau:
         attempt = replace(attempt, has_default_plateau=False)
-    return Changed(attempt, _changed_settings(settings, plateau))
+    return Rerun(attempt, _changed_settings(settings, plateau))
 
 
 def default_folder(run: Run) -> Path:
@@ -96,7 +96,7 @@ def default_folder(run: Run) -> Path:
     return folder
 
 
-class RetrainedRun:
+class RerunRecorder:
     """Records one training as a run with a single trial, so that `tuner best` and `load_best` work on it.
 
     Args:
@@ -106,7 +106,7 @@ class RetrainedRun:
         changed: What is trained.
     """
 
-    def __init__(self, folder: Path, source: Run, trial: TrialRecord, changed: Changed) -> None:
+    def __init__(self, folder: Path, source: Run, trial: TrialRecord, rerun: Rerun) -> None:
         store = LocalStore(str(folder))
         if is_run(store):
             raise InputError(f"--output: {folder} holds a run already. Choose another folder.")
@@ -117,9 +117,9 @@ class RetrainedRun:
         for path in source.store.sizes("code"):
             store.write(path, source.store.read(path))
 
-        attempt = changed.attempt
+        attempt = rerun.attempt
         driver = source.state.last_trainer(trial)
-        settings = driver.settings | changed.settings.model_dump(mode="json", include={"plateau"})
+        settings = driver.settings | rerun.settings.model_dump(mode="json", include={"plateau"})
         settings["objective"] = settings["objective"] | {"also": [], "subject_to": []}
         driver = replace(driver, base=attempt.config, written_base=attempt.config, space={}, written_space={})
         self._recorder.write(replace(driver, settings=settings, folder_from_run=None))
