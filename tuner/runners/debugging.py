@@ -5,49 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from tuner.core.decisions import Decision, Outcome
-from tuner.core.progress import Progress
+from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
-from tuner.planning.messages import Message
-from tuner.record.events import CheckpointSaved, Evaluated, Event
+from tuner.record.events import Event
 from tuner.runners.base import WorkerContext
 from tuner.runners.factory import create_runner
+from tuner.runners.local_link import LocalLink
 from tuner.runners.reporter import Reporter
-from tuner.runners.resume.state import SUFFIX
-from tuner.storage.store import Store
-
-
-class LocalLink:
-    """The link of an attempt that has no planner. It shows each event, and keeps the best and the latest files."""
-
-    decision: Decision | None = None
-    at: Progress | None = None
-
-    def __init__(self, show: Callable[[Event], None], store: Store) -> None:
-        self._show = show
-        self._store = store
-        self._latest: dict[type, str] = {}  # the path of the weights and that of the checkpoint, which may be one
-
-    def send(self, message: Message) -> None:
-        match message:
-            case Evaluated(weights=file) | CheckpointSaved(file=file) if file:
-                earlier = self._latest.get(type(message))
-                self._latest[type(message)] = file.path
-                self._delete_if_unused(earlier)
-        if isinstance(message, Event):
-            self._show(message)
-
-    def ask(self) -> None:
-        pass
-
-    def delete_checkpoint(self) -> None:
-        """Deletes the latest checkpoint, unless it is also the best model."""
-        self._delete_if_unused(self._latest.pop(CheckpointSaved, None))
-
-    def _delete_if_unused(self, path: str | None) -> None:
-        if path and path not in self._latest.values():
-            self._store.delete(path)
-            self._store.delete(path + SUFFIX)
 
 
 def call_here(context: WorkerContext, attempt: Attempt, show: Callable[[Event], None]) -> tuple[Outcome, float | None]:

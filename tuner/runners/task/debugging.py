@@ -14,7 +14,7 @@ from tuner.planning.attempts import Attempt
 from tuner.record.events import Event
 from tuner.runners.base import WorkerContext
 from tuner.runners.code.task_code import TaskCode
-from tuner.runners.debugging import LocalLink
+from tuner.runners.local_link import LocalLink
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
