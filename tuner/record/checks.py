@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tuner.core.states import CheckOutcome
+from tuner.core.states import CheckKind, CheckOutcome
 from tuner.record.events import Checked
 from tuner.record.state import RunState
 
@@ -22,7 +22,9 @@ def has_failed_check(state: RunState, driver: int) -> bool:
 
 def warning_for(check: Checked) -> str:
     """Returns the sentences that tell the user of a failed check."""
-    consequence = "No more trials of this search are paused, and load_best may not give the model that scored."
+    consequence = "No more trials of this search are paused."
+    if check.kind is CheckKind.WINNER:
+        consequence = "No more trials of this search are paused, and load_best may not give the model that scored."
     return f"The {check.kind} check failed. {check.message} {consequence}"
 
 
