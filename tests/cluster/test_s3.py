@@ -1,0 +1,94 @@
+"""A run on a local S3."""
+
+import json
+import shutil
+import signal
+
+import boto3
+import pytest
+
+import tuner
+from tests.support import NOISY, outcomes, wait_for
+from tuner.errors import InputError
+from tuner.storage import lock
+from tuner.storage import store as storage
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "{}:{}".format(*server.get_host_and_port())
+    boto3.client("s3", endpoint_url=f"http://{endpoint}").create_bucket(Bucket="bucket")
+    yield f"s3://bucket/runs?endpoint_override={endpoint}&scheme=http&region=us-east-1"
+    server.stop()
+
+
+def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, bucket, tmp_path, monkeypatch):
+    project.write(
+        NOISY,
+        base={"sleep": 0.15},
+        search={"trials": 2, "concurrency": 1},
+        loop={"checkpoint_every": "8 steps"},
+        keep={"best": 1},
+    )
+    expected = outcomes(project.inline(("name", "alone"), ("base.sleep", 0)).status())
+    location = storage.joined(bucket, "project")
+    store = storage.open_store(location)
+    process = project.start_on(cluster, "--storage", bucket)
+    wait_for(lambda: store.size("run.json") and len(tuner.open_run(store).state.trials) > 1)
+    assert tuner.open_run(store).phase == "running"
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    project.inline(("storage", bucket))
+
+    assert outcomes(project.json("status", location)) == expected
+    assert [path for path in store.sizes("trials") if path.endswith(".pt")] == [
+        tuner.open_run(store).weights(tuner.open_run(store).winner()).path
+    ]
+    shutil.rmtree(project.folder)
+    monkeypatch.chdir(tmp_path)
+    task = tuner.load_best(location)
+    assert task.evaluate(task.trial)["loss"] == tuner.open_run(store).best()["score"]
+
+
+@pytest.mark.slow
+def test_a_lease_refuses_while_it_is_renewed_and_yields_once_it_expires(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(lock, "RENEW_EVERY", 0.2)
+    store = storage.open_store(storage.joined(bucket, "leased"))
+    first, second = lock.Lease(store), lock.Lease(store)
+    first.acquire(print)
+    with pytest.raises(InputError, match="another driver"):
+        second.acquire(print)
+    abandoned = json.loads(store.read("lock")) | {"host": "elsewhere"}
+    first.release()
+    store.write("lock", json.dumps(abandoned).encode())
+    second.acquire(print)
+    store.write("lock", json.dumps(abandoned).encode())
+    wait_for(lambda: store.write("lock", json.dumps(abandoned).encode()) or second.lost, 10)
+    second.release()
+
+
+def test_a_passing_storage_error_is_retried(bucket, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0, 0))
+    store = storage.open_store(storage.joined(bucket, "flaky"))
+    store.write("file", b"first")
+
+    class Flaky:
+        failures, real = 2, store._files
+
+        def __getattr__(self, name):
+            self.failures -= 1
+            if self.failures >= 0:
+                raise OSError("SlowDown")
+            return getattr(self.real, name)
+
+    store._files = Flaky()
+    store.write("file", b"second")
+    assert store.read("file") == b"second"
+    store._files.failures = 9
+    with pytest.raises(tuner.SearchFailed, match="SlowDown"):
+        store.read("file")
