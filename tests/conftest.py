@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -129,6 +130,26 @@ def cluster(shared_cluster):
     # A job finds its cluster through this file, which each other cluster overwrites as it starts.
     Path(os.environ["RAY_TMPDIR"], "ray", "ray_current_cluster").write_text(shared_cluster.address)
     return shared_cluster
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    """The URI of a folder in a new bucket of a local S3."""
+    import boto3
+
+    bucket = uuid.uuid4().hex
+    boto3.client("s3", endpoint_url=f"http://{s3_endpoint}").create_bucket(Bucket=bucket)
+    return f"s3://{bucket}/runs?endpoint_override={s3_endpoint}&scheme=http&region=us-east-1"
 
 
 @pytest.fixture(scope="session")

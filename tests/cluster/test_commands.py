@@ -6,7 +6,6 @@ import shutil
 import psutil
 
 import tuner
-from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.runners.command.test_searches import COMMAND, files_of, seen_by
 from tests.support import runs_of, wait_for
 
@@ -72,7 +71,7 @@ def test_a_sweep_runs_as_a_job_without_the_submitters_folder(project, cluster, t
     assert (files_of(project, 1) / "state").read_text() == "9"
 
 
-def test_on_an_object_store_a_trials_folder_is_uploaded(project, s3):  # noqa: F811
+def test_on_an_object_store_a_trials_folder_is_uploaded(project, s3):
     run = project.write(COMMAND, storage=s3).inline()
     assert run.store.read("trials/0000/files/model") == b"1.0"
     assert (tuner.load_best(run) / "model").read_text() == "1.0"

@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 
-import boto3
 import pytest
 
 import tuner
@@ -14,19 +13,7 @@ from tuner.storage import lock
 from tuner.storage import store as storage
 
 
-@pytest.fixture(scope="module")
-def bucket():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "{}:{}".format(*server.get_host_and_port())
-    boto3.client("s3", endpoint_url=f"http://{endpoint}").create_bucket(Bucket="bucket")
-    yield f"s3://bucket/runs?endpoint_override={endpoint}&scheme=http&region=us-east-1"
-    server.stop()
-
-
-def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, bucket, tmp_path, monkeypatch):
+def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, s3, tmp_path, monkeypatch):
     project.write(
         NOISY,
         base={"sleep": 0.15},
@@ -35,14 +22,14 @@ def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, b
         keep={"best": 1},
     )
     expected = outcomes(project.inline(("name", "alone"), ("base.sleep", 0)).status())
-    location = storage.joined(bucket, "project")
+    location = storage.joined(s3, "project")
     store = storage.open_store(location)
-    process = project.start_on(cluster, "--storage", bucket)
+    process = project.start_on(cluster, "--storage", s3)
     wait_for(lambda: store.size("run.json") and len(tuner.open_run(store).state.trials) > 1)
     assert tuner.open_run(store).phase == "running"
     process.send_signal(signal.SIGKILL)
     process.wait()
-    project.inline(("storage", bucket))
+    project.inline(("storage", s3))
 
     assert outcomes(project.json("status", location)) == expected
     assert [path for path in store.sizes("trials") if path.endswith(".pt")] == [
@@ -54,11 +41,10 @@ def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, b
     assert task.evaluate(task.trial)["loss"] == tuner.open_run(store).best()["score"]
 
 
-@pytest.mark.slow
-def test_a_lease_refuses_while_it_is_renewed_and_yields_once_it_expires(bucket, monkeypatch):
+def test_a_lease_refuses_while_it_is_renewed_and_yields_once_it_expires(s3, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 2)
     monkeypatch.setattr(lock, "RENEW_EVERY", 0.2)
-    store = storage.open_store(storage.joined(bucket, "leased"))
+    store = storage.open_store(storage.joined(s3, "leased"))
     first, second = lock.Lease(store), lock.Lease(store)
     first.acquire(print)
     with pytest.raises(InputError, match="another driver"):
@@ -72,9 +58,9 @@ def test_a_lease_refuses_while_it_is_renewed_and_yields_once_it_expires(bucket, 
     second.release()
 
 
-def test_a_passing_storage_error_is_retried(bucket, monkeypatch):
+def test_a_passing_storage_error_is_retried(s3, monkeypatch):
     monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0, 0))
-    store = storage.open_store(storage.joined(bucket, "flaky"))
+    store = storage.open_store(storage.joined(s3, "flaky"))
     store.write("file", b"first")
 
     class Flaky:
