@@ -24,8 +24,8 @@ def upgraded(saved: State) -> State:
 
 def _from_format_1(saved: State) -> State:
     """Format 1 has only the `state_dict`s and `self.state`."""
-    added = {"changes": None, "unexported": [], "plain": {"state": saved["state"]}, "tensors": {"constants": {}}}
-    saved = {**added, "has_export": False, **saved}
+    added: State = {"changes": None, "unexported": [], "plain": {"state": saved["state"]}, "has_export": False}
+    saved = {**added, "tensors": {"constants": {}}, **saved}
     if "ranks" not in saved:
         return saved
     # It names a call of `trial.every` by its line, which may have moved. So each now stands for its whole function.

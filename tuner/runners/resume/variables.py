@@ -146,7 +146,8 @@ def _attributes(place: _Place) -> Iterator[_Place]:
         return
     members = members_of(value)
     is_torch_module = "_parameters" in members
-    is_users = isinstance(value, ModuleType) or _is_users(type(value))
+    cls: type = type(value)
+    is_users = isinstance(value, ModuleType) or _is_users(cls)
     is_open = is_users or is_torch_module or "param_groups" in members or "indices" in members
     holder = vars(value) if is_open and members else None
     for name, member in members.items():
@@ -158,7 +159,7 @@ def _attributes(place: _Place) -> Iterator[_Place]:
 
 def _saves_itself(value: Any) -> bool:
     """Returns whether this is a library's object whose `state_dict` says best what its state is, as a scheduler."""
-    cls = type(value)
+    cls: type = type(value)
     is_module_or_optimizer = hasattr(cls, "zero_grad")
     is_loader = hasattr(cls, "__iter__")  # which may start workers to answer
     return hasattr(cls, "load_state_dict") and not (is_module_or_optimizer or is_loader or _is_users(cls))

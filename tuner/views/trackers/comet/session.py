@@ -146,7 +146,7 @@ class Session:
     def _set_alive(self, experiment: _Experiment, is_alive: bool) -> None:
         """Tells Comet whether the experiment runs. The answer says how often it wants to hear that."""
         handshake = experiment.handshake
-        connection = experiment.sender.connection
+        connection: Any = experiment.sender.connection  # it answers None only without a run's id
         milliseconds, *_ = connection.update_experiment_status(handshake.run_id, handshake.project_id, is_alive)
         is_first = not self._heartbeat_seconds
         self._heartbeat_seconds = milliseconds / 1000
