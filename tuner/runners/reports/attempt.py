@@ -22,6 +22,7 @@ from tuner.record.lengths import with_fraction
 from tuner.runners.base import WorkerContext
 from tuner.runners.reporter import INCOMPLETE, Reporter
 from tuner.runners.reports.checkpoint_keeper import CheckpointKeeper, is_same_score
+from tuner.runners.reports.checkpoint_paths import CheckpointPath
 from tuner.runners.reports.checkpoints import check_checkpoint, checkpoint_stem
 from tuner.runners.resume.state import NOT_EXACT, ResumeState
 from tuner.storage.store import checksum
@@ -82,6 +83,7 @@ class ReportedAttempt:
         self._has_told_setup = False
         self._has_told_obstacle = False
         self._checkpoints = CheckpointKeeper(context, attempt, reporter, may_return=may_return)
+        self._checkpoint_path = CheckpointPath(since=self._began_at)
         self._models_saved = 0
         self._model: tuple[SavedFile, Evaluation] | None = None  # the latest that `save_model` stored
 
@@ -89,6 +91,7 @@ class ReportedAttempt:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._checkpoint_path.release()
         self._checkpoints.close()
 
     @property
@@ -147,6 +150,8 @@ class ReportedAttempt:
         source = Path(checkpoint) if checkpoint else None
         if source:
             check_checkpoint(self._store, source)
+            if clash := self._checkpoint_path.claim(str(source)):
+                return Outcome(TrialState.FAILED, clash, Cause.BAD_SETUP, at=self._at)
         heard_at = heard_at or time.time()
         score = metrics[self._settings.objective.metric]
         if (
