@@ -21,7 +21,7 @@ SIGNAL_EXIT_CODE = 128  # a process that a signal has ended exits with this plus
 
 def load(file: Location | Mapping[str, Any], overrides: Iterable[str] | None, **flags: object) -> SearchFile:
     """Reads and checks a search, and prints its warnings. Each flag that is not None overrides the key of its name."""
-    from tuner.spec.overrides import parse_overrides
+    from tuner.spec.command_line.overrides import parse_overrides
     from tuner.spec.search_file import load_search
 
     pairs = list(parse_overrides(overrides or ()))

@@ -1,7 +1,7 @@
 import pytest
 
 from tuner.errors import InputError
-from tuner.spec.overrides import parse_overrides
+from tuner.spec.command_line.overrides import parse_overrides
 from tuner.spec.search_file import load_search
 
 DEFAULT_BLOCKS = {

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 from tuner.cli.check import check_json, samples
 from tuner.cli.main import app
 from tuner.errors import InputError
-from tuner.spec.overrides import parse_overrides
+from tuner.spec.command_line.overrides import parse_overrides
 from tuner.spec.search_file import load_search
 
 SWEEP = """\

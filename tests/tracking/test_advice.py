@@ -7,7 +7,7 @@ import pytest
 import tuner
 from tests.tracking.conftest import unit_space
 from tests.tracking.test_importance import luck
-from tuner.spec.overrides import parse_overrides
+from tuner.spec.command_line.overrides import parse_overrides
 from tuner.spec.search_file import load_search
 from tuner.views.analysis.advice import advice
 from tuner.views.analysis.summary import Analysis

@@ -10,7 +10,7 @@ from tuner.api import load
 from tuner.errors import InputError
 from tuner.spec.files.writer import as_yaml
 from tuner.spec.importers.sweeps.translation import is_sweep
-from tuner.spec.merging import read_document
+from tuner.spec.loading.merging import read_document
 
 
 def converted(sweep: Path, overrides: Iterable[str] | None) -> str:

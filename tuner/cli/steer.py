@@ -11,7 +11,7 @@ from tuner.record.run import Run
 from tuner.record.text import one_line, params_text
 from tuner.secrets.placeholders import Secrets, names_in
 from tuner.secrets.redaction import know_environment
-from tuner.spec.assignments import parse_added, parse_values
+from tuner.spec.command_line.assignments import parse_added, parse_values
 
 PATIENCE_SECONDS = 15
 POLL_SECONDS = 0.25

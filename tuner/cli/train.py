@@ -30,7 +30,8 @@ from tuner.runners.code.task_code import TaskCode
 from tuner.runners.failures import users_traceback
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.commands.command import Command
-from tuner.spec.settings.blocks import Loop, Settings, validated
+from tuner.spec.settings.blocks import Loop, Settings
+from tuner.spec.settings.validation import validated
 from tuner.storage.store import LocalStore
 from tuner.storage.uris import is_uri
 from tuner.views.model.commands import planned_driver

@@ -41,7 +41,8 @@ from tuner.record.run import Run, is_run
 from tuner.runners.code.in_memory import PICKLE, store_pickled
 from tuner.runners.code.task_code import code_of_run
 from tuner.runners.working_folder.image import freeze, new_scratch
-from tuner.secrets.placeholders import activate, job_secrets
+from tuner.secrets.jobs import job_secrets
+from tuner.secrets.placeholders import activate
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
 from tuner.storage.store import is_disk_full, open_store

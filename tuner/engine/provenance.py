@@ -23,7 +23,7 @@ from tuner.record.values import decode
 from tuner.runners.code import in_memory
 from tuner.runners.code.import_check import MARK
 from tuner.runners.code.task_code import check_task
-from tuner.secrets.placeholders import job_secrets
+from tuner.secrets.jobs import job_secrets
 from tuner.secrets.redaction import redact
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile

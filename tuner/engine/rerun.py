@@ -24,10 +24,11 @@ from tuner.record.run import Run, is_run
 from tuner.record.trials import TrialRecord
 from tuner.record.values import copied, dotted, replaced
 from tuner.secrets.placeholders import active
-from tuner.spec.assignments import check_loop, parse_assignments, parse_values
+from tuner.spec.command_line.assignments import check_loop, parse_assignments, parse_values
+from tuner.spec.command_line.overrides import COMMAND_LINE
 from tuner.spec.files.references import BadReference
-from tuner.spec.overrides import COMMAND_LINE
-from tuner.spec.settings.blocks import Settings, validated
+from tuner.spec.settings.blocks import Settings
+from tuner.spec.settings.validation import validated
 from tuner.spec.space.configs import Configs
 from tuner.spec.space.dimensions import Space
 from tuner.spec.space.injection import BASE, LOOP, Assignment, TargetIndex, inject

@@ -13,7 +13,7 @@ from tuner.planning.planner import Planner
 from tuner.record.events import Event, RequestAnswered
 from tuner.record.requests import ADD, Request, pending
 from tuner.record.text import params_text
-from tuner.spec.assignments import check_loop, parse_added
+from tuner.spec.command_line.assignments import check_loop, parse_added
 from tuner.spec.commands.command import Command
 from tuner.spec.commands.unpassed import check_added_keys
 from tuner.spec.files.references import MISSING, BadReference

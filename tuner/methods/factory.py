@@ -16,7 +16,8 @@ from tuner.methods.schedulers.promotion import PromotionAsha
 from tuner.methods.schedulers.rungs import Rungs
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
-from tuner.spec.search_file import EXHAUSTIVE, SearchFile
+from tuner.spec.search_file import SearchFile
+from tuner.spec.settings.blocks import EXHAUSTIVE
 
 if TYPE_CHECKING:
     from tuner.methods.surrogate.model import Surrogate

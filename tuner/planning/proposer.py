@@ -15,7 +15,8 @@ from tuner.record.events import TrialCreated
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.values import changes_between, copied, with_changes
-from tuner.spec.search_file import EXHAUSTIVE, SearchFile
+from tuner.spec.search_file import SearchFile
+from tuner.spec.settings.blocks import EXHAUSTIVE
 from tuner.spec.space.configs import Candidate, identity
 from tuner.spec.space.dimensions import Point
 

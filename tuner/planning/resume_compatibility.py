@@ -15,11 +15,12 @@ from tuner.record.state import RunState
 from tuner.record.values import KeyPath, copied, dotted, fingerprint
 from tuner.secrets.placeholders import PLACEHOLDER, map_texts, names_in
 from tuner.secrets.redaction import redact
+from tuner.spec.command_line.overrides import COMMAND_LINE
 from tuner.spec.commands.command import Command
 from tuner.spec.files.references import MISSING
-from tuner.spec.overrides import COMMAND_LINE
 from tuner.spec.search_file import SearchFile
-from tuner.spec.settings.blocks import SCORING_KEYS, Loop, validated
+from tuner.spec.settings.blocks import SCORING_KEYS, Loop
+from tuner.spec.settings.validation import validated
 from tuner.spec.space.dimensions import Dimension
 from tuner.spec.space.distributions import Choice
 from tuner.spec.space.injection import BASE

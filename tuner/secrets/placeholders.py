@@ -6,7 +6,6 @@ A placeholder is named after the place of its secret, and never after its value.
 from __future__ import annotations
 
 import copy
-import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -18,12 +17,12 @@ from typing import Any, TypeVar
 
 from tuner.errors import InputError
 from tuner.secrets import redaction, rules
+from tuner.secrets.jobs import job_secrets
 from tuner.secrets.redaction import know, know_environment, know_key_file, known_spans, merged, replace_spans
 from tuner.secrets.rules import Span, Syntax
 
 T = TypeVar("T")
 PLACEHOLDER = re.compile(r"<secret:([^<>\s]+)>")
-JOB_SECRETS = "TUNER_JOB_SECRETS"  # in the driver of a submitted job, the values by name as JSON
 _OPTIONS_OF_A_KEY = ("choice", "grid", "values", "value")  # as in `allocate|api_key: {choice: [...]}`
 
 
@@ -241,11 +240,6 @@ class Secrets:
         """Returns the message for a secret that has no value."""
         fix = f"A run stores no secrets, so give it again where it was given, or set {variable_for(name)}."
         return " ".join(filter(None, [f"The secret {name} is missing.", fix, self.obstacle]))
-
-
-def job_secrets() -> Mapping[str, str | int]:
-    """Returns the secrets that a submitted job was sent. Any other process has none."""
-    return dict(json.loads(os.environ.get(JOB_SECRETS, "{}")))
 
 
 _active = Secrets()

@@ -15,15 +15,14 @@ from tuner.errors import Fault, InputError, suggest
 from tuner.record.text import printable
 from tuner.secrets.placeholders import Secrets, activate
 from tuner.secrets.redaction import redact
+from tuner.spec.command_line.overrides import Override, recordable
 from tuner.spec.commands.command import Command, check_macros, parse_command
 from tuner.spec.commands.unpassed import with_passing
 from tuner.spec.files.document import MAX_WARNINGS, Document
 from tuner.spec.files.reader import resolve_path
 from tuner.spec.importers.earlier_results import EarlierSearch, read_earlier
-from tuner.spec.merging import merged_document
-from tuner.spec.overrides import Override, recordable
-from tuner.spec.secret_values import take_secrets
-from tuner.spec.settings.blocks import EXHAUSTIVE as EXHAUSTIVE
+from tuner.spec.loading.merging import merged_document
+from tuner.spec.loading.secret_values import take_secrets
 from tuner.spec.settings.blocks import Settings
 from tuner.spec.settings.checks import check_against_loop, parse_loop, parse_settings
 from tuner.spec.settings.location import default_name, parse_name, parse_storage

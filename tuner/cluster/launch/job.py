@@ -26,13 +26,13 @@ from tuner.errors import InputError, SearchFailed
 from tuner.record.code.snapshot import PACKAGES, PROJECT, Snapshot
 from tuner.record.text import printable
 from tuner.record.values import encode
-from tuner.secrets.placeholders import JOB_SECRETS
+from tuner.secrets.jobs import JOB_SECRETS
 from tuner.secrets.redaction import redact
 from tuner.secrets.rules import is_setting
 from tuner.spec.commands.command import FROM_SWEEP, Command
 from tuner.spec.files.writer import as_yaml
+from tuner.spec.loading.secret_values import PARTS_FOR_TRIALS
 from tuner.spec.search_file import SearchFile
-from tuner.spec.secret_values import PARTS_FOR_TRIALS
 from tuner.storage.store import closed_modes
 from tuner.storage.uris import is_uri, without_secrets
 

@@ -11,7 +11,7 @@ import os
 import sys
 from pathlib import Path
 
-from tuner.secrets.sealing import new_key, sealed
+from tuner.secrets.jobs import new_key, sealed
 
 KEY_VARIABLE = "TUNER_JOB_KEY"
 UMASK_VARIABLE = "TUNER_JOB_UMASK"  # the job's copies have lost the modes of the user's files

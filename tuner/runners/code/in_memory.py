@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError
+from tuner.secrets.jobs import new_key, sealed
 from tuner.secrets.placeholders import active
-from tuner.secrets.sealing import new_key, sealed
 from tuner.storage.store import Store
 
 PICKLE = "code/task.pickle"

@@ -24,7 +24,7 @@ from tuner.record.code.origin import search_folder
 from tuner.record.code.snapshot import PACKAGES, PROJECT
 from tuner.record.events import DriverStarted
 from tuner.runners.code.in_memory import provided_task, unpickled
-from tuner.spec.secret_values import restore_secrets
+from tuner.spec.loading.secret_values import restore_secrets
 from tuner.storage.store import Store
 
 _extracted: dict[str, Path] = {}

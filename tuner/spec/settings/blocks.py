@@ -28,7 +28,6 @@ from tuner.spec.settings.types import (
     as_switch,
 )
 from tuner.spec.settings.validation import Block
-from tuner.spec.settings.validation import validated as validated
 
 
 def _about(description: str, default: Any = None) -> Any:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from tuner.errors import TaskError, suggest
 from tuner.record.values import dotted
-from tuner.spec.settings.blocks import Block, validated
+from tuner.spec.settings.validation import Block, validated
 from tuner.training.ranks import sparse_parameters
 
 B = TypeVar("B", bound=Block)

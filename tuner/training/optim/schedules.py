@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from tuner.core.progress import START, Progress
 from tuner.core.states import Phase
 from tuner.spec.settings.amounts import ROUNDING
-from tuner.spec.settings.blocks import Block, Delay, Span
+from tuner.spec.settings.types import Delay, Span
+from tuner.spec.settings.validation import Block
 from tuner.training.counters import progress_from_dict, progress_to_dict
 
 _REQUIRED = {"multistep": ("milestones",), "exponential": ("gamma", "every"), "cosine_restarts": ("period",)}

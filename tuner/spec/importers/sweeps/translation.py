@@ -7,11 +7,11 @@ from typing import Any
 
 from tuner.errors import InputError, suggest
 from tuner.record.values import KeyPath, dotted, replaced
+from tuner.spec.command_line.overrides import Override, apply_override
 from tuner.spec.commands.macros import ARGUMENT_FORMS, ENVVAR, MACRO, TEXT_MACROS
 from tuner.spec.files.document import Document
 from tuner.spec.files.scalars import is_number, without_quotes
 from tuner.spec.importers.sweeps.parameters import KEYS, kind_of, translate_parameter
-from tuner.spec.overrides import Override, apply_override
 from tuner.spec.settings.blocks import LIMITS, MIN_FACTOR
 from tuner.spec.space.dimensions import ALLOCATE
 from tuner.spec.space.injection import LOOP

@@ -14,11 +14,12 @@ from tuner.errors import InputError
 from tuner.record.code.origin import search_folder
 from tuner.record.values import walk
 from tuner.secrets import rules
-from tuner.secrets.placeholders import Secrets, activate, given_for, job_secrets, names_in
+from tuner.secrets.jobs import job_secrets
+from tuner.secrets.placeholders import Secrets, activate, given_for, names_in
 from tuner.secrets.redaction import know, know_environment
 from tuner.spec.commands.command import parse_words
 from tuner.spec.files.document import Document
-from tuner.spec.merging import merged_document
+from tuner.spec.loading.merging import merged_document
 from tuner.spec.settings.blocks import Environment
 from tuner.spec.settings.validation import validated
 from tuner.storage.store import Store

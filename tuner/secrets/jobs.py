@@ -1,9 +1,19 @@
-"""Splits bytes into two halves that say nothing apart, so that no one place that keeps them holds a secret."""
+"""Carries secrets to a submitted job, in two halves that say nothing apart: sealed bytes and their key."""
 
 from __future__ import annotations
 
 import hashlib
+import json
+import os
 import secrets
+from collections.abc import Mapping
+
+JOB_SECRETS = "TUNER_JOB_SECRETS"  # in the driver of a submitted job, the values by name as JSON
+
+
+def job_secrets() -> Mapping[str, str | int]:
+    """Returns the secrets that a submitted job was sent. Any other process has none."""
+    return dict(json.loads(os.environ.get(JOB_SECRETS, "{}")))
 
 
 def new_key() -> str:

@@ -8,9 +8,9 @@ from typing import Any
 from tuner.errors import Fault, InputError, suggest
 from tuner.record.state import RunState
 from tuner.record.values import dotted, fingerprint
+from tuner.spec.command_line.overrides import COMMAND_LINE, parse_overrides
 from tuner.spec.files.document import Document
 from tuner.spec.files.scalars import is_number
-from tuner.spec.overrides import COMMAND_LINE, parse_overrides
 from tuner.spec.settings.blocks import Loop
 from tuner.spec.settings.validation import validated
 from tuner.spec.space.dimensions import ALLOCATE

@@ -8,13 +8,13 @@ from typing import Any
 
 from tuner.core.sources import DICT
 from tuner.errors import Fault, InputError, Place
+from tuner.spec.command_line.overrides import Override, apply_override
 from tuner.spec.commands.command import FROM_SWEEP
 from tuner.spec.files.bases import read_base
 from tuner.spec.files.document import Document
 from tuner.spec.files.formats.plain_data import document_of
 from tuner.spec.files.reader import missing_file_fix, read_file
 from tuner.spec.importers.sweeps.translation import as_search_file, is_sweep
-from tuner.spec.overrides import Override, apply_override
 from tuner.spec.task_source import name_of
 
 

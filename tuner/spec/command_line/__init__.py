@@ -1,0 +1,1 @@
+"""The `KEY=VALUE` arguments that change a search file, or one config of a run."""

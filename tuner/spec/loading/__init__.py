@@ -1,0 +1,1 @@
+"""Makes one document of a search file, its bases and its overrides, and takes out its secrets."""
