@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import tuner
-from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.runners.test_working_folder import files_in, scores, write, write_large
 from tests.support import runs_of
 

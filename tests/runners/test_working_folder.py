@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 import tuner
-from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.support import runs_of
 from tuner.api import export_best
 from tuner.cli import steer
@@ -63,7 +62,7 @@ def test_what_a_trial_writes_is_its_own_and_is_exported(project):
 
 
 @pytest.mark.slow
-def test_on_an_object_store_the_files_are_kept_and_the_winner_is_repeated(project, s3):  # noqa: F811
+def test_on_an_object_store_the_files_are_kept_and_the_winner_is_repeated(project, s3):
     run = search(project, "cp $1 model; echo loss=1", command="sh train.sh ${args_json_file}", storage=s3)
     assert files_in(tuner.load_best(run, trial=1)) == {"model": '{"x": 1}'}
     subprocess.run(open_run(run).best()["command"], check=True)

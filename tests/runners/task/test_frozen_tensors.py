@@ -8,7 +8,6 @@ import safetensors.torch
 import torch
 
 import tuner
-from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.runners.task.searches import BACKBONE, LARGE, LAYER_BYTES, assert_winner_loads, scores_of
 from tests.support import NOISY, Project, runs_of, wait_for
 from tests.tasks.backbone import backbone

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 from tests.support import NOISY, ROOT, runs_of, wait_for
-from tests.tracking.comet_server import CometServer
+from tests.views.trackers.comet_server import CometServer
 from tuner.record.run import Run
 
 WAITS = """

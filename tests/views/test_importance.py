@@ -4,7 +4,7 @@ import random
 import pytest
 
 from tests.support import runs_of
-from tests.tracking.conftest import UNIT, unit_space
+from tests.views.conftest import UNIT, unit_space
 from tuner.views.analysis.final_scores import final_scores
 from tuner.views.analysis.parameters import parameters_of
 

@@ -6,8 +6,8 @@ import pytest
 
 import tuner
 from tests.support import NOISY, runs_of
-from tests.tracking.conftest import unit_space
-from tests.tracking.test_importance import luck
+from tests.views.conftest import unit_space
+from tests.views.test_importance import luck
 from tuner.record.text import score_text, value_text
 from tuner.record.values import as_json
 from tuner.views.model.run import RunView

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from tests.support import NOISY, runs_of, wait_for
-from tests.tracking.conftest import unit_space
-from tests.tracking.test_importance import luck
+from tests.views.conftest import unit_space
+from tests.views.test_importance import luck
 from tuner.record.run import Run, create_run
 from tuner.storage.store import LocalStore
 from tuner.views.report.render import render_report

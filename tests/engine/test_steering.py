@@ -5,7 +5,6 @@ import pytest
 from typer.testing import CliRunner
 
 import tuner
-from tests.record.conftest import s3, s3_endpoint  # noqa: F401
 from tests.search.simulated import QUICK
 from tests.support import runs_of, wait_for
 from tuner.cli import steer

@@ -1,4 +1,4 @@
-from tests.tracking.conftest import unit_space
+from tests.views.conftest import unit_space
 from tuner.cluster.dashboard import view as dashboard
 
 

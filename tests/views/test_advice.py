@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 import tuner
-from tests.tracking.conftest import unit_space
-from tests.tracking.test_importance import luck
+from tests.views.conftest import unit_space
+from tests.views.test_importance import luck
 from tuner.spec.command_line.overrides import parse_overrides
 from tuner.spec.search_file import load_search
 from tuner.views.analysis.advice import advice
