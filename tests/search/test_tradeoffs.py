@@ -12,7 +12,7 @@ from tests.search.test_confirm import LUCKY
 from tests.support import runs_of
 from tuner.cli.main import app
 from tuner.core.conditions import parse_conditions
-from tuner.core.pareto import pareto_front
+from tuner.core.front import pareto_front
 from tuner.errors import InputError, SearchFailed
 from tuner.record.standings import Standings
 from tuner.spec.search_file import load_search

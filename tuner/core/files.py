@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MARKER = "run.json"  # the file that makes a folder a run
+DICT = "<dict>"  # in the place of a file's name, for a search that is given as a dict
+IN_MEMORY = "<memory>"  # likewise, for a task that is given as a class or a function itself
 SHARED_FOLDER = "shared"
 LINKS_FILE = ".tuner-links.json"  # lists the links of a folder on an object store
 # What a script has saved in `wandb.run.dir`, beside W&B's own files.

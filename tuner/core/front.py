@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -63,3 +63,16 @@ class Front:
     def _keep(self, is_kept: np.ndarray) -> None:
         self._keys = self._keys[is_kept]
         self._points = self._points.compress(is_kept, axis=1)
+
+
+def pareto_front(points: Mapping[int, Sequence[float]]) -> list[int]:
+    """Returns the keys of the points that no other dominates, with the highest first coordinate first.
+
+    Example:
+        >>> pareto_front({0: (1, 5), 1: (2, 2), 2: (1, 1)})
+        [1, 0]
+    """
+    front = Front(max(map(len, points.values()), default=0))
+    for key in sorted(points, key=lambda key: tuple(points[key]), reverse=True):
+        front.add(key, points[key])
+    return front.members

@@ -92,7 +92,7 @@ def restart_for_another_series(
 
 
 def retried_if_transient(trial: TrialRecord, outcome: Outcome) -> Outcome:
-    """Turns a failure that may pass into a pause, until the trial has met it too often without progress."""
+    """Turns a transient failure into a pause, until the trial has met it too often without progress."""
     if outcome.cause is Cause.TRANSIENT and trial.faults[Cause.TRANSIENT] < len(RETRY_DELAYS):
         return replace(outcome, state=TrialState.PAUSED)
     return outcome

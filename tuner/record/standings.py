@@ -7,7 +7,6 @@ from typing import Any
 
 from tuner.core.conditions import Condition
 from tuner.core.objective import Objective
-from tuner.core.pareto import pareto_front
 from tuner.core.states import TrialState
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.record import events
@@ -103,6 +102,8 @@ class Standings:
 
     def front(self, trials: Iterable[TrialRecord] | None = None) -> list[TrialRecord]:
         """Returns the Pareto front of these trials, or of all, with the best score first."""
+        from tuner.core.front import pareto_front  # reading a run with one objective need not wait for NumPy
+
         if trials is None:
             trials = self.trials.values()
         points = {}

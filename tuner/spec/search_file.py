@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.capabilities import Capabilities
-from tuner.core.sources import DICT
+from tuner.core.files import DICT
 from tuner.errors import Fault, InputError, suggest
 from tuner.record.text import printable
 from tuner.secrets.placeholders import Secrets, activate

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.capabilities import BUILT_IN_LOOP, OWN_LOOP, Capabilities
-from tuner.core.sources import IN_MEMORY
+from tuner.core.files import IN_MEMORY
 from tuner.errors import Fault, Place, suggest
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import missing_file_fix, resolve_path

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tuner.core.sources import IN_MEMORY
+from tuner.core.files import IN_MEMORY
 from tuner.runners.code.in_memory import provided_task
 from tuner.runners.code.task_code import TaskCode
 from tuner.training.state.contents import Contents

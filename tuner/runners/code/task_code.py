@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tuner.core.sources import IN_MEMORY
+from tuner.core.files import IN_MEMORY
 from tuner.errors import TaskError, suggest
 from tuner.record.code.archive import unpack_snapshot
 from tuner.record.code.origin import search_folder

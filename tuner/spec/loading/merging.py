@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tuner.core.sources import DICT
+from tuner.core.files import DICT
 from tuner.errors import Fault, InputError, Place
 from tuner.spec.command_line.overrides import Override, apply_override
 from tuner.spec.commands.command import FROM_SWEEP

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tuner.core.sources import DICT
+from tuner.core.files import DICT
 from tuner.errors import InputError
 from tuner.record.code.origin import search_folder
 from tuner.record.values import walk

@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from tuner.core.sources import DICT
+from tuner.core.files import DICT
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import resolve_path
 from tuner.storage.uris import is_uri, without_secrets

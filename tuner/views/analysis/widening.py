@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tuner.core.sources import DICT
+from tuner.core.files import DICT
 from tuner.record.events import DriverStarted
 from tuner.record.state import RunState
 from tuner.record.values import KeyPath, dotted

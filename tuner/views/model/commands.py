@@ -14,9 +14,8 @@ from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tuner.core.files import command_folder, trial_folder
+from tuner.core.files import IN_MEMORY, command_folder, trial_folder
 from tuner.core.seeds import derived_seed
-from tuner.core.sources import IN_MEMORY
 from tuner.record.code.origin import search_folder
 from tuner.record.text import one_line, printable
 from tuner.secrets.placeholders import names_in
