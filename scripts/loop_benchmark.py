@@ -14,10 +14,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tuner.planning.attempts import Attempt
+from tuner.runners.base import WorkerContext
 from tuner.runners.code.task_code import TaskCode
 from tuner.runners.task.debugging import Aids, train_here
+from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.spec.search_file import load_search
 from tuner.spec.settings.blocks import Loop
+from tuner.storage.store import LocalStore
 
 EPOCHS, ROUNDS, BATCH, EXAMPLES = 30, 9, 32, 1348
 UPDATES = EPOCHS * -(-EXAMPLES // BATCH)
@@ -45,9 +48,9 @@ def main() -> None:
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            result = train_here(
-                code, task, spec.settings, Attempt(0, spec.configs.base, loop, 0), Path(folder), Aids(), lambda _: None
-            )
+            worker = WorkerContext(spec.settings, LocalStore(folder), code)
+            attempt = Attempt(0, spec.configs.base, loop, 0)
+            result = train_here(worker, WorkingFolder(worker), task, attempt, Aids(), lambda _: None)
         assert result.outcome.at and result.outcome.at.steps == UPDATES
 
     contenders: dict[str, Callable[[], None]] = {

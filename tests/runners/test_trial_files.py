@@ -2,12 +2,17 @@
 
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 
 import tuner
 from tests.runners.test_working_folder import files_in, scores, write, write_large
 from tests.support import runs_of
+from tuner.api import load
+from tuner.cli.train import Options, train
+from tuner.engine.provenance import import_checked
+from tuner.errors import InputError
 
 SEARCH = {"base": {"x": 0}, "objective": {"metric": "score", "mode": "max"}, "search": {"method": "queue"}}
 RESUMING = {"task": "writing.py:keeps_its_best", "base": {"fault": None}}
@@ -86,3 +91,28 @@ def test_a_cached_value_keeps_its_files_and_ranks_share_a_folder(project, reques
     assert len(project.notes("downloads")) == ranks
     assert [read["scale"] for read in project.notes("read")] == ["1"] * ranks + ["2"] * ranks
     assert not (project.folder / "data").exists()
+
+
+CLEARING = """
+import os, shutil, tuner
+shutil.rmtree("out")
+open("../data/x", "w").close()
+def train(config): return 1
+class NoTask: pass
+"""
+
+
+@pytest.mark.parametrize("how", ["import check", "train", "train a task"])
+def test_an_import_outside_a_worker_leaves_the_users_files_too(project, how):
+    mine = {"out/model": "mine", "../data/x": "mine"}
+    write(project, {**mine, "clearing.py": CLEARING})
+    loop = {"loop": {"length": "1 steps"}, "task": "clearing.py:NoTask"} if how == "train a task" else {}
+    project.write(SEARCH, **{"task": "clearing.py:train", "runs": runs_of({"x": 1}), **loop})
+    if how == "import check":
+        with import_checked(load(project.file, [])):
+            pass
+    else:
+        with pytest.raises(InputError, match="is not a tuner.Task") if loop else nullcontext():
+            train(str(project.file), [], Options(output=project.folder / "trained"))
+    sys.modules.pop("clearing", None)
+    assert {name: (project.folder / name).read_text() for name in mine} == mine

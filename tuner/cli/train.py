@@ -28,6 +28,7 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.code.recorded import code_and_settings, recorded_attempt
 from tuner.runners.code.task_code import TaskCode
 from tuner.runners.failures import users_traceback
+from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.commands.command import Command
 from tuner.spec.settings.blocks import Loop, Settings
@@ -140,13 +141,15 @@ def _train_own_loop(job: _Job, folder: Path, options: Options, show: Callable[[E
 def _train_task(job: _Job, folder: Path, options: Options, show: Callable[[Event], None]) -> _Result:
     from tuner.runners.task.debugging import Aids, train_here
 
+    worker = WorkerContext(job.settings, LocalStore(str(folder)), job.code)
+    working = WorkingFolder(worker)
     try:
-        with contextlib.chdir(job.code.working_folder):
+        with working.importing():
             task_class = job.code.load()
     except Exception as error:
         raise InputError(f"task: {job.code.task} cannot be imported. Fix it:\n{users_traceback(error)}") from error
     aids = Aids(overfit=options.overfit, anomalies=options.anomalies, unused=options.unused, profile=options.profile)
-    result = train_here(job.code, task_class, job.settings, job.attempt, folder, aids, show)
+    result = train_here(worker, working, task_class, job.attempt, aids, show)
     if options.unused:
         say(f"Parameters that got no gradient: {', '.join(result.unused) or 'none'}")
     if options.profile:

@@ -23,6 +23,7 @@ from tuner.record.values import decode
 from tuner.runners.code import in_memory
 from tuner.runners.code.import_check import MARK
 from tuner.runners.code.task_code import check_task
+from tuner.runners.working_folder.image import new_scratch
 from tuner.secrets.jobs import job_secrets
 from tuner.secrets.redaction import redact
 from tuner.spec.commands.command import Command
@@ -136,13 +137,13 @@ def check_pip_has_no_secret(spec: SearchFile) -> None:
         raise spec.error(f"{problem} Put them in each node's .netrc or pip.conf.", "environment", "pip")
 
 
-def _import_command(spec: SearchFile) -> list[str]:
+def _import_command(spec: SearchFile, scratch: str) -> list[str]:
     """Returns the command that imports the task, and fails if that does."""
     folder = spec.folder
     if JOB_ORIGIN in os.environ and os.path.isdir(original := origin_of(spec)["folder"]):
         folder = Path(original)
     kind = "task" if spec.capabilities.leaves_model else "function"
-    arguments = [kind, spec.task, spec.task.root, folder, *(package.parent for package in spec.packages)]
+    arguments = [scratch, kind, spec.task, spec.task.root, folder, *(package.parent for package in spec.packages)]
     return [sys.executable, "-B", "-P", "-m", "tuner.runners.code.import_check", *map(str, arguments)]
 
 
@@ -165,7 +166,10 @@ def import_checked(spec: SearchFile, *, has_other_nodes: bool = False) -> Iterat
         return
     logger.debug("Checking that %s imports", spec.task)
     streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(_import_command(spec), env=environment, start_new_session=True, **streams) as child:
+    with (
+        new_scratch() as scratch,
+        subprocess.Popen(_import_command(spec, scratch), env=environment, start_new_session=True, **streams) as child,
+    ):
         try:
             yield
             output = child.communicate(timeout=PROBE_SECONDS)[0].decode(errors="replace")

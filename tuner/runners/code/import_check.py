@@ -10,18 +10,18 @@ from pathlib import Path
 
 from tuner.errors import TaskError
 from tuner.runners.code.task_code import TaskCode
+from tuner.runners.working_folder.image import freeze
 
 MARK = "\n--- the import failed ---\n"
 
 
-def main(kind: str, task: str, root: str, folder: str, *package_folders: str) -> None:
-    """Imports the task, and exits with 1 and its traceback if that fails."""
+def main(scratch: str, kind: str, task: str, root: str, folder: str, *package_folders: str) -> None:
+    """Imports the task in a copy of its folder under `scratch`, and exits with 1 and its traceback if that fails."""
     gc.disable()  # collections find nothing in an import, and take a fifth of its time
-    os.chdir(folder)
+    code = TaskCode(task, Path(root), Path(folder), tuple(map(Path, package_folders)), is_function=kind == "function")
+    os.chdir(freeze(code, Path(scratch)))
     try:
-        TaskCode(
-            task, Path(root), Path(folder), tuple(map(Path, package_folders)), is_function=kind == "function"
-        ).load()
+        code.load()
     except BaseException as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(root)]
         frames = [frame for frame in frames if not frame.filename.startswith(str(Path(__file__).parent))]

@@ -13,15 +13,12 @@ from tuner.core.decisions import Outcome
 from tuner.planning.attempts import Attempt
 from tuner.record.events import Event
 from tuner.runners.base import WorkerContext
-from tuner.runners.code.task_code import TaskCode
 from tuner.runners.local_link import LocalLink
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.attempt import TaskAttempt
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.isolation import isolated
 from tuner.runners.working_folder.folder import WorkingFolder
-from tuner.spec.settings.blocks import Settings
-from tuner.storage.store import LocalStore
 from tuner.training.devices import choose_device
 
 PROFILED_UPDATES = 20
@@ -47,22 +44,21 @@ class Result:
 
 
 def train_here(
-    code: TaskCode,
+    worker: WorkerContext,
+    folder: WorkingFolder,
     task_class: type,
-    settings: Settings,
     attempt: Attempt,
-    output: Path,
     aids: Aids,
     show: Callable[[Event], None],
 ) -> Result:
     """Trains the attempt in this process. Exceptions propagate."""
-    store = LocalStore(str(output))
+    store = worker.store
+    settings = worker.settings
     if aids.overfit:
         settings = settings.model_copy(update={"plateau": None})
     trace = aids.profile and aids.profile.absolute()
     reached: set[torch.Tensor] = set()
     reporter = Reporter(attempt, settings, LocalLink(show, store))
-    folder = WorkingFolder(WorkerContext(settings, store, code))
     with contextlib.ExitStack() as stack:
         stack.enter_context(folder.lent_to(attempt, reporter))
         stack.enter_context(contextlib.chdir(folder.path))

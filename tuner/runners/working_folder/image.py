@@ -179,7 +179,7 @@ class _Freezer:
         target = Path(link).resolve()
         if target.is_relative_to(self._project) or target.suffix == ".py":  # a script imports from beside its target
             return True
-        return any(Path(folder).resolve().is_relative_to(target) for folder in (self._project, *parents))
+        return any(Path(folder).resolve().is_relative_to(target) for folder in (str(self._project), *parents))
 
     def _rebuild(self, entries: list[_Entry]) -> None:
         self._entries_left = max(0, self._entries_left - len(entries))
@@ -236,6 +236,11 @@ def _named_neighbours(code: TaskCode, project: Path, files: list[Path]) -> set[P
     return {path for path in paths if os.path.lexists(path) and not project.is_relative_to(path)}
 
 
+def _copied_files(folder: Path) -> list[Path]:
+    """Returns the files that a folder of the image holds itself, and not as links."""
+    return [folder / name for name, stamp in listing_of(folder).items() if stat.S_ISREG(stamp.mode)]
+
+
 def _restore_recorded(file: Path, place: Path) -> None:
     """Puts a file of the run's copy of the code in place of the user's, if that has changed since or is gone."""
     if place.resolve() != place:  # it would be written through a link
@@ -259,8 +264,12 @@ def _make_programs_executable(files: list[Path]) -> None:
         file.chmod(file.stat().st_mode | stat.S_IXUSR)
 
 
-def freeze(code: TaskCode, scratch: Path) -> None:
-    """Writes the image of the user's folder into `scratch`. For a command, the run's copy of the code wins over it."""
+def freeze(code: TaskCode, scratch: Path) -> Path:
+    """Writes the image of the user's folder into `scratch`. For a command, the run's copy of the code wins over it.
+
+    Returns:
+        The project's place in the image. Code that runs only once can run right there, and needs no further copy.
+    """
     image = scratch.resolve() / IMAGE
     project = _project_of(code)
     recorded = [code.root / name for name in code.files]
@@ -268,14 +277,15 @@ def freeze(code: TaskCode, scratch: Path) -> None:
     entry = entry_file(code.command, project)
     sources = [entry, *python_sources(entry, project)] if entry else []
     code_folders = {folder for source in sources for folder in source.parents}
-    neighbours = _named_neighbours(code, project, [*recorded, *sources])
-    if str(entry) not in code.command:  # `python ../train.py`, with the modules beside it
-        around = {path for source in sources for path in (source, *source.parents) if path.parent in project.parents}
-        neighbours |= {path for path in around if not project.is_relative_to(path)}
     inside(image, project).mkdir(parents=True)
 
     freezer = _Freezer(image, project, code_folders)
     freezer.add(_children(project))
+    own_files = recorded or _copied_files(inside(image, project))  # there may be no run yet, as under `tuner train`
+    neighbours = _named_neighbours(code, project, [*own_files, *sources])
+    if str(entry) not in code.command:  # `python ../train.py`, with the modules beside it
+        around = {path for source in sources for path in (source, *source.parents) if path.parent in project.parents}
+        neighbours |= {path for path in around if not project.is_relative_to(path)}
     freezer.add(map(str, sorted(neighbours)))
     for folder in project.parents:
         freezer.link_the_rest(folder)
@@ -285,3 +295,4 @@ def freeze(code: TaskCode, scratch: Path) -> None:
     if isinstance(code.store, LocalStore):
         _hide(inside(image, code.store.root.resolve()))
     (scratch / PROJECT_LINK).symlink_to(project)
+    return inside(image, project)
