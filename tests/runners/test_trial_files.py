@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import nullcontext
+from importlib import import_module
 
 import pytest
 
@@ -112,7 +113,28 @@ def test_an_import_outside_a_worker_leaves_the_users_files_too(project, how):
         with import_checked(load(project.file, [])):
             pass
     else:
-        with pytest.raises(InputError, match="is not a tuner.Task") if loop else nullcontext():
+        with pytest.raises(InputError, match="NoTask is not a") if loop else nullcontext():
             train(str(project.file), [], Options(output=project.folder / "trained"))
     sys.modules.pop("clearing", None)
     assert {name: (project.folder / name).read_text() for name in mine} == mine
+
+
+@pytest.mark.parametrize("how", ["child_writes_here", "child_reads_here", "writes_here", "saves_here", "reads_here"])
+def test_a_file_that_is_written_in_one_folder_and_read_in_the_other_stops_the_search(project, how):
+    if how == "saves_here":
+        import_module("torch")  # as the top of a module would
+    write(project, {"score": "0"})
+    run = project.write(SEARCH, task=f"mixing.py:{how}", runs=runs_of({"x": 1}, {"x": 2})).inline()
+    assert (run.phase, len(run.status()["trials"])) == ("failed", 1)
+    assert "wrote score in" in run.status()["reason"]
+
+
+def test_a_path_that_only_the_other_folder_has_gets_a_hint(project):
+    run = project.write(SEARCH, task="mixing.py:makes_the_other_folder", runs=runs_of({"x": 1})).inline()
+    assert "out is only in the trial's working folder" in run.status()["trials"][0]["reason"]
+
+
+def test_a_log_at_an_absolute_path_and_the_users_edit_stop_no_search(project):
+    write(project, {"score": "10"})
+    run = project.write(SEARCH, task="mixing.py:keeps_them_apart", runs=runs_of({"x": 1}, {"x": 2})).inline()
+    assert scores(run) == [11, 12]

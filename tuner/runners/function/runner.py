@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, chdir
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -148,9 +148,7 @@ class FunctionRunner:
         self._code = FreshCode(context.code, self._folder.importing)
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
-        with self._folder.lent_to(attempt, reporter), chdir(self._folder.path):
-            outcome = self._call(attempt, reporter)
-        return self._folder.checked(attempt, outcome)
+        return self._folder.run(attempt, reporter, lambda: self._call(attempt, reporter))
 
     def _call(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         with self._code.for_a_trial() as function, ReportedAttempt(self._context, attempt, reporter) as reported:

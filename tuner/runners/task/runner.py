@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -50,13 +50,11 @@ class TaskRunner:
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         drop_values_from(self._context.cache, self._code.stale_modules)
-        with (
-            self._folder.lent_to(attempt, reporter),
-            chdir(self._folder.path),
-            self._code.for_a_trial() as self._context.task_class,
-        ):
-            outcome = TaskAttempt(self._context, attempt, reporter).run()
-        return self._folder.checked(attempt, outcome)
+        return self._folder.run(attempt, reporter, lambda: self._train(attempt, reporter))
+
+    def _train(self, attempt: Attempt, reporter: Reporter) -> Outcome:
+        with self._code.for_a_trial() as self._context.task_class:
+            return TaskAttempt(self._context, attempt, reporter).run()
 
     @contextmanager
     def isolated(self, attempt: Attempt) -> Iterator[None]:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+CLOCK_TICK_NS = 20_000_000  # two writes within this may give a file the same time
 IN_ANY_CHANGE = 0x3CE  # inotify's MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE and DELETE
 
 

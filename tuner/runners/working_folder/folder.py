@@ -18,16 +18,16 @@ from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.reporter import Reporter
-from tuner.runners.working_folder.changes import FOLDER, Listing, Stamp, listing_of, stamp_of
+from tuner.runners.working_folder.changes import CLOCK_TICK_NS, FOLDER, Listing, Stamp, listing_of, stamp_of
 from tuner.runners.working_folder.copy import ImageCopy, copy_file
 from tuner.runners.working_folder.copy_on_write import copied_on_write
 from tuner.runners.working_folder.image import Image, freeze, inside, is_frozen, new_scratch
 from tuner.runners.working_folder.kept_files import KeptFiles, discard_earlier
+from tuner.runners.working_folder.mixed_paths import MixedPaths, unwatched
 from tuner.runners.working_folder.shared_paths import changed_shared_path, records_access
 from tuner.secrets.saved_files import filled_meanwhile
 
 ABOVE = "_parent"  # stands for `..` among the files that are kept
-CLOCK_TICK_NS = 20_000_000  # two writes within this may give a file the same time
 CHECK_COST = 0.05  # of the time, at most, for looking behind links where trials may be very short
 
 Gather = Callable[[Path], list[Path]]  # waits for all ranks of a trial, and returns what each has passed
@@ -57,8 +57,8 @@ class WorkingFolder:
         scratch: A private folder on this machine.
 
     Example:
-        >>> with folder.lent_to(attempt, reporter), contextlib.chdir(folder.path):
-        ...     outcome = train()
+        >>> with folder.lent_to(attempt, reporter):
+        ...     outcome = run_command(cwd=folder.path)
         >>> return folder.checked(attempt, outcome)
     """
 
@@ -93,6 +93,21 @@ class WorkingFolder:
         """The project's place in the copy, which is a trial's working directory."""
         return inside(self.root, self._image.project)
 
+    def run(self, attempt: Attempt, reporter: Reporter, call: Callable[[], Outcome]) -> Outcome:
+        """Runs an attempt of a function or a task in the folder, and returns its checked outcome."""
+        mixed = MixedPaths(self._image, self._copy)
+        with self.lent_to(attempt, reporter), chdir(self.path):
+            try:
+                with mixed.watching():
+                    outcome = call()
+            except Exception:
+                if not mixed.problem or attempt.kind is not AttemptKind.TRAIN:
+                    raise
+                return Outcome(TrialState.FAILED, mixed.problem, Cause.BAD_SETUP)  # the error's likely cause
+        if mixed.problem and attempt.kind is AttemptKind.TRAIN:
+            return Outcome(TrialState.FAILED, mixed.problem, Cause.BAD_SETUP, at=outcome.at)
+        return self.checked(attempt, outcome)
+
     @contextmanager
     def lent_to(self, attempt: Attempt, reporter: Reporter) -> Iterator[None]:
         """Gives an attempt the files of earlier ones, and keeps what it writes, at each checkpoint and at its end."""
@@ -119,7 +134,8 @@ class WorkingFolder:
         self._copy.rename(self._copy.first_root)  # so that the absolute paths which the block takes stay valid
         try:
             yield
-            self._copy.make_lasting(before)
+            with unwatched():
+                self._copy.make_lasting(before)
         finally:
             self._copy.rename(root)
 
@@ -140,9 +156,10 @@ class WorkingFolder:
         if not changed:
             return outcome
         reason = (
-            f"{changed} has changed during the search. Trials share it with each other and with you, since it is too "
-            "large to copy or lies outside the project. If it is a cache that is now complete, nothing needs fixing. "
-            "Otherwise move it out of the way, or have trials write to another relative path"
+            f"{changed} has changed during the search. That is your own file and no copy, since it is too large to "
+            "copy or lies outside the project. If you did not change it, a trial has overwritten it. If it is a cache "
+            "that is now complete, nothing needs fixing. Otherwise move it out of the way, or have trials write to "
+            "another relative path"
         )
         return Outcome(TrialState.FAILED, reason, Cause.BAD_SETUP, at=outcome.at)
 
@@ -207,6 +224,7 @@ class WorkingFolder:
                 else:
                     copy_file(kept.folder / name, place)
 
+    @unwatched()
     def _keep(self, kept: KeptFiles, *, is_last: bool = False) -> None:
         """Brings the kept files up to date. The last time, they are moved out of the copy where that is possible."""
         if self._copy.listing() is self._stored:
