@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tuner.core.decisions import Decision, Outcome
+from tuner.core.states import TrialState
+from tuner.engine.interruption import SharedSignals
 from tuner.engine.loop import DirectLink, DriverLoop
 from tuner.engine.provenance import declared_variables
 from tuner.errors import DeviceError, SearchFailed
@@ -20,7 +22,7 @@ from tuner.runners.code.task_code import code_of_run
 from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.processes.leftovers import Leftovers
-from tuner.runners.reporter import Reporter
+from tuner.runners.reporter import INTERRUPTED, Reporter
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.search_file import SearchFile
 
@@ -55,20 +57,27 @@ class InlineExecutor:
         self._code = code_of_run(run.store, run.state.drivers[-1])
 
     def execute(self, loop: DriverLoop) -> None:
-        with contextlib.chdir(self._code.working_folder), redacted_streams():
-            runner = self._create_runner()
+        with contextlib.chdir(self._code.working_folder), redacted_streams(), SharedSignals() as signals:
+            runner = self._create_runner(signals)
             with contextlib.closing(Leftovers()) as leftovers:
                 while attempt := loop.planner.next_attempt(slot=0):
                     link = _PollingLink(loop, attempt)
                     with leftovers.ended_afterwards():
                         outcome = self._run(runner, attempt, link)
+                    if signals.pass_on() and outcome.state is TrialState.FAILED:  # as Lightning ends on SIGTERM
+                        outcome = replace(INTERRUPTED, at=outcome.at)
                     link.deliver(Report(outcome=outcome))
 
-    def _create_runner(self) -> TrialRunner:
+    def _create_runner(self, signals: SharedSignals) -> TrialRunner:
         gpus = self._settings.resources.gpu
         is_auto = gpus == "auto"
         context = WorkerContext(
-            self._settings, self._store, self._code, 1 if is_auto else gpus, is_gpu_optional=is_auto
+            self._settings,
+            self._store,
+            self._code,
+            1 if is_auto else gpus,
+            is_gpu_optional=is_auto,
+            was_signal_intercepted=signals.was_intercepted,
         )
         try:
             return create_runner(context)

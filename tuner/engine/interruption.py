@@ -6,11 +6,12 @@ embedded Ray starts with these signals blocked, and each worker takes one as a r
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -77,6 +78,68 @@ class Interruption:
         """Raises Interrupted if a signal has come."""
         if self.signal:
             raise Interrupted(self.signal)
+
+
+_wakeup_owners: set[int] = set()  # the id of the process that has a `SharedSignals` open
+
+
+def _stop_waking_parent() -> None:
+    """A fork inherits the wakeup descriptor, and its own SIGTERM, as from its pool, would pass for its parent's."""
+    if _wakeup_owners:
+        _wakeup_owners.clear()
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_stop_waking_parent)
+
+
+class SharedSignals:
+    """Lets the driver hear of SIGTERM and SIGHUP although the user's code in its process may set handlers of its own.
+
+    Python writes the number of each signal to the wakeup descriptor, whichever handler takes it.
+    """
+
+    def __enter__(self) -> SharedSignals:
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        os.set_blocking(self._writer, False)
+        self._received: set[int] = set()
+        self._heard: set[int] = set()  # by the driver's own handler
+        handlers = {number: signal.getsignal(number) for number in filter(_can_handle, TERMINATING)}
+        self._drivers = {number: handler for number, handler in handlers.items() if callable(handler)}
+        for number in self._drivers:
+            signal.signal(number, self._handle)
+        if self._drivers:
+            self._earlier_wakeup = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+            _wakeup_owners.add(os.getpid())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._drivers.items():
+            signal.signal(number, handler)
+        if self._drivers:
+            _wakeup_owners.clear()
+            signal.set_wakeup_fd(self._earlier_wakeup)
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._heard.add(number)
+        self._drivers[number](number, frame)
+
+    def pass_on(self) -> bool:
+        """Tells the driver of the signals so far, and returns whether there were any."""
+        with suppress(BlockingIOError):
+            while True:
+                self._received |= self._drivers.keys() & set(os.read(self._reader, io.DEFAULT_BUFFER_SIZE))
+        for number in self._received:
+            self._drivers[number](number, None)
+        return bool(self._received or self._heard)
+
+    def was_intercepted(self) -> bool:
+        """Returns whether a handler of the user's code has taken a signal, and so may have ended that code early."""
+        self.pass_on()
+        return any(number not in self._heard or signal.getsignal(number) != self._handle for number in self._received)
 
 
 class WorkerSignals:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,6 +25,7 @@ class WorkerContext:
     gpus: float = 0  # that this worker was granted
     rank: int = 0
     is_gpu_optional: bool = False  # whether `gpus` only allows one, since nothing has counted them
+    was_signal_intercepted: Callable[[], bool] = lambda: False  # by a SIGTERM handler of the user's own
 
 
 class TrialRunner(Protocol):

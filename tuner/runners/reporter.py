@@ -25,6 +25,7 @@ from tuner.runners.outbox import Outbox
 from tuner.spec.settings.blocks import Settings
 
 FLAT_SPACING = 1.02  # a long flat curve is looked at again each time that it has grown by this factor
+INTERRUPTED = Outcome(TrialState.PAUSED, "interrupted", Cause.INTERRUPTED)
 INCOMPLETE = Outcome(TrialState.PAUSED, "its checkpoint is incomplete", Cause.INCOMPLETE_CHECKPOINT)
 
 

@@ -17,7 +17,7 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.code.fresh_modules import FreshCode
 from tuner.runners.processes.state import numeric_settings_kept, process_state_kept, seed_everything
-from tuner.runners.reporter import Reporter
+from tuner.runners.reporter import INTERRUPTED, Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.reports.metrics import as_metrics, as_number
 from tuner.runners.resume.resuming import Resumer
@@ -31,9 +31,10 @@ Function = Callable[[dict[str, Any]], Any]
 class _Call:
     """One call of the function. An error in `report` ends the trial, even if the function catches everything."""
 
-    def __init__(self, reported: ReportedAttempt, metric: str) -> None:
+    def __init__(self, reported: ReportedAttempt, context: WorkerContext) -> None:
         self._reported = reported
-        self._metric = metric
+        self._metric = context.settings.objective.metric
+        self._was_signal_intercepted = context.was_signal_intercepted
         self._working_folder = Path.cwd()
         self._lock = threading.Lock()
         self._resumer = Resumer()
@@ -82,7 +83,7 @@ class _Call:
                 returned = function(config)
         except (Exception, SystemExit) as raised:
             # Once the trial has been told to end, an error while the function unwinds does not change how it ended.
-            is_clean_exit = isinstance(raised, SystemExit) and not raised.code
+            is_clean_exit = type(raised) is SystemExit and not raised.code  # unlike Lightning's on SIGTERM
             if not self._has_ended and not is_clean_exit:
                 raise
             if self._error:
@@ -93,6 +94,8 @@ class _Call:
             if self._outcome.state is TrialState.COMPLETED:
                 self._check_one_model("Remove loop.length, and return the mean of their scores.")
             return self._outcome
+        if self._was_signal_intercepted():
+            return INTERRUPTED
         metrics = self._last_report(returned)
         if metrics is None:
             self._check_one_model("Return the mean of their scores from the function.")
@@ -154,7 +157,7 @@ class FunctionRunner:
         with self._code.for_a_trial() as function, ReportedAttempt(self._context, attempt, reporter) as reported:
             seed_everything(attempt.seed)
             with numeric_settings_kept():
-                return _Call(reported, self._context.settings.objective.metric).run(function, reveal(attempt.config))
+                return _Call(reported, self._context).run(function, reveal(attempt.config))
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return process_state_kept()
