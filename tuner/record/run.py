@@ -173,6 +173,9 @@ class Run:
                 fix = f"Train it to its end with `tuner train RUN --trial {trial.number}`."
             elif self.state.drivers[-1].command:
                 fix = "Have the script save its model in ${trial_dir}, or under a relative path."
+            written = written_folder(trial.number, result.repeat)
+            if self.store.sizes(written):
+                fix += f" The files that it wrote are in {written} of the run."
             raise SearchFailed(
                 f"{self.store}: {trial.label} left no checkpoint, since none of its scores came with one. "
                 f"{fix} `tuner best` gives the winner's config."
