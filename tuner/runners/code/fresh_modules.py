@@ -13,6 +13,7 @@ from typing import Any
 from tuner.core.files import IN_MEMORY
 from tuner.runners.code.in_memory import provided_task
 from tuner.runners.code.task_code import TaskCode
+from tuner.runners.processes.state import log_handlers_kept
 from tuner.training.state.contents import Contents
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,8 @@ class FreshCode:
         if self._is_stale:
             self._load_again()
         try:
-            yield self.task
+            with log_handlers_kept():
+                yield self.task
         finally:
             self._is_stale = self._digest != self._digest_now()
             for name in self._own_modules():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import random
 import sys
@@ -36,6 +37,31 @@ def process_state_kept() -> Iterator[None]:
             os.environ.update(environment)
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
+
+
+def _log_handlers() -> set[tuple[logging.Logger, logging.Handler]]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return {
+        (logger, handler) for logger in loggers if isinstance(logger, logging.Logger) for handler in logger.handlers
+    }
+
+
+@contextmanager
+def log_handlers_kept() -> Iterator[None]:
+    """Removes and closes the handlers that a call adds. Enter it after the code's import, whose handlers are to stay.
+
+    An installed package sets up its own logger only once, so that one loses only its files.
+    """
+    before = _log_handlers()
+    try:
+        yield
+    finally:
+        for logger, handler in _log_handlers() - before:
+            package = sys.modules.get(logger.name.partition(".")[0])
+            if isinstance(handler, logging.FileHandler) or "-packages" not in str(getattr(package, "__file__", "")):
+                logger.removeHandler(handler)
+                if all(handler is not earlier for _, earlier in before):
+                    handler.close()
 
 
 def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object], Any]]:
