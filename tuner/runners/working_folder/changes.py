@@ -6,14 +6,20 @@ import ctypes
 import io
 import os
 import stat
+import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 CLOCK_TICK_NS = 20_000_000  # two writes within this may give a file the same time
 IN_ANY_CHANGE = 0x3CE  # inotify's MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE and DELETE
+IN_WRITING = 0x102  # MODIFY and CREATE
+IN_NO_LONGER_WRITING = 0x248  # CLOSE_WRITE, MOVED_FROM and DELETE
+IN_Q_OVERFLOW = 0x4000
+_EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
 
 
 class Stamp(NamedTuple):
@@ -33,12 +39,25 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return FOLDER if stat.S_ISDIR(status.st_mode) else Stamp(status.st_mode, status.st_size, status.st_mtime_ns)
 
 
-def listing_of(root: Path, before_listing: Callable[[str], None] = lambda folder: None) -> Listing:
-    """Returns what a folder holds at any depth, without following links."""
+def differing(old: Listing, new: Listing) -> list[str]:
+    """Returns the names that were added, changed or removed, with each folder before its content."""
+    names = [name for name, stamp in new.items() if stamp != old.get(name)]
+    if len(old) + sum(name not in old for name in names) != len(new):
+        names += old.keys() - new.keys()
+    return sorted(names)
+
+
+def _make_accessible(folder: str, mode: int) -> None:
+    if ~mode & stat.S_IRWXU:  # as an archive may leave it; it could never be emptied
+        os.chmod(folder, mode | stat.S_IRWXU)
+
+
+def listing_of(root: Path, before_listing: Callable[[str], None] = lambda prefix: None, start: str = "") -> Listing:
+    """Returns what a folder holds at any depth, without following links. `start`, like "logs/", limits it to a part."""
     listing = {}
-    prefixes = [""]
+    prefixes = [start]
     for prefix in prefixes:
-        before_listing(f"{root}/{prefix}")
+        before_listing(prefix)
         with os.scandir(f"{root}/{prefix}") as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):  # a thread or a process of the trial has just removed it
@@ -46,16 +65,17 @@ def listing_of(root: Path, before_listing: Callable[[str], None] = lambda folder
                     listing[prefix + entry.name] = stamp_of(status)
                     if stat.S_ISDIR(status.st_mode):
                         prefixes.append(f"{prefix}{entry.name}/")
-                        if ~status.st_mode & stat.S_IRWXU:  # as an archive may leave it; it could never be emptied
-                            os.chmod(entry.path, status.st_mode | stat.S_IRWXU)
+                        _make_accessible(entry.path, status.st_mode)
     return listing
 
 
 class WatchedFolder:
-    """Lists one folder, and reads it again only if Linux's inotify has seen a change. Elsewhere it always does."""
+    """Lists one folder, and reads again only what Linux's inotify has seen change. Elsewhere it reads it all."""
 
     def __init__(self) -> None:
         self._listing: Listing | None = None
+        self._prefixes: dict[int, str] = {}  # of each watched folder
+        self._being_written: set[str] = set()  # a write to a mapped file raises no event until it is closed
         self._events = None
         if sys.platform == "linux":
             self._libc = ctypes.CDLL(None)
@@ -64,9 +84,13 @@ class WatchedFolder:
 
     def listing(self, root: Path) -> Listing:
         """Returns the same object as before if nothing has changed. `root` is the folder's present name."""
-        if self._may_have_changed() or self._listing is None:
-            self._listing = None  # or an error would leave the old one, with its events gone
-            self._listing = listing_of(root, self._watch)
+        names = self._changed_names()
+        earlier = self._listing
+        self._listing = None  # or an error would leave the old one, with its events gone
+        if names is None or earlier is None:
+            self._listing = listing_of(root, partial(self._watch, root))
+        else:
+            self._listing = self._updated(earlier, root, names | self._being_written) if names else earlier
         return self._listing
 
     def close(self) -> None:
@@ -75,12 +99,47 @@ class WatchedFolder:
             self._events.close()
             self._events = None
 
-    def _may_have_changed(self) -> bool:
-        has_events = False
-        while self._events and self._events.read(io.DEFAULT_BUFFER_SIZE):  # `readall` may ask for less than one event
-            has_events = True
-        return has_events or not self._events
+    def _changed_names(self) -> set[str] | None:
+        """Returns the entries that have had events since the last call, or None if any may have changed."""
+        names = set()
+        has_lost_events = False
+        while self._events and (events := self._events.read(io.DEFAULT_BUFFER_SIZE)):
+            end = 0
+            while end < len(events):
+                watch, mask, _, length = _EVENT.unpack_from(events, end)
+                end += _EVENT.size + length
+                has_lost_events |= bool(mask & IN_Q_OVERFLOW)
+                if length:  # or it is about the watched folder itself, of which its parent tells too
+                    name = self._prefixes[watch] + os.fsdecode(events[end - length : end].rstrip(b"\0"))
+                    names.add(name)
+                    if mask & IN_WRITING:
+                        self._being_written.add(name)
+                    elif mask & IN_NO_LONGER_WRITING:
+                        self._being_written.discard(name)
+        return None if has_lost_events or not self._events else names
 
-    def _watch(self, folder: str) -> None:
-        if self._events and self._libc.inotify_add_watch(self._events.fileno(), os.fsencode(folder), IN_ANY_CHANGE) < 0:
-            self.close()  # the user has run out of watches
+    def _updated(self, earlier: Listing, root: Path, names: set[str]) -> Listing:
+        """Returns a listing in which these entries, and all under them, have been read again."""
+        listing = earlier.copy()
+        if folders := tuple(f"{name}/" for name in names if earlier.get(name) == FOLDER):
+            listing = {name: stamp for name, stamp in earlier.items() if not name.startswith(folders)}
+        for name in names:
+            listing.pop(name, None)
+        for name in sorted(names):
+            parent = os.path.dirname(name)
+            if name not in listing and (not parent or listing.get(parent) == FOLDER):
+                with suppress(FileNotFoundError):
+                    status = os.lstat(f"{root}/{name}")
+                    listing[name] = stamp_of(status)
+                    if listing[name] == FOLDER:
+                        _make_accessible(f"{root}/{name}", status.st_mode)
+                        listing |= listing_of(root, partial(self._watch, root), f"{name}/")
+        self._being_written = {name for name in self._being_written if stat.S_ISREG(listing.get(name, FOLDER).mode)}
+        return listing
+
+    def _watch(self, root: Path, prefix: str) -> None:
+        if self._events:
+            watch = self._libc.inotify_add_watch(self._events.fileno(), os.fsencode(root / prefix), IN_ANY_CHANGE)
+            self._prefixes[watch] = prefix
+            if watch < 0:
+                self.close()  # the user has run out of watches

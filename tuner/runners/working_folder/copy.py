@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tuner.runners.working_folder.changes import FOLDER, Listing, WatchedFolder, listing_of
+from tuner.runners.working_folder.changes import FOLDER, Listing, WatchedFolder, differing, listing_of
 from tuner.runners.working_folder.image import Image
 
 
@@ -23,6 +23,14 @@ def copy_file(source: str | Path, place: str | Path) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(part)
+
+
+def _cut_back(descriptors: list[int], size: int) -> None:
+    """Shortens an open log, so that each trial keeps its own lines of it."""
+    for descriptor in descriptors:
+        with suppress(OSError):  # a thread has just closed it
+            os.ftruncate(descriptor, size)
+            os.lseek(descriptor, size, os.SEEK_SET)
 
 
 class ImageCopy:
@@ -87,8 +95,8 @@ class ImageCopy:
         """Returns whether `make_lasting` has taken this entry."""
         return os.path.lexists(self._lasting / name)
 
-    def open_files(self) -> dict[str, bool]:
-        """Returns the files that this process is still writing to, each with whether it only appends."""
+    def open_files(self) -> dict[str, list[int]]:
+        """Returns the files that this process is still writing to. A log, which is never read, has its descriptors."""
         if self.listing() is self._when_clean or not self._open_files():
             return {}
         gc.collect()  # which closes those of the trial's own objects
@@ -102,26 +110,27 @@ class ImageCopy:
             return
         lasting = listing_of(self._lasting)
         wanted = self._image.listing | lasting
-        for name, stamp in reversed(now.items()):
-            if stamp == wanted.get(name):
-                continue
-            if name not in held:
-                self._remove(name, is_folder=stamp == FOLDER)
-            elif held[name]:  # so that each trial keeps its own lines of a log
-                os.truncate(self.root / name, wanted[name].size if name in wanted else 0)
-        for name, stamp in wanted.items():
-            if stamp != now.get(name) and name not in held:
+        names = differing(wanted, now)
+        for name in reversed(names):
+            if name in held:
+                _cut_back(held[name], wanted[name].size if name in wanted else 0)
+            elif name in now:
+                self._remove(name, is_folder=now[name] == FOLDER)
+        for name in names:
+            if name in wanted and name not in held:
                 self._put_back(self._lasting if name in lasting else self._image.root, name, wanted)
         self._when_clean = None if held else self.listing()
 
-    def _open_files(self) -> dict[str, bool]:
+    def _open_files(self) -> dict[str, list[int]]:
         prefix = f"{self.root}/"
-        modes = {file.path: getattr(file, "mode", "r") for file in psutil.Process().open_files()}  # Linux gives it
-        return {
-            path.removeprefix(prefix): mode.startswith("a")
-            for path, mode in modes.items()
-            if path.startswith(prefix) and mode != "r"
-        }
+        held: dict[str, list[int]] = {}
+        for file in psutil.Process().open_files():
+            mode = getattr(file, "mode", "r")  # Linux gives it
+            if file.path.startswith(prefix) and mode != "r":
+                descriptors = held.setdefault(file.path.removeprefix(prefix), [])
+                if mode != "r+":
+                    descriptors.append(file.fd)
+        return held
 
     def _remove(self, name: str, *, is_folder: bool) -> None:
         if is_folder:
