@@ -1,6 +1,7 @@
 """Functions and tasks run in a working folder too, so their relative files are each trial's own."""
 
 import os
+import subprocess
 import sys
 from contextlib import nullcontext
 from importlib import import_module
@@ -13,7 +14,8 @@ from tests.support import runs_of
 from tuner.api import load
 from tuner.cli.train import Options, train
 from tuner.engine.provenance import import_checked
-from tuner.errors import InputError
+from tuner.errors import InputError, SearchFailed
+from tuner.runners.working_folder.changes import WatchedFolder, listing_of
 
 SEARCH = {"base": {"x": 0}, "objective": {"metric": "score", "mode": "max"}, "search": {"method": "queue"}}
 RESUMING = {"task": "writing.py:keeps_its_best", "base": {"fault": None}}
@@ -53,8 +55,33 @@ def test_the_whole_folder_is_no_checkpoint(project):
     assert "whole working folder" in run.status()["trials"][0]["reason"]
 
 
-def test_a_log_that_a_library_holds_open_gives_each_trial_its_own_lines(project):
-    project.write(SEARCH, task="writing.py:logs", runs=runs_of({"x": 1}, {"x": 2})).inline()
+def test_a_log_handler_ends_with_its_trial_and_its_file_is_pointed_out(project):
+    run = project.write(SEARCH, task="writing.py:adds_a_handler", runs=runs_of({"x": 1}, {"x": 2})).inline()
+    assert scores(run) == [1, 2]
+    with pytest.raises(SearchFailed, match=r"left no checkpoint.* trials/0001/work"):
+        tuner.load_best(run)
+
+
+def test_a_loaded_task_finds_its_trials_files_and_leaves_the_users(project):
+    write(project, {"notes": "mine"})
+    run = project.write(SEARCH, **DOWNLOADING | {"task": "downloading.py:Preprocessing"}).inline()
+    task = tuner.load_best(run)
+    assert task.evaluate(task.trial) == {"score": 2}
+    assert (project.folder / "notes").read_text() == "mine"
+
+
+def test_a_watched_folder_lists_what_a_fresh_look_would(tmp_path):
+    watched = WatchedFolder()
+    steps = ["mkdir -p a/b c; echo > a/b/x", "mv a d; echo 1 > d/b/x", "echo 22 > d/b/x; rmdir c; ln -s d c", "rm -r d"]
+    for step in ["", *steps]:
+        subprocess.run(step, shell=True, cwd=tmp_path, check=True)
+        assert watched.listing(tmp_path) == listing_of(tmp_path)
+    watched.close()
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_a_log_that_a_library_holds_open_gives_each_trial_its_own_lines(project, mode):
+    project.write(SEARCH, task="writing.py:logs", base={"mode": mode}, runs=runs_of({"x": 1}, {"x": 2})).inline()
     vars(sys).pop("library_log").close()
     assert [file.read_text() for file in sorted(project.run.glob("trials/*/work/train.log"))] == ["1\n", "2\n"]
 

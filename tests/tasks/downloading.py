@@ -35,3 +35,16 @@ class Downloading(tuner.Task):
 
     def evaluate(self, trial):
         return {"score": int(self.data.read_text()) * int(Path("scale").read_text())}
+
+
+class Preprocessing(Downloading):
+    """Leaves a file that differs each time that it is made, and reads it only as it evaluates."""
+
+    def setup(self, config, trial):
+        super().setup(config, trial)
+        Path("notes").write_text("overwritten")
+        if not Path("features").exists():
+            Path("features").write_text(str(0 if trial.is_loading else config["x"]))
+
+    def evaluate(self, trial):
+        return {"score": float(Path("features").read_text())}

@@ -1,5 +1,6 @@
 """Functions and tasks that use relative paths, as code that was written for one run at a time does."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -25,9 +26,16 @@ def careless(config):
 
 def logs(config):
     if not hasattr(sys, "library_log"):
-        sys.library_log = open("train.log", "a", buffering=1)  # noqa: SIM115
+        sys.library_log = open("train.log", config["mode"], buffering=1)  # noqa: SIM115
     print(config["x"], file=sys.library_log)
     return config["x"]
+
+
+def adds_a_handler(config):
+    os.mkdir("logs")
+    logging.getLogger("experiment").addHandler(logging.FileHandler("logs/train.log"))
+    logging.getLogger("experiment").warning(config["x"])
+    return float(Path("logs/train.log").read_text())
 
 
 def keeps_its_best(config):

@@ -7,6 +7,7 @@ import functools
 import os
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tuner.runners.code.recorded import recorded_attempt
 from tuner.runners.code.task_code import code_of_run
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
+from tuner.runners.working_folder.folder import folder_for_loading
 from tuner.secrets.placeholders import active_kept
 from tuner.secrets.redaction import redacted_streams
 from tuner.spec.settings.blocks import Settings
@@ -49,15 +51,19 @@ def load_task(run: Run, trial: TrialRecord, repeat: int, file: KeptFile, device:
         driver=run.state.drivers[file.driver],
         scored_at=scored.at if scored else None,
     )
-    trainer, _ = load_trainer(run.store, attempt, file.saved, device)
-    _evaluate_as_scored(trainer)
+    trainer, _, folder = load_trainer(run.store, attempt, file.saved, device)
+    _evaluate_as_scored(trainer, folder)
     return trainer.task
 
 
 def load_trainer(
     store: Store, attempt: Attempt, file: SavedFile, device: Any, *, is_read_only: bool = False
-) -> tuple[Trainer, dict[str, Any]]:
-    """Sets a task up with the code of `attempt.driver`, and loads weights into it. Also returns the file's contents."""
+) -> tuple[Trainer, dict[str, Any], Path]:
+    """Sets a task up with the code of `attempt.driver`, and loads weights into it.
+
+    Returns:
+        The trainer, the file's contents, and the working folder in which the task was set up.
+    """
     assert attempt.driver
     code = code_of_run(store, attempt.driver)
     settings = Settings.model_validate(attempt.driver.settings)
@@ -66,22 +72,22 @@ def load_trainer(
     saved = artifacts.read_weights(file)
     if device is None:
         device = choose_device()
-    folder = "." if is_read_only else code.working_folder
+    folder = folder_for_loading(code, store, attempt)
     with contextlib.chdir(folder), seeded(0):  # the caller's generators stay as they are
         context = TaskContext(code.load(), settings, store, torch.device(device))
         trainer = context.trainer_for(attempt, artifacts, is_loading=True, total_steps=saved["total_steps"])
         trainer.set_up()
     trainer.load_weights(saved, attempt.scored_at)
-    return trainer, saved
+    return trainer, saved, folder
 
 
-def _evaluate_as_scored(trainer: Trainer) -> None:
-    """Makes the loaded task's `evaluate` draw the random numbers that it drew for its score."""
+def _evaluate_as_scored(trainer: Trainer, folder: Path) -> None:
+    """Makes the loaded task's `evaluate` find the files and draw the random numbers that it did for its score."""
     evaluate = trainer.task.evaluate
 
     @functools.wraps(evaluate)
     def evaluate_as_scored(*arguments: Any, **options: Any) -> dict[str, Any]:
-        with trainer.components.evaluator.randomness(), torch.no_grad():
+        with contextlib.chdir(folder), trainer.components.evaluator.randomness(), torch.no_grad():
             return evaluate(*arguments, **options)
 
     vars(trainer.task)["evaluate"] = evaluate_as_scored

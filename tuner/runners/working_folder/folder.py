@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
 import stat
@@ -9,7 +10,8 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, chdir, closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from tuner.core.decisions import Outcome
@@ -17,8 +19,9 @@ from tuner.core.files import LINKS_FILE, written_folder
 from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
+from tuner.runners.code.task_code import TaskCode
 from tuner.runners.reporter import Reporter
-from tuner.runners.working_folder.changes import CLOCK_TICK_NS, FOLDER, Listing, Stamp, listing_of, stamp_of
+from tuner.runners.working_folder.changes import CLOCK_TICK_NS, FOLDER, Listing, Stamp, differing, listing_of, stamp_of
 from tuner.runners.working_folder.copy import ImageCopy, copy_file
 from tuner.runners.working_folder.copy_on_write import copied_on_write
 from tuner.runners.working_folder.image import Image, freeze, inside, is_frozen, new_scratch
@@ -26,6 +29,7 @@ from tuner.runners.working_folder.kept_files import KeptFiles, discard_earlier
 from tuner.runners.working_folder.mixed_paths import MixedPaths, unwatched
 from tuner.runners.working_folder.shared_paths import changed_shared_path, records_access
 from tuner.secrets.saved_files import filled_meanwhile
+from tuner.storage.store import Store
 
 ABOVE = "_parent"  # stands for `..` among the files that are kept
 CHECK_COST = 0.05  # of the time, at most, for looking behind links where trials may be very short
@@ -36,6 +40,43 @@ Gather = Callable[[Path], list[Path]]  # waits for all ranks of a trial, and ret
 def kept_name(path: str, working: Path) -> str:
     """Returns the name under which a file of a working folder, or of the folders above that, is kept."""
     return "/".join(ABOVE if part == ".." else part for part in Path(os.path.relpath(path, working)).parts)
+
+
+def _restore(kept: KeptFiles, working: Path) -> None:
+    """Puts the files that a trial has written back into a working folder."""
+    kept.fetch()
+    if not kept.folder.is_dir():
+        return
+    with filled_meanwhile(kept.folder):
+        for name, stamp in listing_of(kept.folder).items():
+            parts = [".." if part == ABOVE else part for part in name.split("/")]
+            place = Path(os.path.normpath(working.joinpath(*parts)))
+            if name == LINKS_FILE or place.parent.resolve() != place.parent:  # it has grown too large to be copied
+                continue
+            if stamp == FOLDER:
+                with suppress(FileExistsError):
+                    place.mkdir()
+            else:
+                copy_file(kept.folder / name, place)
+
+
+@cache
+def _scratch_until_exit() -> str:
+    cleanup = ExitStack()
+    atexit.register(cleanup.close)
+    return cleanup.enter_context(new_scratch())
+
+
+def folder_for_loading(code: TaskCode, store: Store, attempt: Attempt) -> Path:
+    """Returns a new copy of the user's folder, with what a finished trial wrote in its own.
+
+    It stays until this process ends, since the user's modules and data sets may hold absolute paths into it.
+    """
+    scratch = Path(tempfile.mkdtemp(dir=_scratch_until_exit()))
+    working = freeze(code, scratch)
+    with closing(KeptFiles(store, attempt, spare=scratch / "kept")) as kept:
+        _restore(kept, working)
+    return working
 
 
 def _moved(source: Path, place: Path) -> bool:
@@ -117,7 +158,7 @@ class WorkingFolder:
             if not self._is_shared:
                 self._copy.reset()  # what the last trial's processes and other ranks wrote after its end
                 stack.callback(self._copy.reset)
-                if attempt.kind is not AttemptKind.CHECK:  # which loads the winner as a user would, without its files
+                if attempt.kind is not AttemptKind.CHECK:  # which loads the winner as a user would, in another copy
                     stack.enter_context(self._keeping(attempt, reporter))
             if self._gather:
                 self._gather(self.root)  # no rank starts before the files are back
@@ -193,7 +234,7 @@ class WorkingFolder:
                 self._take_the_name_of(attempt)
                 stack.callback(self._copy.rename, self._copy.first_root)
             if attempt.checkpoint or attempt.kind is AttemptKind.FINAL:
-                self._restore(kept)
+                _restore(kept, self.path)
             elif self._context.rank == 0:
                 discard_earlier(store, written_folder(attempt.number, attempt.repeat), attempt)
             self._stored = self._copy.listing()
@@ -208,22 +249,6 @@ class WorkingFolder:
             shutil.rmtree(root.rename(tempfile.mkdtemp(dir=self.scratch)), ignore_errors=True)
         self._copy.rename(root)
 
-    def _restore(self, kept: KeptFiles) -> None:
-        kept.fetch()
-        if not kept.folder.is_dir():
-            return
-        with filled_meanwhile(kept.folder):
-            for name, stamp in listing_of(kept.folder).items():
-                parts = [".." if part == ABOVE else part for part in name.split("/")]
-                place = Path(os.path.normpath(self.path.joinpath(*parts)))
-                if name == LINKS_FILE or place.parent.resolve() != place.parent:  # it has grown too large to be copied
-                    continue
-                if stamp == FOLDER:
-                    with suppress(FileExistsError):
-                        place.mkdir()
-                else:
-                    copy_file(kept.folder / name, place)
-
     @unwatched()
     def _keep(self, kept: KeptFiles, *, is_last: bool = False) -> None:
         """Brings the kept files up to date. The last time, they are moved out of the copy where that is possible."""
@@ -232,10 +257,12 @@ class WorkingFolder:
         held = self._copy.open_files() if is_last else {}
         settled_before = time.time_ns() - CLOCK_TICK_NS
         now = self._copy.listing()
-        for name, stamp in self._stored.items():
-            if name not in now or (now[name] == FOLDER) != (stamp == FOLDER):
+        changed = {}
+        for name in differing(self._stored, now):
+            if name not in now or (now[name] == FOLDER) != (self._stored.get(name, now[name]) == FOLDER):
                 kept.remove(self._kept_name(name))
-        changed = {name: stamp for name, stamp in now.items() if stamp != self._stored.get(name)}
+            if name in now:
+                changed[name] = now[name]
         for name, stamp in changed.items():
             if "__pycache__" not in name.split("/"):
                 may_move = is_last and name not in held and not self._copy.is_lasting(name)

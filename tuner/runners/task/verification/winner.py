@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import chdir, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -121,9 +121,9 @@ def _check_here(request: Request) -> Finding:
     with isolated(attempt.loop), redacted_streams():
         store = open_store(request.location)
         activate(request.secrets, str(store))
-        trainer, weights = load_trainer(store, attempt, attempt.weights, request.device, is_read_only=True)
+        trainer, weights, folder = load_trainer(store, attempt, attempt.weights, request.device, is_read_only=True)
         workers = attempt.driver.settings["resources"]["workers"]
-        with closing(trainer):
+        with closing(trainer), chdir(folder):
             return _compare(trainer, SavedAttributes(**weights["attributes"]), attempt.score, workers)
 
 
