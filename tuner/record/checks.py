@@ -25,6 +25,8 @@ def warning_for(check: Checked) -> str:
     consequence = "No more trials of this search are paused."
     if check.kind is CheckKind.WINNER:
         consequence = "No more trials of this search are paused, and load_best may not give the model that scored."
+    if check.of is None:  # nothing was resumed: the code was seen to keep state that no checkpoint can hold
+        return f"{check.message} {consequence}"
     return f"The {check.kind} check failed. {check.message} {consequence}"
 
 
