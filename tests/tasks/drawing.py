@@ -1,9 +1,14 @@
 """Functions whose scores depend on every random number that they draw. The file is also a script."""
 
+import enum
 import itertools
 import json
+import optparse
+import os
 import random
 import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -147,6 +152,111 @@ def keeps_an_iterator(config):
     examples = itertools.cycle(range(3))
     for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
         report(next(examples), {"epoch": epoch + 1})
+
+
+def has_a_setup_of_its_own(config):
+    """Only the baseline and the split matter. The rest differs between any two setups."""
+    state = {"weights": [0]} | load(tuner.get_checkpoint())
+    first = state["epoch"]
+    baseline = first + 0.5
+    began = time.time()
+    process = os.getpid() + first
+    files = [os.path.join(tempfile.gettempdir(), f"attempt-{first}", "data.csv")]
+    if not first and config.get("draws_only_at_first"):
+        np.random.rand(9)
+    split = np.random.rand(9) if config.get("is_array") else np.random.permutation(99).tolist()
+    for epoch in range(first, 4):
+        assert began <= time.time() and process == os.getpid() + first and files
+        report(baseline + split[0], {"epoch": epoch + 1, "weights": [epoch]})
+
+
+def never_reads_its_counter(config):
+    done = load(tuner.get_checkpoint())["epoch"]
+    skipped = 0 if config.get("starts_over") else done
+    for _ in range(4 - skipped):
+        done += 1
+        report(done, {"epoch": done})
+
+
+class Phase(enum.Enum):
+    WARMUP = 1
+    MAIN = 2
+
+
+def rebinds(config):
+    choices = {
+        "enum": tuple(Phase),
+        "function": (lambda: abs, lambda: round),
+        "builtin": (abs, round),
+        "class": (Sampler, Shuffler),
+        "object": (Path(), object()),
+    }
+    before, after = choices[config["kind"]]
+    current = before
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        report(int(current is after), {"epoch": epoch + 1})
+        current = after
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class WithDefault:
+    count = 0
+
+
+def counts_in_attributes(config):
+    class Shared:
+        count = 0
+
+    counters = [Slotted(), WithDefault(), Shared]
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        for counter in counters:
+            counter.count += 1
+        report(sum(counter.count for counter in counters), {"epoch": epoch + 1})
+
+
+def has_a_loop_of_one_line(config):
+    def train(epoch):
+        report(random.random(), {"epoch": epoch + 1})
+        return epoch + 1
+
+    epoch = load(tuner.get_checkpoint())["epoch"]
+    while epoch < 4: epoch = train(epoch)  # noqa: E701  # fmt: skip
+
+
+def shuffles_a_table(config):
+    import pandas as pd
+
+    table = pd.DataFrame({"number": range(9), "name": list("abcdefghi")})
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        table = table.sample(frac=1)
+        report(table["number"].iloc[0], {"epoch": epoch + 1})
+
+
+def changes_a_librarys_number(config):
+    estimator = optparse.Values({"weights": np.zeros(2), "updates": 0})  # any class of a library will do
+    for epoch in range(load(tuner.get_checkpoint())["epoch"], 4):
+        estimator.updates += 1
+        report(estimator.updates, {"epoch": epoch + 1})
+
+
+def unfreezes(config):
+    import torch
+
+    state = {"weight": 1.0} | load(tuner.get_checkpoint())
+    weight = torch.tensor(state["weight"])
+    optimizer = torch.optim.SGD([weight], 0.1)
+    for epoch in range(state["epoch"], 4):
+        if epoch == 0:
+            weight.requires_grad_(True)
+        weight.square().backward()
+        if (epoch + 1) % config.get("steps_every", 1) == 0:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        report(weight.item(), {"epoch": epoch + 1, "weight": weight.item()})
 
 
 def trains_with_torch(config):

@@ -34,6 +34,11 @@ def resumed_twice(project):
         "decays_after_its_report",
         "shuffles_in_place",
         "runs_out_of_patience",
+        "has_a_setup_of_its_own",
+        "never_reads_its_counter",
+        "counts_in_attributes",
+        "has_a_loop_of_one_line",
+        pytest.param("unfreezes", marks=slow),
         pytest.param("has_its_own_generators", marks=slow),
         pytest.param("trains_with_torch", marks=slow),
         pytest.param("python drawing.py ${args}", marks=slow),
@@ -57,8 +62,15 @@ def test_a_loop_that_reports_before_it_trains_resumes_at_that_report(project, ev
     ("function", "config", "name"),
     [
         ("forgets_its_momentum", {}, "`momentum`"),
-        ("repeats_an_epoch", {}, "`epoch`"),
+        ("repeats_an_epoch", {}, "to judge by `epoch`"),
         ("keeps_an_iterator", {}, "`examples`"),
+        ("has_a_setup_of_its_own", {"draws_only_at_first": True}, "other values in `split`"),
+        ("has_a_setup_of_its_own", {"draws_only_at_first": True, "is_array": True}, "other values in `split`"),
+        ("never_reads_its_counter", {"starts_over": True}, "to judge by `_`"),
+        *(("rebinds", {"kind": kind}, "`current`") for kind in ("enum", "function", "builtin", "class", "object")),
+        ("changes_a_librarys_number", {}, "`estimator.updates`"),
+        pytest.param("shuffles_a_table", {}, "`table`", marks=slow),
+        pytest.param("unfreezes", {"steps_every": 3}, "`optimizer.gradients`", marks=slow),
         pytest.param("trains_with_torch", {"forgets": True}, "`optimizer.state`", marks=slow),
         pytest.param("trains_with_torch", {"has_workers": True}, "`loader`", marks=slow),
     ],
@@ -76,3 +88,9 @@ def test_a_report_after_which_no_pass_begins_is_no_place_to_resume(project, func
     best = project.inline(spy=events.append).best()
     assert [event["at"]["epochs"] for event in events if event["event"] == "checkpoint"] == epochs
     assert [str(file) for file in project.run.glob("trials/*/checkpoint*/*.json")] == [best["checkpoint"]]
+
+
+def test_a_loop_with_no_place_to_resume_is_told_so(project):
+    write(project, "reports_within_an_epoch", {})
+    [warning] = project.inline().status()["warnings"]
+    assert warning.startswith("The training loop reports its checkpoints only in the middle of a pass")

@@ -118,7 +118,9 @@ class CheckpointKeeper:
         self._unpacked = tempfile.TemporaryDirectory(prefix="tuner-checkpoint-", ignore_cleanup_errors=True)
         folder = Path(self._unpacked.name, "checkpoint")
         unpack_checkpoint(self._store, checkpoint, folder)
-        unpack_resume_state(self._store, checkpoint, folder, is_forked=self._attempt.is_forked)
+        unpack_resume_state(
+            self._store, checkpoint, folder, is_forked=self._attempt.is_forked, is_checked=self._attempt.checks_restore
+        )
         fill_in(folder)
         self.folder = folder
         self.latest = checkpoint

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -23,18 +24,22 @@ class Loop:
     Attributes:
         name: Its file, its function, and which of the function's loops it is. Another process finds it by that.
         offsets: Those of its instructions.
-        top: The offset at which a pass begins, once a `for` has assigned its targets.
+        tops: The offsets at which a pass begins, once a `for` has assigned its targets.
         last_line: That of its body.
         targets: The variables that a `for` assigns and the body reads.
+        unread_targets: Those that it does not read, such as `_`.
+        bounds: The names in what a `for` runs over, such as `range` and `epochs`.
         overwritten: The variables that each pass assigns before it reads them, so that no pass leaves them to the next.
         calls_report: Whether its own body mentions `report`.
     """
 
     name: list[Any]
     offsets: range
-    top: int
+    tops: set[int]
     last_line: int
     targets: set[str]
+    unread_targets: set[str]
+    bounds: set[str]
     overwritten: set[str]
     calls_report: bool
 
@@ -50,10 +55,14 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _names(instruction: dis.Instruction) -> tuple[Any, ...]:
+    """Returns the instruction's arguments. From Python 3.13 it may name two variables."""
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+
 def _accesses(instruction: dis.Instruction) -> list[tuple[str, str]]:
-    """Returns "LOAD" or "STORE" with each variable that the instruction names. From Python 3.13 there may be two."""
-    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-    return list(zip(_VARIABLE_ACCESS.findall(instruction.opname), names, strict=False))
+    """Returns "LOAD" or "STORE" with each variable that the instruction names."""
+    return list(zip(_VARIABLE_ACCESS.findall(instruction.opname), _names(instruction), strict=False))
 
 
 def _stored(instructions: list[dis.Instruction]) -> set[str]:
@@ -124,20 +133,29 @@ def _outer_spans(flow: _Flow) -> list[range]:
 def _describe(flow: _Flow, span: range, name: list[Any]) -> Loop:
     body = [instruction for instruction in flow.instructions if instruction.offset in span]
     head = flow.at(span.start)
+    before = reversed([instruction for instruction in flow.instructions if instruction.offset < span.start])
+    header = list(takewhile(lambda instruction: _line(instruction) >= _line(head), before))
     if head.opname == "FOR_ITER":
         # A tracer hears of whole lines. If the loop has only one, its top is where it starts.
         top = next((instruction.offset for instruction in body if _line(instruction) > _line(head)), span.start)
+        tops = {top}
     else:
         # A `while` ends with a copy of its condition, which jumps to the first line of its body.
         top = body[-1].argval
+        # If it has only one line, a tracer hears of the first pass where that line starts.
+        tops = {top, header[-1].offset} if header and top == span.start else {top}
     live = {variable for variable in _stored(body) if flow.is_live(variable, top)}
+    targets = _stored([instruction for instruction in body if instruction.offset < top])
+    unread_targets = targets - live if head.opname == "FOR_ITER" else set()
     return Loop(
         name=name,
         offsets=span,
-        top=top,
+        tops=tops,
         last_line=max(map(_line, body)),
-        targets=live & _stored([instruction for instruction in body if instruction.offset < top]),
-        overwritten=_stored(body) - live,
+        targets=targets & live,
+        unread_targets=unread_targets,
+        bounds={name for instruction in header for name in _names(instruction) if isinstance(name, str)},
+        overwritten=_stored(body) - live - unread_targets,
         calls_report=any(instruction.argval == "report" for instruction in body),
     )
 
@@ -148,6 +166,21 @@ def loops_of(code: CodeType) -> list[Loop]:
     flow = _Flow(code)
     function = [os.path.basename(code.co_filename), code.co_qualname]
     return [_describe(flow, span, [*function, index]) for index, span in enumerate(_outer_spans(flow))]
+
+
+def _names_within(code: CodeType) -> set[str]:
+    """Returns the outer names that the functions and classes defined in this code mention."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return {name for nested in inner for name in (*nested.co_names, *nested.co_freevars, *_names_within(nested))}
+
+
+def spent_variables(frame: FrameType) -> set[str]:
+    """Returns the frame's variables that nothing reads from here on, such as a checkpoint that has been loaded."""
+    flow = _Flow(frame.f_code)
+    here = max(instruction.offset for instruction in flow.instructions if instruction.offset <= frame.f_lasti)
+    ahead = flow.walk(here, ends_at=lambda _: False)
+    read = {name for instruction in ahead for verb, name in _accesses(instruction) if verb == "LOAD"}
+    return set(frame.f_locals) - read - _names_within(frame.f_code)
 
 
 def find_loop(frame: FrameType, before: dict[CodeType, int]) -> tuple[Loop, FrameType] | None:
@@ -196,5 +229,5 @@ class LoopTracer:
         if not loops:
             frame.f_trace = None
         for loop in loops:
-            if event == "line" and frame.f_lasti == loop.top:
+            if event == "line" and frame.f_lasti in loop.tops:
                 self._on_top(loop, frame)

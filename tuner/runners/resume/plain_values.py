@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, deque
+from itertools import chain
 from typing import Any
 
 MAX_VALUES = 10_000  # in what counts as plain, and in what is searched from one variable
@@ -39,6 +40,8 @@ def encode(value: Any) -> Any:
         elif cls in _CONTAINERS.values():
             room -= len(item)
             if room >= 0 and isinstance(item, dict):
+                if _SCALARS.issuperset(map(type, chain(item, item.values()))):  # such as a vocabulary
+                    return {cls.__name__: list(map(list, item.items()))}
                 return {cls.__name__: [[encoded(key), encoded(member)] for key, member in item.items()]}
             if room >= 0 and cls is deque:
                 return {"deque": list(map(encoded, item)), "maxlen": item.maxlen}

@@ -39,7 +39,9 @@ def store_resume_state(store: Store, checkpoint: SavedFile, state: ResumeState |
         file.write_text(json.dumps(map_texts(state, active().hide)), "utf-8")
 
 
-def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path, *, is_forked: bool) -> None:
+def unpack_resume_state(
+    store: Store, checkpoint: SavedFile, folder: Path, *, is_forked: bool, is_checked: bool
+) -> None:
     """Writes a checkpoint's state, if it has one, beside the folder into which the checkpoint was unpacked.
 
     Raises:
@@ -53,6 +55,8 @@ def unpack_resume_state(store: Store, checkpoint: SavedFile, folder: Path, *, is
             state = json.loads(file.read_bytes())
         except ValueError:
             raise DamagedFile(store.address(path), checkpoint.path) from None
+    if is_forked or not is_checked:  # another config or edited code rightly gives another setup
+        state.pop("setup", None)
     Path(f"{folder}{SUFFIX}").write_text(json.dumps(active().fill(state) | {"is_forked": is_forked}), "utf-8")
 
 

@@ -2,7 +2,8 @@
 
 The rule: a resumed loop has to arrive at a state that the undisturbed loop was in. That is the top of the pass after
 the checkpoint's report or, for a loop that reports before it trains, that same report again. What training has changed
-is noted at both places. Generators and plain values are put back, and all else has to match.
+is noted at both places. Generators and plain values are put back, and all else has to match. So has the data
+that the setup has made, and that training has left alone.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from tuner.runners.resume.generators import (
     set_states,
     states_of,
 )
-from tuner.runners.resume.loops import Loop, LoopTracer, callers, find_loop, loops_of
+from tuner.runners.resume.gradients import watch_steps
+from tuner.runners.resume.loops import Loop, LoopTracer, callers, find_loop, loops_of, spent_variables
 from tuner.runners.resume.state import AWAITS_NEXT_PASS, NOT_EXACT, ResumeState
 from tuner.runners.resume.variables import MAX_NAMED, Scopes, Snapshot, Variables
 
@@ -35,6 +37,14 @@ class Moment:
 
     variables: Snapshot
     generators: States
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The state in which a loop was entered, and the part of that which every setup should give."""
+
+    variables: Snapshot
+    setup: Snapshot
 
 
 def has_other_ranks() -> bool:
@@ -78,9 +88,21 @@ def _restore(saved: Snapshot, loop: Loop, frame: FrameType) -> None:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(caller), ctypes.c_int(0))
 
 
+def _setup_to_check(saved: Snapshot, now: Snapshot, frame: FrameType) -> Snapshot:
+    """Returns the part of the first setup that this one has too, and that the code may still read."""
+    spent = {_prefix(caller) + name for caller in _users_frames(frame) for name in spent_variables(caller)}
+    shared = set(saved.digests) & set(now.digests) | set(saved.values) & set(now.values)
+    return saved.only({path for path in shared if f"{path.partition(':')[0]}:{_parts(path)[0]}" not in spent})
+
+
+def _parts(path: str) -> list[str]:
+    """Returns the variable that a path starts at, and the attributes and keys that it follows."""
+    return path.split(":", 1)[-1].split(".")
+
+
 def _listed(paths: list[str]) -> str:
     """Names the variables and their attributes, without what lies deeper."""
-    shown = [[part for part in path.split(":", 1)[-1].split(".") if not part.startswith("_")] for path in paths]
+    shown = [[name, *(part for part in rest if not part.startswith("_"))] for name, *rest in map(_parts, paths)]
     names = list(dict.fromkeys(f"`{'.'.join(parts[:2])}`" for parts in shown))
     return ", ".join(names[:MAX_NAMED]) + (" and more" if len(names) > MAX_NAMED else "")
 
@@ -99,17 +121,21 @@ class TrainingLoop:
         self._asked_at = {caller.f_code: caller.f_lasti for caller in callers(frame)}
         self._thread = threading.get_ident()
         self._owed = saved if saved.get("loop") else None  # until the code has arrived at its checkpoint's state
+        self._is_resumed = bool(self._owed)
         self._missed: list[str] = []  # what differed at the top of the loop
         self._counters: list[str] = saved.get("counters", [])  # they tell which pass it is, so they are never set
         self._changed: set[str] = set()  # the paths that training has changed, in this attempt or before
-        self._entries: dict[str, Snapshot] = {}  # of each loop that may turn out to be the one, by its name
-        self._start: Snapshot | None = None
+        self._entries: dict[str, Entry] = {}  # of each loop that may turn out to be the one, by its name
+        self._start: Entry | None = None
+        self._first_setup = Snapshot(**saved["setup"]) if "setup" in saved else None
         self._latest: tuple[Moment, Moment] | None = None  # a report, and the top of the pass after it
         self._repeats_its_report = False
         self._awaiting_site: object = None  # of the report after which the loop has not come round yet
         self._sites_within_a_pass: set[object] = set()
+        self._has_pass_without_pause = False
         self._tracer: LoopTracer | None = None
 
+        watch_steps()
         if not has_other_ranks():  # so that even a script that sets no seed splits its data as before
             set_states(global_generators(), saved.get("first_generators", {}))
         self._first_generators = states_of(global_generators())
@@ -154,7 +180,9 @@ class TrainingLoop:
         return [loop for loop in loops_of(code) if str(loop.name) not in self._entries]
 
     def _on_entry(self, loop: Loop, frame: FrameType) -> None:
-        self._entries[str(loop.name)] = _variables(loop, frame).snapshot
+        watch_steps()
+        variables = _variables(loop, frame)
+        self._entries[str(loop.name)] = Entry(variables.snapshot, variables.setup())
         if loop.calls_report:
             self.close()
 
@@ -180,7 +208,8 @@ class TrainingLoop:
             return False
         missed = self._arrive(saved, "at_report", loop, frame)
         counters = set(self._counters)
-        if not self._missed or (counters & set(self._missed) and not counters & set(missed)):
+        trains_after_report = saved["at_report"]["digests"] != saved.get("at_next_pass", {}).get("digests")
+        if not self._missed or (trains_after_report and counters & set(self._missed) and not counters & set(missed)):
             self._missed = missed  # the message is about the place at which the counters were right
         return not missed
 
@@ -188,23 +217,51 @@ class TrainingLoop:
         """Puts back what can be, if the code is at this place of its checkpoint. Returns the paths that differ."""
         expected = Snapshot(saved[place]["values"], saved[place]["digests"])
         expected_generators = saved[place]["generators"]
+        if self._bounds(loop) != saved.get("bounds"):  # as in `for _ in range(epochs - done)`, which counts anew
+            expected = expected.only(set(expected.paths) - {_prefix(frame) + name for name in loop.unread_targets})
         self._changed |= set(expected.paths)
-        fixed = expected.only({*expected.digests, *self._counters})
-        missed = fixed.differences(_variables(loop, frame).snapshot)
+        variables = _variables(loop, frame)
+        missed = expected.only({*expected.digests, *self._counters}).differences(variables.snapshot)
+        if self._first_setup:
+            setup_now = variables.setup()
+            setup = _setup_to_check(self._first_setup, setup_now, frame)
+            missed += Snapshot(digests=setup.digests).differences(setup_now)
+            if not has_other_ranks():  # a float may be a duration, so it is put back rather than compared
+                expected.values = setup.values | expected.values
         if has_other_ranks():  # those are out of reach, and have to stay in step with this one
             now = states_of(_generators(frame))
             missed += [path for path, state in expected_generators.items() if now.get(path) != state]
         elif not missed or place == "at_next_pass":
             set_states(_generators(frame), expected_generators)
-        if not missed and not saved.get("is_forked"):  # a fork's plain values follow from its own config
+        # The right pass gets its values even if something else differs, so that it lives to make its report.
+        is_right_pass = not missed or (self._counters and set(missed).isdisjoint(self._counters))
+        if is_right_pass and not saved.get("is_forked"):  # a fork's plain values follow from its own config
             if not has_other_ranks():
                 _restore(expected, loop, frame)
-            missed = expected.differences(_variables(loop, frame).snapshot)
+            missed = missed or expected.differences(_variables(loop, frame).snapshot)
         return missed
+
+    def _bounds(self, loop: Loop) -> dict[str, Any]:
+        """Returns the values from which a `for` has worked out its passes, if its own counter is never read."""
+        entry = self._entries.get(str(loop.name), self._start)
+        if not (entry and loop.unread_targets):
+            return {}
+        return {path: value for path, value in entry.variables.values.items() if loop.bounds.issuperset(_parts(path))}
 
     def _difference(self) -> str:
         if not self._missed:
             return "A resumed trial reports before it enters its training loop. Make that report only on a fresh start."
+        if counters := [path for path in self._missed if path in self._counters]:
+            return (
+                f"A resumed loop does not start at the pass after its checkpoint, to judge by {_listed(counters)}. "
+                "Save the number of the next pass, and start the loop's range there. Do not skip passes in the loop's "
+                "body, or train in the generator that it runs over."
+            )
+        if self._first_setup and (data := [path for path in self._missed if path in self._first_setup.digests]):
+            return (
+                f"The code before the loop gives a resumed trial other values in {_listed(data)}. Make them in the "
+                "same way with and without a checkpoint, from the same random numbers, or save them in it."
+            )
         generators = " With several ranks, that goes for each one's random generators too." if has_other_ranks() else ""
         return (
             f"A resumed trial differs from an undisturbed one in {_listed(self._missed)}. Save that in the checkpoint "
@@ -215,7 +272,21 @@ class TrainingLoop:
 
     def _state_at_report(self, frame: FrameType, loop: Loop, loop_frame: FrameType) -> ResumeState:
         site = tuple((caller.f_code, caller.f_lasti) for caller in callers(frame))
+
+        def watched(traced: FrameType) -> list[Loop]:
+            if traced is loop_frame and traced.f_lineno > loop.last_line:
+                self.close()
+            return [loop] if traced is loop_frame else []
+
         if site in self._sites_within_a_pass:
+            if self._has_pass_without_pause:
+                obstacle = (
+                    "The training loop reports its checkpoints only in the middle of a pass, where no trial can "
+                    "resume. Report one at the end of each pass of the outermost loop, or use one loop over steps."
+                )
+                return NOT_EXACT | {"obstacle": obstacle}
+            if not self._latest and not self._is_resumed:
+                self._tracer = LoopTracer(watched, self._on_top_without_pause)
             return NOT_EXACT
         self._start = self._start or self._entries.get(str(loop.name))
         at_report = self._moment(loop, loop_frame)
@@ -231,21 +302,20 @@ class TrainingLoop:
             self._repeats_its_report |= before != top == at_report.variables.digests
         if self._repeats_its_report:
             return self._state(loop, at_report=at_report)
-
-        def watched(traced: FrameType) -> list[Loop]:
-            if traced is loop_frame and traced.f_lineno > loop.last_line:
-                self.close()
-            return [loop] if traced is loop_frame else []
-
         self._awaiting_site = site
         self._tracer = LoopTracer(watched, lambda *_: self._on_top(at_report, loop, loop_frame))
         return AWAITS_NEXT_PASS
+
+    def _on_top_without_pause(self, *_: object) -> None:
+        self.close()
+        self._has_pass_without_pause = True
 
     def _on_top(self, at_report: Moment, loop: Loop, frame: FrameType) -> None:
         self.close()
         self._awaiting_site = None
         at_top = self._moment(loop, frame)
         self._latest = at_report, at_top
+        self._has_pass_without_pause = False
         moved = at_top.variables.differences(at_report.variables)
         if loop.targets:
             self._counters = sorted(_prefix(frame) + name for name in loop.targets)
@@ -253,6 +323,7 @@ class TrainingLoop:
             numbers = [path for path in moved if type(at_top.variables.values.get(path)) is int]
             variables = [path for path in numbers if path.removeprefix(_prefix(frame)).isidentifier()]
             self._counters = numbers if at_top.variables.digests == at_report.variables.digests else variables
+        self._counters = sorted({*self._counters, *(_prefix(frame) + name for name in loop.unread_targets)})
         places = {"at_report": at_report, "at_next_pass": at_top}
         if at_top.variables.iterators:
             del places["at_next_pass"]
@@ -263,7 +334,7 @@ class TrainingLoop:
     def _moment(self, loop: Loop, frame: FrameType) -> Moment:
         now = _variables(loop, frame).snapshot
         # A library's loop has no known start. Its plain values are then the library's business.
-        self._changed.update(now.differences(self._start) if self._start else now.digests)
+        self._changed.update(now.differences(self._start.variables) if self._start else now.digests)
         return Moment(now, states_of(_generators(frame)))
 
     def _used(self, generators: States) -> States:
@@ -271,6 +342,10 @@ class TrainingLoop:
 
     def _state(self, loop: Loop, **moments: Moment) -> ResumeState:
         state: ResumeState = {"loop": loop.name, "counters": self._counters, "first_generators": {}}
+        state["bounds"] = self._bounds(loop)
+        if setup := self._first_setup or (self._start and self._start.setup):
+            unchanged = setup.only(set(setup.paths) - self._changed)
+            state["setup"] = {"values": unchanged.values, "digests": unchanged.digests}
         for place, moment in moments.items():
             changed = moment.variables.only(self._changed.union(self._counters))
             used = self._used(moment.generators)

@@ -9,21 +9,24 @@ from __future__ import annotations
 import io
 import itertools
 import json
+import math
 import operator
 import os
 import re
 import sys
+import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
-from types import CellType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
+from types import FunctionType, GeneratorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tuner.runners.resume.generators import MAX_ITEMS, generator_types, is_library, members_of
+from tuner.runners.resume.gradients import pending_gradients
 from tuner.runners.resume.plain_values import MAX_VALUES, NotPlain, decode, encode, fill
 
 Scopes = dict[str, dict[str, Any]]  # variables, by the prefix of their paths, such as `train:` or `train.py:`
@@ -31,6 +34,7 @@ Scopes = dict[str, dict[str, Any]]  # variables, by the prefix of their paths, s
 SAMPLE_SIZE = 256  # elements of an array
 MAX_NAMED = 3  # in a message
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_FOLDERS = re.compile(r"'[^']*/")  # of a path in quotes
 
 
 @dataclass
@@ -58,11 +62,12 @@ class Snapshot:
 
     def differences(self, other: Snapshot) -> list[str]:
         """Returns the paths of this snapshot at which the other has something else, or nothing."""
-        # As text, NaN equals NaN, and 1 differs from 1.0.
+        # As text, NaN equals NaN.
         values = [
             path
             for path, value in self.values.items()
-            if path not in other.values or json.dumps(value) != json.dumps(other.values[path])
+            if path not in other.values
+            or (value != other.values[path] and json.dumps(value) != json.dumps(other.values[path]))
         ]
         return values + [path for path, digest in self.digests.items() if digest != other.digests.get(path)]
 
@@ -79,8 +84,22 @@ class _Place(NamedTuple):
     path: str
     value: Any
     access: _Access
-    holder: Any = None  # a dict, a list or a closure's cell
+    holder: Any = None  # a dict, a list or `_Attributes`
     key: Any = None
+
+
+@dataclass
+class _Attributes:
+    """Assigns by key what is in no dict of its own: a slot, a class's attribute, or the content of a closure's cell."""
+
+    owner: Any
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.owner, name, value)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array__") and hasattr(type(value), "shape")
 
 
 def _array_digest(value: Any) -> int | None:
@@ -91,18 +110,41 @@ def _array_digest(value: Any) -> int | None:
         sample = flat[:: 1 + len(flat) // SAMPLE_SIZE].cpu().clone(memory_format=torch.contiguous_format)
         return zlib.crc32(sample.view(torch.uint8).numpy().data)
     numpy = sys.modules.get("numpy")
-    if numpy and hasattr(type(value), "__array__") and hasattr(type(value), "shape"):
-        # Only an array in memory is read. One of JAX or Keras has `ndim`, and a table or a file's has `keys` or `file`.
-        if hasattr(type(value), "file") or hasattr(type(value), "keys"):
-            return _digest(value.shape)
+    if not (numpy and _is_array(value)):
+        return None
+    if hasattr(type(value), "iloc"):  # a table of pandas
+        sample = value.iloc[:: 1 + len(value) // MAX_ITEMS].to_numpy().ravel()
+    elif hasattr(type(value), "file") or hasattr(type(value), "keys"):  # it may not be in memory
+        return _digest(value.shape)
+    else:
         array = numpy.asarray(value)
         sample = array.flat[:: 1 + array.size // SAMPLE_SIZE]
-        return _digest(array.shape) if sample.dtype.hasobject else zlib.crc32(sample.tobytes())
-    return None
+    if sample.dtype.hasobject:
+        return _digest([value.shape, *(item for item in sample if isinstance(item, int | float | str))])
+    return zlib.crc32(sample.tobytes())
 
 
 def _digest(value: Any) -> int:
-    return zlib.crc32(repr(value).encode(errors="replace"))
+    """Returns a checksum of the value's text. Folders are left out, since each attempt may have its own."""
+    return zlib.crc32(_FOLDERS.sub("'", repr(value)).encode(errors="replace"))
+
+
+def _identity(value: Any) -> list[Any]:
+    """Returns what tells an object from another that may take its place, besides its members."""
+    if isinstance(value, Enum | range | slice | bytes | complex | itertools.count) or type(value).__name__ == "dtype":
+        return [repr(value)]
+    if isinstance(value, dict | list | tuple | deque | set | frozenset):
+        return [len(value)]
+    if isinstance(value, Iterator):
+        return [operator.length_hint(value)]
+    if type(value) is FunctionType:
+        return [value.__qualname__, value.__code__.co_names, value.__code__.co_code]  # all lambdas have one name
+    return [type(value).__qualname__, getattr(value, "__name__", None) if callable(value) else None]
+
+
+def _is_clock(value: float) -> bool:
+    """Returns whether a number may be a recent reading of a clock, or a deadline."""
+    return any(math.isclose(value, now, rel_tol=0.5) for now in (time.time(), time.monotonic()))
 
 
 def _is_under_way(value: Any, access: _Access) -> bool:
@@ -136,25 +178,53 @@ def _items(place: _Place) -> Iterator[_Place]:
         yield _Place(f"{place.path}.{name}", member, access, container, key)
 
 
+def _holds_arrays(members: Mapping[str, Any]) -> bool:
+    firsts = (member[0] if type(member) is list and member else member for member in members.values())
+    return any(map(_is_array, firsts))
+
+
 def _attributes(place: _Place) -> Iterator[_Place]:
-    """Yields what an object holds. A library's is left alone, but for torch's modules, optimizers and subsets."""
-    value = place.value
+    """Yields what an object holds. A library's is never changed, but for torch's modules, optimizers and subsets."""
+    path, value, access = place.path, place.value, place.access
     if type(value) is FunctionType:
         if not is_library(value.__code__.co_filename):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                yield _Place(f"{place.path}.{name}", cell.cell_contents, place.access, cell)
+                yield _Place(f"{path}.{name}", cell.cell_contents, access, _Attributes(cell), "cell_contents")
         return
+    if isinstance(value, Enum):
+        return
+    is_users = isinstance(value, ModuleType) or _is_users(value if isinstance(value, type) else type(value))
+    if is_users:
+        for name, member in _members_outside_dict(value).items():
+            yield _Place(f"{path}.{name}", member, access, _Attributes(value), name)
     members = members_of(value)
     is_torch_module = "_parameters" in members
-    cls: type = type(value)
-    is_users = isinstance(value, ModuleType) or _is_users(cls)
     is_open = is_users or is_torch_module or "param_groups" in members or "indices" in members
-    holder = vars(value) if is_open and members else None
+    # The numbers of an estimator or a loader steer training, as a count of updates does. A progress bar's do not.
+    has_numbers = not is_open and access is not _Access.IGNORE and ("dataset" in members or _holds_arrays(members))
     for name, member in members.items():
         # Other objects on a library's module are derived from its tables, or are a metric's tally.
         is_derived = is_torch_module and not is_users and name not in _MODULE_TABLES
-        if not name.startswith("__") and not (is_derived and not isinstance(member, int | float | str)):
-            yield _Place(f"{place.path}.{name}", member, place.access if is_open else _Access.IGNORE, holder, name)
+        if name.startswith("__") or (is_derived and not isinstance(member, int | float | str)):
+            continue
+        if is_open:
+            yield _Place(f"{path}.{name}", member, access, vars(value), name)
+        else:
+            counts = has_numbers and isinstance(member, int | float)
+            yield _Place(f"{path}.{name}", member, _Access.COMPARE if counts else _Access.IGNORE)
+    if "param_groups" in members and access is not _Access.IGNORE:
+        yield _Place(f"{path}.gradients", pending_gradients(value), _Access.COMPARE)
+
+
+def _members_outside_dict(value: Any) -> dict[str, Any]:
+    """Returns an object's slots, or a class's own data."""
+    if isinstance(value, type):
+        members = {name: member for name, member in vars(value).items() if not hasattr(type(member), "__get__")}
+    else:
+        declared = (item for cls in type(value).__mro__ for item in vars(cls).items())
+        slots = [name for name, member in declared if type(member) is MemberDescriptorType]
+        members = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {name: member for name, member in members.items() if not name.startswith("__")}
 
 
 def _saves_itself(value: Any) -> bool:
@@ -179,11 +249,27 @@ class Variables:
         self._skips = skips
         self._places: dict[str, _Place] = {}
         self._holders: dict[str, Any] = dict(scopes)  # by the prefix of their members' paths
-        self._stateless = (type, io.IOBase, *generator_types())  # or saved in another way
+        self._data: dict[str, int] = {}  # the digests of arrays, and of what is sampled from long containers
+        self._stateless = (io.IOBase, *generator_types())  # or saved in another way
         for prefix, variables in scopes.items():
             for name, value in list(variables.items()):
                 if not name.startswith("__"):
                     self._walk(_Place(prefix + name, value, _Access.RESTORE, variables, name))
+
+    def setup(self) -> Snapshot:
+        """Returns what any two setups of a trial should agree on: digests of data, and floats that are no clock's.
+
+        Whole numbers and text are left out. They hold such things as the first epoch, a process's id and a run's name.
+        """
+        setup = Snapshot(digests=dict(self._data))
+        for path, encoded in self.snapshot.values.items():
+            value = self._places[path].value
+            if isinstance(value, float) and not _is_clock(value):
+                setup.values[path] = encoded
+            members = value.values() if isinstance(value, dict) else [value]
+            if lists := [encode(member) for member in members if isinstance(member, Sized) and type(member) is not str]:
+                setup.digests[path] = _digest(lists)
+        return setup
 
     def restore(self, saved: Snapshot) -> None:
         """Puts back the plain values that differ, as far as they have a place."""
@@ -214,10 +300,8 @@ class Variables:
         else:  # a variable, an attribute or a key that training has added
             key = re.split("[.:]", path)[-1]
             holder = self._holders.get(path.removesuffix(key))
-        if type(holder) is CellType:
-            holder.cell_contents = decode(encoded)
-        elif place or isinstance(holder, Mapping):
-            with suppress(TypeError):  # a tuple
+        if place or isinstance(holder, Mapping | _Attributes):
+            with suppress(TypeError, AttributeError, RuntimeError):  # it cannot be changed, and then differs
                 holder[key] = decode(encoded)
 
     def _walk(self, root: _Place) -> None:
@@ -249,28 +333,33 @@ class Variables:
                     self.snapshot.values[path] = encoded
                 else:
                     self.snapshot.digests[path] = _digest(encoded)
+                    if place.holder is not None:
+                        self._data[path] = self.snapshot.digests[path]
                 return True
         if getattr(type(value), "grad_fn", None) and value.grad_fn is not None:
             return True  # what a forward pass has left behind
         if (digest := _array_digest(value)) is not None:
             self.snapshot.digests[path] = digest
+            self._data[path] = digest
+            if hasattr(type(value), "requires_grad"):
+                flag = value.requires_grad
+                self._note_leaf(_Place(f"{path}.requires_grad", flag, access, _Attributes(value), "requires_grad"))
         return digest is not None
 
     def _open(self, place: _Place) -> list[_Place]:
-        """Notes that an object is there, with its size or its place if it has one, and returns its members."""
+        """Notes which object is there, and returns its members."""
         value = place.value
-        summary: Any = None
         if place.access is not _Access.IGNORE and _saves_itself(value):
-            members = list(_items(_Place(place.path, dict(value.state_dict()), _Access.COMPARE)))
+            members = _items(_Place(place.path, dict(value.state_dict()), _Access.COMPARE))
         elif isinstance(value, dict | list | tuple | deque):
-            summary = len(value)
-            members = list(_items(place))
+            members = _items(place)
         else:
-            if isinstance(value, Iterator):
-                summary = repr(value) if type(value) is itertools.count else operator.length_hint(value)
-            members = list(_attributes(place))
+            members = _attributes(place)
         if place.access is not _Access.IGNORE:
-            self.snapshot.digests[place.path] = _digest(summary)
-        if members and members[0].access is _Access.RESTORE:
-            self._holders[f"{place.path}."] = members[0].holder
-        return members
+            self.snapshot.digests[place.path] = _digest(_identity(value))
+        found = list(members)
+        if found and found[0].access is _Access.RESTORE:
+            self._holders[f"{place.path}."] = found[0].holder
+        elif place.access is _Access.RESTORE and _is_users(type(value)):  # so far it has only its class's defaults
+            self._holders[f"{place.path}."] = _Attributes(value)
+        return found
