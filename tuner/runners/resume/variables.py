@@ -210,7 +210,7 @@ def _attributes(place: _Place) -> Iterator[_Place]:
         if is_open:
             yield _Place(f"{path}.{name}", member, access, vars(value), name)
         else:
-            counts = has_numbers and isinstance(member, int | float)
+            counts = has_numbers and type(member) in (int, float) and not name.startswith("_")
             yield _Place(f"{path}.{name}", member, _Access.COMPARE if counts else _Access.IGNORE)
     if "param_groups" in members and access is not _Access.IGNORE:
         yield _Place(f"{path}.gradients", pending_gradients(value), _Access.COMPARE)
