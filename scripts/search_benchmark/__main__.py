@@ -30,7 +30,7 @@ from .suites import SUITES, Suite, load_suite
 # Seeds for each problem, in the order of SUITES. The slower a method, the fewer it gets, and 0 leaves it out.
 SEEDS = {
     "random": (10, 20, 15, 2, 2, 8, 12),
-    "ray_random_asha": (0, 50, 40, 4, 4, 8, 12),
+    "ray_random_asha": (10, 30, 25, 4, 4, 8, 12),
     "ray_optuna_asha": (10, 8, 6, 2, 2, 4, 0),
     "optuna_hyperband": (10, 8, 6, 2, 2, 4, 0),
     "ray_gp_asha": (6, 3, 2, 1, 1, 1, 0),
@@ -38,7 +38,7 @@ SEEDS = {
     "auto": (60, 30, 25, 4, 4, 8, 12),
 }
 RIVAL = "ray_random_asha"
-TRIPLE_SEEDS = (10, 10, 8, 2, 2, 2, 4)
+TRIPLE_SEEDS = (10, 10, 8, 2, 2, 2, 12)
 # Each ablation replaces a name under tuner.methods, and runs on the suites where it should matter most.
 ABLATIONS: dict[str, tuple[str, object, tuple[str, ...]]] = {
     "without screened draws": ("samplers.auto.SCREENING_FADES", (-2, -1), ("taskset", "arlbench", "lcbench")),
