@@ -106,7 +106,9 @@ class SharedSignals:
         self._received: set[int] = set()
         self._heard: set[int] = set()  # by the driver's own handler
         handlers = {number: signal.getsignal(number) for number in filter(_can_handle, TERMINATING)}
-        self._drivers = {number: handler for number, handler in handlers.items() if callable(handler)}
+        self._drivers: dict[int, Callable[[int, FrameType | None], object]] = {
+            number: handler for number, handler in handlers.items() if callable(handler)
+        }
         for number in self._drivers:
             signal.signal(number, self._handle)
         if self._drivers:

@@ -21,8 +21,8 @@ from tuner.record.code.snapshot import Snapshot, git_state, take_snapshot
 from tuner.record.events import DriverStarted
 from tuner.record.values import decode
 from tuner.runners.code import in_memory
-from tuner.runners.code.import_check import MARK
 from tuner.runners.code.task_code import check_task
+from tuner.runners.import_check import MARK
 from tuner.runners.working_folder.image import new_scratch
 from tuner.secrets.jobs import job_secrets
 from tuner.secrets.redaction import redact
@@ -144,7 +144,7 @@ def _import_command(spec: SearchFile, scratch: str) -> list[str]:
         folder = Path(original)
     kind = "task" if spec.capabilities.leaves_model else "function"
     arguments = [scratch, kind, spec.task, spec.task.root, folder, *(package.parent for package in spec.packages)]
-    return [sys.executable, "-B", "-P", "-m", "tuner.runners.code.import_check", *map(str, arguments)]
+    return [sys.executable, "-B", "-P", "-m", "tuner.runners.import_check", *map(str, arguments)]
 
 
 @contextmanager

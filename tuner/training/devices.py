@@ -12,6 +12,7 @@ import torch
 from tuner.errors import DeviceError
 
 DEVICE_VARIABLE = "TUNER_DEVICE"
+MAX_PENDING_VALUES = 512  # of one metric, before they are added up
 
 
 def choose_device(*, has_gpu: bool | None = None) -> torch.device:

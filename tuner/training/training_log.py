@@ -10,13 +10,12 @@ import torch
 
 from tuner.core.progress import START, Progress
 from tuner.training.counters import progress_from_dict, progress_to_dict
-from tuner.training.devices import to_numbers
+from tuner.training.devices import MAX_PENDING_VALUES, to_numbers
 from tuner.training.evaluation.media import as_number
 from tuner.training.interfaces import LogEntry
 from tuner.training.optim.reductions import gradient_values
 from tuner.training.state.registry import StateRegistry
 
-MAX_PENDING_VALUES = 512  # of one metric, before they are added up
 HISTOGRAM_BINS = 30
 
 

@@ -357,9 +357,10 @@ class Variables:
             members = _attributes(place)
         if place.access is not _Access.IGNORE:
             self.snapshot.digests[place.path] = _digest(_identity(value))
+        cls: type = type(value)
         found = list(members)
         if found and found[0].access is _Access.RESTORE:
             self._holders[f"{place.path}."] = found[0].holder
-        elif place.access is _Access.RESTORE and _is_users(type(value)):  # so far it has only its class's defaults
+        elif place.access is _Access.RESTORE and _is_users(cls):  # so far it has only its class's defaults
             self._holders[f"{place.path}."] = _Attributes(value)
         return found

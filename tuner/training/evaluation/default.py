@@ -16,14 +16,13 @@ from tuner.errors import TaskError
 from tuner.training.data.batches import Batches, Drawn, has_only_ignored_labels
 from tuner.training.data.factory import LoaderFactory
 from tuner.training.data.loader import Loader
-from tuner.training.devices import to_numbers
+from tuner.training.devices import MAX_PENDING_VALUES, to_numbers
 from tuner.training.evaluation.media import is_recordable
 from tuner.training.evaluation.metrics import Pooled, is_torchmetric
 from tuner.training.interfaces import Metrics
 from tuner.training.optim.reductions import LossFunction, copied_mean, named_terms
 from tuner.training.ranks import Ranks
 from tuner.training.state.registry import StateRegistry
-from tuner.training.training_log import MAX_PENDING_VALUES
 
 
 class _BatchMean(NamedTuple):
