@@ -67,8 +67,8 @@ def main() -> None:
             contender()
             times[name].append((time.perf_counter() - began) / UPDATES)
     own = statistics.median(next(iter(times.values())))
-    for name, each in times.items():
-        print(f"{name}: {statistics.median(each) * 1e6:.0f} us; tuner {own / statistics.median(each):.2f}x")
+    for name, samples in times.items():
+        print(f"{name}: {statistics.median(samples) * 1e6:.0f} us; tuner {own / statistics.median(samples):.2f}x")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"cluster", "browser", "s3"} & set(item.fixturenames):
+        if {"cluster", "job_cluster", "browser", "s3"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
     # A test that runs alone comes first, when it has nothing to wait for. Quick files come last, to even out the end.
@@ -117,19 +117,36 @@ def project(tmp_path):
 @pytest.fixture(scope="session")
 def shared_cluster():
     """One Ray head for all tests that only need somewhere to run."""
+    from tests.support import ray_cluster
+
+    with ray_cluster(num_cpus=4) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def cluster_with_dashboard():
+    """A dashboard takes a tenth of a core even when it is idle, so it runs only for the files that submit jobs."""
     from tests.support import free_port, ray_cluster
 
-    with ray_cluster(
-        num_cpus=4, include_dashboard=True, dashboard_port=0, dashboard_agent_listen_port=free_port()
-    ) as started:
+    dashboard = {"include_dashboard": True, "dashboard_port": 0, "dashboard_agent_listen_port": free_port()}
+    with ray_cluster(num_cpus=4, **dashboard) as started:
         yield started
+
+
+def as_current(cluster):
+    # A job finds its cluster through this file, which each other cluster overwrites as it starts.
+    Path(os.environ["RAY_TMPDIR"], "ray", "ray_current_cluster").write_text(cluster.address)
+    return cluster
 
 
 @pytest.fixture
 def cluster(shared_cluster):
-    # A job finds its cluster through this file, which each other cluster overwrites as it starts.
-    Path(os.environ["RAY_TMPDIR"], "ray", "ray_current_cluster").write_text(shared_cluster.address)
-    return shared_cluster
+    return as_current(shared_cluster)
+
+
+@pytest.fixture
+def job_cluster(cluster_with_dashboard):
+    return as_current(cluster_with_dashboard)
 
 
 @pytest.fixture(scope="session")

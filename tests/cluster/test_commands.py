@@ -50,14 +50,14 @@ def test_each_command_sees_its_own_gpu_and_an_interruption_stops_them_all(projec
     assert [trial["state"] for trial in project.status()["trials"]] == ["paused", "paused"]
 
 
-def test_a_sweep_runs_as_a_job_without_the_submitters_folder(project, cluster, tmp_path):
+def test_a_sweep_runs_as_a_job_without_the_submitters_folder(project, job_cluster, tmp_path):
     script = project.folder / "train.sh"
     script.write_text('#!/bin/sh\nexec python reporting.py "$@"\n')
     script.chmod(0o755)
     sweep = {"method": "grid", "metric": {"name": "val_loss"}, "parameters": {"x": {"values": [2, 1]}}}
     project.file.write_text(json.dumps(sweep | {"command": ["./train.sh", "${args_json}", "${trial_dir}"]}))
     project.run = tmp_path / "common" / "project"
-    address = f"http://{cluster.webui_url}"
+    address = f"http://{job_cluster.webui_url}"
     job = project.start(
         "tune-run", "search.yaml", "search.concurrency=1", "--address", address, "--storage", "../common"
     )

@@ -166,11 +166,11 @@ def test_no_secret_leaves_an_inline_search(project, kind):
     assert marked_files(project.run) + marked_files(project.folder / "best") == []
 
 
-def test_no_secret_leaves_a_job(project, cluster, s3):
+def test_no_secret_leaves_a_job(project, job_cluster, s3):
     from ray.job_submission import JobSubmissionClient
 
     plant(project, "function", storage=s3.replace("s3://", "s3://KEYID:MARKED/storage@"))
-    address = f"http://{cluster.webui_url}"
+    address = f"http://{job_cluster.webui_url}"
     output = shown(project.call("tune-run", "search.yaml", OVERRIDE, "--address", address, env=VARIABLES))
     run = Run(joined(s3, "project"))
     assert states(joined(s3, "project")) == ["completed", "failed"]
@@ -180,7 +180,7 @@ def test_no_secret_leaves_a_job(project, cluster, s3):
 
     job = JobSubmissionClient(address).get_job_info(re.search(r"Submitted the job (\S+)\.", output)[1])
     assert MARK not in output + str(job)
-    session = Path(cluster.head_node.get_session_dir_path())
+    session = Path(job_cluster.head_node.get_session_dir_path())
     assert marked_files(session / "logs") + marked_files(session / "runtime_resources") == []
 
 

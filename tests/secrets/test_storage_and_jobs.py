@@ -113,7 +113,7 @@ def test_files_with_the_secrets_of_a_search_are_not_copied(tmp_path):
     assert set(take_snapshot(tmp_path).files) == {f"project/{name}" for name in harmless_files}
 
 
-def test_a_job_gets_its_variables_as_written_and_stores_no_secret(project, cluster, s3):
+def test_a_job_gets_its_variables_as_written_and_stores_no_secret(project, job_cluster, s3):
     from ray.job_submission import JobSubmissionClient
 
     value = "$HOME/${HOME}/${UNSET}/$$"
@@ -136,7 +136,7 @@ def test_a_job_gets_its_variables_as_written_and_stores_no_secret(project, clust
         environment={"variables": variables},
         **{"x-shared": variables},
     )
-    address = f"http://{cluster.webui_url}"
+    address = f"http://{job_cluster.webui_url}"
     shown = project.call("tune-run", "search.yaml", "--address", address, env={"PASSED": value})
     assert re.search(r"warning: Too large .*: large\.bin", shown.stderr)
     assert "\x1b" not in shown.stdout
@@ -145,7 +145,7 @@ def test_a_job_gets_its_variables_as_written_and_stores_no_secret(project, clust
 
     job = JobSubmissionClient(address).get_job_info(re.search(r"Submitted the job (\S+)\.", shown.stdout)[1])
     assert "hunter" not in shown.stdout + shown.stderr + str(job)
-    session = cluster.head_node.get_session_dir_path()
+    session = job_cluster.head_node.get_session_dir_path()
     (submitted,) = [file for file in Path(session).rglob(".submitted.yaml") if "Reading" in file.read_text()]
     files = [*submitted.parent.rglob("*"), *Path(session, "logs").rglob("*")]
     assert [file for file in files if file.is_file() and re.search(rb"hunter[/$%]", file.read_bytes())] == []

@@ -20,19 +20,23 @@ from notes import note
 import tuner
 
 MEGABYTE = 1 << 20
-LEAKED = vars(sys).setdefault("leaked", [])  # as a library would, since this module is imported anew after a change
+
+
+def leaked():
+    """Keeps things as a library would. A global of this module would be read through after each trial, and dropped."""
+    return vars(sys).setdefault("leaked", [])
 
 
 def leak_memory():
-    if not LEAKED:  # room for two trials, and not for three
+    if not leaked():  # room for two trials, and not for three
         limit = psutil.Process().memory_info().vms + 2500 * MEGABYTE
         resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
-    LEAKED.append(bytes(1000 * MEGABYTE))  # never touched, so it takes only addresses
+    leaked().append(bytes(1000 * MEGABYTE))  # never touched, so it takes only addresses
 
 
 def leak_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
-    LEAKED.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(250))
+    leaked().extend(os.open(os.devnull, os.O_RDONLY) for _ in range(250))
 
 
 def leak_threads():

@@ -94,7 +94,7 @@ def test_data_stays_out_of_the_files(train, tmp_path):
 
     paused = train(Holds, pause_at=7)
     assert paused.of("checkpoint")[0]["file"]["bytes"] < 100_000
-    assert paused.weights.size < 20_000
+    assert paused.weights.size < 50_000  # it has digests of a sample of the rows, which would take 200 kB themselves
 
 
 def test_an_export_has_the_trained_tensors_wherever_they_are(train, tmp_path):

@@ -45,8 +45,9 @@ def test_each_validation_counts_once_and_other_stages_have_their_own_context(scr
         trainer.validate(Module(), data)
     """
     script.run("\n        import lightning, lightning.pytorch.tuner" + MODULE + source)
-    assert {message.source for message in script.messages} == {"lightning.log"}
-    assert script.heard("metrics", "context") == [
+    assert {message.source for message in script.messages} == {"lightning.log", "tuner.saved_weights"}
+    logged = [heard[1:] for heard in script.heard("source", "metrics", "context") if heard[0] == "lightning.log"]
+    assert logged == [
         ({"loss": 2 / 4096, "epoch": 0}, ""),
         ({"loss": 4 / 4096, "train": 7, "epoch": 0}, ""),
         ({"loss": 9, "epoch": 1}, "test"),
