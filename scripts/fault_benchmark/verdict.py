@@ -65,8 +65,12 @@ def judge(search: Search, run: str, project: Path, exports: Path) -> Verdict:
     verdict.failures = [trial["reason"] for trial in trials if trial["state"] == "failed"]
     stated = {str(trial["number"]): trial["score"] for trial in trials if trial["score"] is not None}
     best = _output(COMMANDS / "tuner", "best", run, "--json", "--export", exports / "winner", folder=project)
-    if best["score"] != min(stated.values()):
-        verdict.problems.append(f"the winner has {best['score']}, and the leaderboard starts at {min(stated.values())}")
+    # A trial that was pruned before its only save has no model, and ranks behind those that have one.
+    pruned = {str(trial["number"]) for trial in trials if trial["state"] == "pruned"}
+    unsaved = pruned if search.code == "script-saves-last" else set()
+    top = min(score for number, score in stated.items() if number not in unsaved)
+    if best["score"] != top:
+        verdict.problems.append(f"the winner has {best['score']}, and the leaderboard starts at {top}")
     others = [number for number in stated if number != str(best["number"])]
     subprocess.run([sys.executable, "-c", EXPORT_EACH, run, exports, *others], cwd=project, capture_output=True)
     stated["winner"] = best["score"]
