@@ -157,11 +157,7 @@ class Planner:
 
     def add(self, candidate: Candidate) -> TrialRecord:
         """Creates a trial for `tuner add`, or raises InputError if it would repeat one."""
-        created = self._proposer.add(candidate)
-        self._write(created)
-        trial = self._state.trials[created.trial]
-        self._trials.requeue(trial)
-        return trial
+        return self._trials.add(self._proposer.add(candidate))
 
     def on_stop_request(self, trial: TrialRecord) -> None:
         """Takes note of a trial that `tuner stop` has named. One that is running hears of it at its next report."""

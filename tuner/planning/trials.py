@@ -17,7 +17,7 @@ from tuner.planning.attempt_builder import loop_of
 from tuner.planning.attempts import Attempt
 from tuner.planning.endings import lacks_final
 from tuner.planning.work import WorkSource
-from tuner.record.events import Event, SearchEnded, StateChanged
+from tuner.record.events import Event, SearchEnded, StateChanged, TrialCreated
 from tuner.record.retention.policy import Retention
 from tuner.record.retention.script_files import ScriptFiles
 from tuner.record.state import RunState
@@ -100,6 +100,13 @@ class Trials:
             if running.at:
                 total += max(0, running.at[unit] - self.state.trial(number).current.at[unit])
         return total
+
+    def add(self, created: TrialCreated) -> TrialRecord:
+        """Records a new trial, and queues it for the next free worker."""
+        self.write(created)
+        trial = self.state.trials[created.trial]
+        self.requeue(trial)
+        return trial
 
     def prune(self, trial: TrialRecord) -> None:
         """Ends a trial that the scheduler has paused."""

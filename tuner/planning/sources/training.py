@@ -133,11 +133,7 @@ class Training(WorkSource):
         return Work.training(self._state.trials[created.trial])
 
     def _fork(self, fork: Fork) -> TrialRecord:
-        created = self._proposer.fork(fork.parent, fork.candidate)
-        self._trials.write(created)
-        trial = self._state.trials[created.trial]
-        self._trials.requeue(trial)
-        return trial
+        return self._trials.add(self._proposer.fork(fork.parent, fork.candidate))
 
     def _may_train(self) -> bool:
         return not self._limits.reason_to_stop_now() and self._limits.has_budget_beside(self._in_training())
