@@ -83,6 +83,7 @@ class Run:
         self.state = RunState()
         self.reader = LedgerReader(self.store)
         self.is_live = False
+        self.updated: float | None = None  # the time of the last event that was read
         self.refresh()
 
     def __fspath__(self) -> str:
@@ -93,6 +94,7 @@ class Run:
         self.is_live = lock_for(self.store).is_held()
         for event in self.reader.read():
             self.state.apply(event)
+            self.updated = event.time or self.updated
         if not self.is_live:
             self.state.pause_running("interrupted")
 

@@ -83,6 +83,15 @@ def duration_text(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
+def size_text(size: float) -> str:
+    """Returns a number of bytes in the units of `keep.disk`, as in `1.25 GB`."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if round(size) < 1000:
+            return f"{number_text(size, 3)} {unit}"
+        size /= 1000
+    return f"{number_text(size, 3)} TB"
+
+
 def counted(count: float, noun: str) -> str:
     """Returns a count with its noun, as in `1 trial` or `1,200 trials`."""
     if count == 1:

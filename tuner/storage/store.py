@@ -102,6 +102,10 @@ class Store(ABC):
         """Returns the size of every file under the folder, at any depth, by its path."""
 
     @abstractmethod
+    def folders(self) -> list[str]:
+        """Returns the names of the folders that lie directly in this one."""
+
+    @abstractmethod
     def delete(self, path: str) -> None:
         """Deletes the file, if it exists."""
 
@@ -167,6 +171,9 @@ class LocalStore(Store):
                 if (size := self.size(path)) is not None:
                     found[path] = size
         return found
+
+    def folders(self) -> list[str]:
+        return next(os.walk(self.root), ("", [], []))[1]
 
     def delete(self, path: str) -> None:
         self._check_lease()
@@ -318,6 +325,13 @@ class ObjectStore(Store):
             return {info.path[len(self._root) + 1 :]: info.size for info in found if info.is_file}
 
         return self._retried(listing, folder)
+
+    def folders(self) -> list[str]:
+        def listing(target: str) -> list[str]:
+            found = self._files.get_file_info(self._arrow.FileSelector(target, allow_not_found=True))
+            return [info.base_name for info in found if not info.is_file]
+
+        return self._retried(listing, "")
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):

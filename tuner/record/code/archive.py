@@ -53,6 +53,11 @@ def _archive_of_each_file(store: Store, path: str) -> dict[str, _Archive]:
     return archives
 
 
+def snapshot_files(store: Store, path: str) -> dict[str, bytes]:
+    """Returns the content of every file of the snapshot at `path`, with placeholders for its secrets."""
+    return {name: archive.content.read(name) for name, archive in _archive_of_each_file(store, path).items()}
+
+
 def _stored_files(store: Store, previous: str | None) -> dict[str, _Archive]:
     if previous is None:
         return {}

@@ -18,7 +18,8 @@ from tuner.record.trials import TrialRecord
 from tuner.views.model.trials import are_level
 
 
-def _signed_text(number: float) -> str:
+def signed_text(number: float) -> str:
+    """Returns a change with its sign, as in `+0.012`."""
     text = number_text(number, 4)
     return text if number < 0 else f"+{text}"
 
@@ -49,6 +50,23 @@ def _first_trained(state: RunState) -> TrialRecord | None:
     return next((trial for trial in state.trials.values() if trial.state.is_trained), None)
 
 
+def gain_over_baseline(state: RunState) -> float | None:
+    """Returns the winner's score less the baseline's, on fresh seeds if it was confirmed, or None if unknown."""
+    winner = state.winner()
+    if winner is None:
+        return None
+    confirmation = state.confirmation
+    if confirmation and confirmation.winner and confirmation.baseline:
+        gain = confirmation.gain(confirmation.winner, over=confirmation.baseline)
+        return state.objective.sign * gain.mean + 0.0 if gain else None  # adding zero takes the sign off -0.0
+    baseline = state.baseline() or _first_trained(state)
+    if baseline is None or not (baseline.state.is_trained and baseline.has_every_repeat):
+        return None
+    if baseline.score is None or winner.score is None:
+        return None
+    return winner.score - baseline.score
+
+
 def _against_baseline(state: RunState, winner: TrialRecord) -> list[str]:
     baseline = state.baseline() or _first_trained(state)
     if baseline is None or len(state.trials) == 1:
@@ -66,7 +84,7 @@ def _against_baseline(state: RunState, winner: TrialRecord) -> list[str]:
         ]
     if are_level(winner.score, baseline.score):
         return [f"Level with {label}, the baseline."]
-    gain = _signed_text(winner.score - baseline.score)
+    gain = signed_text(winner.score - baseline.score)
     return [f"{gain} against the baseline, {label}, which scored {score_text(baseline.score)}."]
 
 
@@ -89,7 +107,7 @@ def _confirmed(state: RunState, confirmation: Confirmation) -> list[str]:
         sentences.append("The baseline is the winner.")
     elif confirmation.baseline and (gain := confirmation.gain_over_baseline(winner)):
         sign = state.objective.sign  # a gain is shown as the change in the metric
-        change = _with_interval(_signed_text(sign * gain.mean), gain, sign)
+        change = _with_interval(signed_text(sign * gain.mean), gain, sign)
         sentences.append(f"{change} against the baseline, {_baseline_label(confirmation.baseline.trial)}.")
     if tied := confirmation.tied():
         leaders = numbers_text([finalist.trial.number for finalist in (winner, *tied)])

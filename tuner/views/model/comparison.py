@@ -1,0 +1,129 @@
+"""Several runs side by side: their winners, and all that differs between them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.record.code.archive import snapshot_files
+from tuner.record.code.snapshot import PROJECT
+from tuner.record.run import Run
+from tuner.record.values import fingerprint, flattened
+from tuner.secrets.redaction import redact
+from tuner.secrets.saved_files import as_text
+from tuner.views.model.runs import RunRow, run_row
+from tuner.views.model.trials import TrialRow, TrialTable
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A key that does not have one value in all runs. Each list has an entry for each run."""
+
+    key: str
+    values: list[Any]  # None where the run lacks the key
+    is_present: list[bool]
+
+
+@dataclass(frozen=True)
+class CodeDifference:
+    """A file that is not the same in all runs' copies of the code. Each list has an entry for each run."""
+
+    path: str
+    versions: list[int | None]  # equal for equal content, counted from 1, and None where the run lacks the file
+    diffs: list[str]  # unified, against the first run; empty where it is the same or is not text
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Runs side by side, each as its latest driver had it. Each list of runs' parts is in the order of `runs`."""
+
+    runs: list[RunRow]
+    winners: list[TrialRow | None]
+    space: list[Difference]  # by the key as it is written, like `allocate|lr`
+    base: list[Difference]  # by dotted path
+    settings: list[Difference]  # the task, the objective, the search, the loop and the rest
+    environment: list[Difference]  # the git commit, and the versions of packages
+    code: list[CodeDifference]
+    warnings: list[str]  # why scores or code cannot be compared
+
+
+def differences(mappings: Sequence[Mapping[str, Any]]) -> list[Difference]:
+    """Returns the keys that some of the mappings lack, or give another value."""
+    found = []
+    for key in dict.fromkeys(key for mapping in mappings for key in mapping):
+        values = [mapping.get(key) for mapping in mappings]
+        is_present = [key in mapping for mapping in mappings]
+        if len(set(map(fingerprint, values))) > 1 or not all(is_present):
+            found.append(Difference(key, values, is_present))
+    return found
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    """Returns the settings by dotted path. Those that are off are left out, as an earlier release left them out."""
+    driver = run.state.drivers[-1]
+    task = {"command": " ".join(driver.command)} if driver.command else {"task": driver.task}
+    settings = flattened({**task, "loop": driver.loop, **driver.settings})
+    return {key: value for key, value in settings.items() if value not in (None, [], {})}
+
+
+def _environment(run: Run) -> dict[str, Any]:
+    driver = run.state.drivers[-1]
+    return flattened({"git": driver.git} if driver.git else {}) | driver.packages
+
+
+def _unified_diff(path: str, old: bytes | None, new: bytes | None) -> str:
+    before, after = as_text(old or b""), as_text(new or b"")
+    if before is None or after is None:
+        return ""
+    return redact("\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), path, path, lineterm="")))
+
+
+def _code_differences(runs: Sequence[Run]) -> list[CodeDifference]:
+    snapshots = [snapshot_files(run.store, run.state.drivers[-1].code) for run in runs]
+    found = []
+    for name in sorted({name for snapshot in snapshots for name in snapshot}):
+        contents = [snapshot.get(name) for snapshot in snapshots]
+        if len(set(contents)) == 1:
+            continue
+        path = name.removeprefix(f"{PROJECT}/")
+        distinct = list(dict.fromkeys(content for content in contents if content is not None))
+        versions = [None if content is None else distinct.index(content) + 1 for content in contents]
+        found.append(CodeDifference(path, versions, [_unified_diff(path, contents[0], own) for own in contents]))
+    return found
+
+
+def compare(runs: Sequence[Run]) -> Comparison:
+    """Returns the runs side by side.
+
+    Raises:
+        InputError: If a run has not recorded its settings.
+
+    Example:
+        >>> compare([Run("runs/digits"), Run("runs/digits-wide")]).base
+        [Difference(key='width', values=[64, 256], is_present=[True, True])]
+    """
+    for run in runs:
+        if not run.state.drivers:
+            raise InputError(f"{run.store}: this run has no settings on record to compare. Run its search again.")
+    warnings = []
+    if len({(run.state.objective.metric, run.state.objective.mode) for run in runs}) > 1:
+        warnings.append("These runs have different objectives, so their scores cannot be compared.")
+    code = []
+    try:
+        code = _code_differences(runs)
+    except InputError as error:
+        warnings.append(f"The code cannot be compared. {error}")
+    drivers = [run.state.drivers[-1] for run in runs]
+    return Comparison(
+        runs=[run_row(run) for run in runs],
+        winners=[TrialTable(run.state).winner() for run in runs],
+        space=differences([driver.written_space for driver in drivers]),
+        base=differences([flattened(driver.written_base) for driver in drivers]),
+        settings=differences([_settings(run) for run in runs]),
+        environment=differences([_environment(run) for run in runs]),
+        code=code,
+        warnings=warnings,
+    )
