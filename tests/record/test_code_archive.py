@@ -69,7 +69,7 @@ def test_a_resumed_search_does_not_store_its_data_again(project):
         (project.folder / "train.log").write_text(f"{trials} trials")
         run = project.inline(("search.trials", trials))
         sizes.append(stored_bytes(run.store))
-    assert 1_000_000 < sizes[0] <= sizes[-1] < 1_030_000
+    assert 1_000_000 < sizes[0] <= sizes[-1] < 1_200_000  # the rest is the other tasks, which lie beside this one
     assert sizes[-1] - sizes[0] < 5000
     task = tuner.load_best(run)
     assert task.evaluate(task.trial)["loss"] == run.best()["score"]

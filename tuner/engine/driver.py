@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tuner.core.states import SearchState
+from tuner.engine.cards.meter import CardMeter
 from tuner.engine.interruption import Interruption, children_shielded
 from tuner.engine.loop import DriverLoop, Executor
 from tuner.engine.provenance import (
@@ -255,10 +256,13 @@ class Driver:
 
     def _execute(self, planner: Planner) -> None:
         executor = self._backend.executor(self.recorder.run, self._display.warn, self._leave_without_cluster)
+        cards = CardMeter(self._write)
         try:
-            executor.execute(DriverLoop(planner, lambda: self._keep_house(planner)))
+            executor.execute(DriverLoop(planner, lambda: self._keep_house(planner), cards))
+            cards.flush()
         except SearchFailed as error:
             with suppress(StorageError):
+                cards.flush()
                 self._write(SearchEnded(state=SearchState.FAILED, reason=str(error)))
             raise
 

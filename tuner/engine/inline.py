@@ -10,6 +10,8 @@ from dataclasses import replace
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.states import TrialState
+from tuner.core.usage import UsageMeter
+from tuner.engine.cards.monitor import CardMonitor
 from tuner.engine.interruption import SharedSignals
 from tuner.engine.loop import DirectLink, DriverLoop
 from tuner.engine.provenance import declared_variables
@@ -35,6 +37,18 @@ class _PollingLink(DirectLink):
 
     _polled_at = 0.0
 
+    def __init__(self, loop: DriverLoop, attempt: Attempt, cards: CardMonitor) -> None:
+        super().__init__(loop, attempt)
+        self.usage = UsageMeter()
+        self._cards = cards
+
+    def deliver(self, report: Report) -> None:
+        report.cards = self._cards.collect()
+        if report.cards:
+            report.usage = self.usage.read()
+        self._loop.cards.on_report(self._attempt, report)
+        super().deliver(report)
+
     @property
     def decision(self) -> Decision | None:
         if time.monotonic() - self._polled_at > POLL_SECONDS:
@@ -53,30 +67,36 @@ class InlineExecutor:
 
     def __init__(self, spec: SearchFile, run: Run) -> None:
         self._settings = spec.settings
+        gpus = spec.settings.resources.gpu
+        self._is_gpu_optional = isinstance(gpus, str)
+        self._gpus = 1 if isinstance(gpus, str) else gpus
         self._store = run.store
         self._code = code_of_run(run.store, run.state.drivers[-1])
 
     def execute(self, loop: DriverLoop) -> None:
-        with contextlib.chdir(self._code.working_folder), redacted_streams(), SharedSignals() as signals:
+        with (
+            contextlib.closing(CardMonitor(self._gpus, is_optional=self._is_gpu_optional)) as cards,
+            contextlib.chdir(self._code.working_folder),
+            redacted_streams(),
+            SharedSignals() as signals,
+        ):
             runner = self._create_runner(signals)
             with contextlib.closing(Leftovers()) as leftovers:
                 while attempt := loop.planner.next_attempt(slot=0):
-                    link = _PollingLink(loop, attempt)
-                    with leftovers.ended_afterwards():
+                    link = _PollingLink(loop, attempt, cards)
+                    with leftovers.ended_afterwards(), cards.measuring(link.usage):
                         outcome = self._run(runner, attempt, link)
                     if signals.pass_on() and outcome.state is TrialState.FAILED:  # as Lightning ends on SIGTERM
                         outcome = replace(INTERRUPTED, at=outcome.at)
                     link.deliver(Report(outcome=outcome))
 
     def _create_runner(self, signals: SharedSignals) -> TrialRunner:
-        gpus = self._settings.resources.gpu
-        is_auto = gpus == "auto"
         context = WorkerContext(
             self._settings,
             self._store,
             self._code,
-            1 if is_auto else gpus,
-            is_gpu_optional=is_auto,
+            self._gpus,
+            is_gpu_optional=self._is_gpu_optional,
             was_signal_intercepted=signals.was_intercepted,
         )
         try:
@@ -86,11 +106,11 @@ class InlineExecutor:
         except Exception as error:
             raise SearchFailed(f"The task cannot be imported:\n{self._code.at_home(users_traceback(error))}") from error
 
-    def _run(self, runner: TrialRunner, attempt: Attempt, link: DirectLink) -> Outcome:
+    def _run(self, runner: TrialRunner, attempt: Attempt, link: _PollingLink) -> Outcome:
         time.sleep(attempt.delay)
         try:
             with runner.isolated(attempt):
-                return runner.run(attempt, Reporter(attempt, self._settings, link))
+                return runner.run(attempt, Reporter(attempt, self._settings, link, link.usage))
         except (Exception, SystemExit) as error:
             outcome = outcome_of(error)
             return replace(outcome, traceback=outcome.traceback and self._code.at_home(outcome.traceback), at=link.at)

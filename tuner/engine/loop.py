@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tuner.core.decisions import Decision
 from tuner.core.progress import Progress
+from tuner.engine.cards.meter import CardMeter
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Message, Report
 from tuner.planning.planner import Planner
@@ -27,10 +28,12 @@ class DriverLoop:
     Attributes:
         planner: Gives attempts, and answers their reports.
         tick: Lets the driver sync the ledger and redraw the screen. An executor calls it at least every second or so.
+        cards: Records the use of GPUs. An executor shows it every report, even those of idle workers.
     """
 
     planner: Planner
     tick: Callable[[], None] = lambda: None
+    cards: CardMeter = field(default_factory=CardMeter)
 
 
 class DirectLink:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.progress import Progress
+from tuner.core.usage import UsageMeter
 from tuner.planning.messages import CanResume, Claim, Message, Report, SetUp, Trained
 from tuner.record.events import Evaluated, FinalEvaluated, Logged, ModelBuilt
 from tuner.record.recorder import DELETE_AT_ONCE
@@ -39,6 +40,7 @@ class Mailbox:
         self.decision: Decision | None = None
         self.at: Progress | None = None
         self.has_ended = False
+        self.usage = UsageMeter()
         self._speaks = speaks
         self._changed = threading.Condition()
         self._report = WorkerReport()

@@ -17,6 +17,7 @@ from typing import BinaryIO
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.files import MARKER
 from tuner.core.states import TrialState
+from tuner.engine.cards.monitor import CardMonitor
 from tuner.engine.health import ProcessHealth, may_stem_from_process
 from tuner.engine.mailbox import Mailbox, WorkerReport
 from tuner.engine.output import TrialOutput
@@ -62,6 +63,7 @@ class Worker:
     def __init__(self, config: WorkerConfig, rank: int = 0) -> None:
         self._settings = config.settings
         self._rank = rank
+        self._cards = CardMonitor(config.gpus)  # first, so that one reading comes before the task takes any memory
         self._mailbox = Mailbox(speaks=False)
         self._mailbox.has_ended = True  # there is no attempt yet
         self._attempts: queue.SimpleQueue[tuple[Attempt, Mailbox]] = queue.SimpleQueue()
@@ -98,6 +100,9 @@ class Worker:
                 self._mailbox.end(replace(_outcome_of_raised(error), may_be_workers_fault=True))
         report = self._mailbox.collect(seconds)
         report.needs_restart = self._needs_restart
+        report.cards = self._cards.collect()
+        if report.cards:
+            report.usage = self._mailbox.usage.read()
         self._output.forward()
         return report
 
@@ -150,8 +155,8 @@ class Worker:
             faulthandler.dump_traceback_later(max(0, attempt.seconds_left) + HANG_GRACE_SECONDS, file=log, exit=True)
         outcome: Outcome | None = None
         try:
-            with self._runner.isolated(attempt):
-                outcome = self._runner.run(attempt, Reporter(attempt, self._settings, mailbox))
+            with self._runner.isolated(attempt), self._cards.measuring(mailbox.usage):
+                outcome = self._runner.run(attempt, Reporter(attempt, self._settings, mailbox, mailbox.usage))
         except BaseException as error:
             with suppress(OSError, ValueError):  # a full disk, which the outcome reports, or a closed log
                 log.write(self._code.at_home(users_traceback(error)).encode(errors="replace"))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tuner.core.cards import CardReading
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.files import SharedFile
 from tuner.core.progress import Progress
+from tuner.core.usage import Usage
 from tuner.record.events import RepeatEvent
 
 
@@ -53,6 +55,10 @@ class Report:
     at: Progress | None = None
     is_asking: bool = False  # the attempt waits for the answer
     outcome: Outcome | None = None  # set once it has ended
+    cards: list[CardReading] = field(
+        default_factory=list
+    )  # of the worker's cards, oldest first, and each at least once
+    usage: Usage | None = None  # so far, if the worker holds a card
 
 
 class Link(Protocol):

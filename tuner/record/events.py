@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from tuner.core.cards import Card
 from tuner.core.files import MediaFile, SavedFile
 from tuner.core.objective import Objective
 from tuner.core.progress import START, Progress
@@ -108,6 +109,18 @@ class RequestAnswered(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CardUsed(Event):
+    """Workers have held a GPU for these seconds more. Whatever the card cannot say is None."""
+
+    card: Card
+    seconds: float
+    utilisation: float | None = None  # the mean, from 0 to 1
+    peak_bytes: int | None = None  # of the whole card
+    joules: float | None = None
+    trials: int = 0  # the most at once
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialEvent(Event):
     """Something that happened to one trial."""
 
@@ -180,6 +193,15 @@ class AttemptStarted(RepeatEvent):
     kind: AttemptKind
     slot: int
     leaves_loose_model: bool = False  # nothing stores the script's saves, so its model is whatever files it leaves
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptMeasured(RepeatEvent):
+    """What the trial's latest attempt has taken so far. Only an attempt on a GPU is measured."""
+
+    cards: list[str]  # their keys
+    peak_bytes: int | None = None  # of its own memory, on its fullest card
+    seconds: dict[str, float] = field(default_factory=dict)  # by `Activity`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from tuner.core.series import Series
 from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.core.tradeoffs import Tradeoffs
 from tuner.record import events
+from tuner.record.cards import CardRecord
 from tuner.record.lengths import LengthEstimate, with_fraction
 from tuner.record.results import move_result
 from tuner.record.standings import Standings
@@ -57,6 +58,7 @@ class RunState(Standings):
         self.counts: Counter[TrialState] = Counter()
         self.spent: dict[str, float] = dict.fromkeys(UNITS, 0)
         self.seconds = 0.0  # during which a driver was searching
+        self.cards: dict[str, CardRecord] = {}  # the GPUs that workers have held, by key
         self.ending: events.SearchEnded | None = None
         self.base: dict[str, Any] = {}
         self.series: Series | None = None  # that gives a command's scores, once it is settled
@@ -85,6 +87,11 @@ class RunState(Standings):
     def next_number(self) -> int:
         """The number that the next trial or retraining gets."""
         return max(next(reversed(self.trials), -1), next(reversed(self.retrainings), -1)) + 1
+
+    @property
+    def gpu_hours(self) -> float:
+        """The hours in which workers have held cards. A shared card counts once."""
+        return sum(record.total.seconds for record in self.cards.values()) / 3600
 
     def config(self, trial: TrialRecord, driver: events.DriverStarted | None = None) -> dict[str, Any]:
         """Returns a copy of the trial's whole config, without any key that the base has gained since `driver`."""
@@ -128,6 +135,8 @@ class RunState(Standings):
                 self.pause_running("the search stopped")
             case events.ConfirmationStarted():
                 self.rounds.append(event)
+            case events.CardUsed():
+                self.cards.setdefault(event.card.key, CardRecord(event.card)).add(event, self.seconds)
             case events.RungsChanged():
                 self.rungs = event
             case events.RequestAnswered():
@@ -220,6 +229,8 @@ class RunState(Standings):
                 trial.repeats[event.repeat].source = event
                 if event.is_settled and (self.series is None or event.series.overtakes(self.series)):
                     self.series = event.series
+            case events.AttemptMeasured() if trial.attempts:
+                trial.attempts[-1].usage = event
             case events.ModelBuilt():
                 trial.parameters = event.parameters
                 trial.device = event.device

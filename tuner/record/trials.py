@@ -13,6 +13,7 @@ from tuner.core.objective import RunningScore
 from tuner.core.progress import START, Progress
 from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.record.events import (
+    AttemptMeasured,
     Evaluated,
     EvaluatedBefore,
     FinalEvaluated,
@@ -63,6 +64,7 @@ class AttemptRecord:
     since: float  # these two are on the search's clock, which stops between drivers
     until: float
     leaves_loose_model: bool
+    usage: AttemptMeasured | None = None  # if it ran on a GPU
 
     @property
     def seconds(self) -> float:

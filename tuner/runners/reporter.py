@@ -13,6 +13,7 @@ from tuner.core.files import MediaFile, SavedFile, SharedFile
 from tuner.core.objective import RunningScore
 from tuner.core.progress import Progress
 from tuner.core.states import Cause, Phase, TrialState
+from tuner.core.usage import UsageMeter
 from tuner.errors import missing_metric
 from tuner.methods.curves import has_stalled
 from tuner.methods.plateau import ASSUMED_REPORTS, PlateauDetector
@@ -44,6 +45,7 @@ class Reporter:
         attempt: What is being trained.
         settings: The search file's settings.
         link: The line to the planner.
+        usage: Measures the attempt. Its runner says what it is doing.
 
     Example:
         >>> decision = reporter.report({"accuracy": 0.9}, at, save_weights=write_weights)
@@ -51,7 +53,8 @@ class Reporter:
         ...     return decision.outcome(at)
     """
 
-    def __init__(self, attempt: Attempt, settings: Settings, link: Link) -> None:
+    def __init__(self, attempt: Attempt, settings: Settings, link: Link, usage: UsageMeter | None = None) -> None:
+        self.usage = usage or UsageMeter()
         self.counts_to_an_end = False  # the code prints how far it has to go, as in `epoch 3/400`
         self.on_checkpoint: Callable[[], None] = lambda: None  # is called before a checkpoint goes on record
         self._settings = settings

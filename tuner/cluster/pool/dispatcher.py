@@ -99,6 +99,7 @@ class Dispatcher:
         """Takes a worker's report, and returns whether its slot stays."""
         slot = self.pool.slots[key]
         assert slot.worker
+        self._loop.cards.on_report(slot.attempt, report, report.nodes)
         slot.must_close |= report.needs_restart
         was_busy = slot.attempt is not None
         if slot.attempt:
@@ -121,6 +122,7 @@ class Dispatcher:
         slot = self.pool.close(key)
         logger.debug("A slot's actor has died: %s", error[-1000:])
         if slot and slot.attempt:
+            self._loop.cards.on_attempt_ended(slot.attempt)
             self._lose_attempt(slot, slot.attempt, error)
         elif slot and not slot.worker:
             self._nodes.note_failed_start(error)

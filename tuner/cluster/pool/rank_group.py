@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -110,6 +111,9 @@ class RankGroup:
         others: list[WorkerReport] = ray.get([rank.call.remote("collect", 0) for rank in self._ranks[1:]])
         for other in others:
             report.nodes += other.nodes
+            report.cards += other.cards
+            if report.usage and other.usage and (other.usage.peak_bytes or 0) > (report.usage.peak_bytes or 0):
+                report.usage = replace(report.usage, peak_bytes=other.usage.peak_bytes)
             report.needs_restart |= other.needs_restart
         for outcome in (report.outcome, *(other.outcome for other in others)):
             if outcome and outcome.was_raised:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tuner.core.cards import Card
 from tuner.core.files import MediaFile, SavedFile, SharedFile
 from tuner.core.objective import Objective
 from tuner.core.progress import Progress
@@ -40,6 +41,8 @@ _KINDS: dict[str, type[Event]] = {
     "saved": events.ModelSaved,
     "snapshot": events.SnapshotSaved,
     "check": events.Checked,
+    "card": events.CardUsed,
+    "usage": events.AttemptMeasured,
 }
 _WORDS = {kind: word for word, kind in _KINDS.items()}
 _KEYS = {"line": "n", "restarts": "attempt"}  # of the fields that have another name on disk
@@ -103,6 +106,10 @@ def _read_series(series: Json) -> Series:
     return Series(series["source"], series["name"], series["role"], series["sample"], tuple(series["rivals"]))
 
 
+def _read_card(card: Json) -> Card:
+    return Card(card["node"], card["index"], card["uuid"], card["name"], card["total_bytes"])
+
+
 def _read_cause(word: str) -> Cause:
     try:
         return Cause(word)
@@ -122,6 +129,7 @@ _FORMS: dict[str | tuple[type[Event], str], _Form] = {
     "files": _Form(_write_media, _read_media),
     "objective": _Form(dataclasses.asdict, _read_objective),
     "series": _Form(dataclasses.asdict, _read_series),
+    "card": _Form(dataclasses.asdict, _read_card),
     "base": _CONFIG,
     "written_base": _CONFIG,
     "space": _CONFIG,

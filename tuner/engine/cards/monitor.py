@@ -1,0 +1,110 @@
+"""Samples a worker's cards, and the memory that its attempt takes on them."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import psutil
+
+from tuner.core.cards import CardReading
+from tuner.core.usage import UsageMeter
+
+SAMPLE_SECONDS = 0.5
+MAX_UNSENT_SAMPLES = 10_000  # an inline function may not report for days
+
+
+def _torch_cuda() -> Any:
+    """Returns `torch.cuda` if this process has used it. Another thread may be in the middle of importing it."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    return cuda if getattr(cuda, "is_initialized", bool)() else None
+
+
+@lru_cache(maxsize=1024)  # walking up the tree would take the interpreter from training twice a second
+def _is_of_this_process(pid: int) -> bool:
+    """Returns whether a process is this one, or one of its descendants."""
+    with suppress(psutil.Error):
+        return pid == os.getpid() or any(parent.pid == os.getpid() for parent in psutil.Process(pid).parents())
+    return False
+
+
+class CardMonitor:
+    """Reads the cards that this process holds, in a thread, so that neither training nor a report waits for NVML.
+
+    Args:
+        gpus: How many it holds, which are the first of those that it can see. A fraction holds one.
+        is_optional: Whether nothing has counted the cards, so that only those that NVML knows are held.
+    """
+
+    def __init__(self, gpus: float, *, is_optional: bool = False) -> None:
+        self._held_since = time.monotonic()
+        self._readers = []
+        self._usage = UsageMeter()
+        self._is_closed = threading.Event()
+        if gpus:
+            from tuner.engine.cards.nvml import CardReader, visible_cards
+
+            self._readers = visible_cards()[: math.ceil(gpus)]
+            if is_optional:
+                self._readers = [reader for reader in self._readers if reader.card.uuid]
+            elif "CUDA_VISIBLE_DEVICES" not in os.environ and not self._readers:
+                self._readers = [CardReader(None, index) for index in range(math.ceil(gpus))]
+        self._latest = self._read()
+        self._unsent = deque([self._latest], maxlen=MAX_UNSENT_SAMPLES)
+        if self._readers:
+            threading.Thread(target=self._sample, name="cards", daemon=True).start()
+
+    def collect(self) -> list[CardReading]:
+        """Returns the readings since the last call, oldest first. The latest are repeated with the present time."""
+        readings = []
+        while self._unsent:
+            readings += self._unsent.popleft()
+        return readings + [replace(reading, time=time.monotonic()) for reading in self._latest]
+
+    @contextmanager
+    def measuring(self, usage: UsageMeter) -> Iterator[None]:
+        """Credits the GPU memory of this process and its descendants to an attempt, within the block."""
+        if self._readers and (cuda := _torch_cuda()):
+            with suppress(RuntimeError):  # a failed kernel breaks every later call, which the attempt will report
+                cuda.empty_cache()  # or what an earlier attempt has reserved would count
+                for device in range(cuda.device_count()):
+                    cuda.reset_peak_memory_stats(device)
+        self._usage = usage
+        try:
+            yield
+        finally:
+            self._usage = UsageMeter()
+            if self._readers:
+                self._note_memory(usage)
+
+    def close(self) -> None:
+        """Stops the sampling."""
+        self._is_closed.set()
+
+    def _read(self) -> list[CardReading]:
+        return [reader.read(self._held_since) for reader in self._readers]
+
+    def _sample(self) -> None:
+        while not self._is_closed.wait(SAMPLE_SECONDS):
+            self._latest = self._read()
+            self._unsent.append(self._latest)
+            self._note_memory(self._usage)
+
+    def _note_memory(self, usage: UsageMeter) -> None:
+        """NVML sees every library's memory, but only now and then, and seldom in a container. torch misses no peak."""
+        for reader in self._readers:
+            by_process = reader.memory_by_process()
+            usage.note_memory(sum(size for pid, size in by_process.items() if _is_of_this_process(pid)))
+        if cuda := _torch_cuda():
+            with suppress(RuntimeError):
+                for device in range(cuda.device_count()):
+                    usage.note_memory(cuda.max_memory_reserved(device))
