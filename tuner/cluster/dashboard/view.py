@@ -16,6 +16,7 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import counts_text, duration_text, one_line, params_text, score_text
 from tuner.record.trials import TrialRecord
+from tuner.views.model.cards import present_samples
 from tuner.views.model.trials import TrialRow, TrialTable
 from tuner.views.terminal.table import table_lines
 
@@ -134,6 +135,13 @@ class _Gauges:
         self._best = gauge("best_score", "The best score so far")
         self._speed = gauge("examples_per_second", "Training examples a second, over all trials")
         self._busy = gauge("busy_slots_share", "The share of slots that hold a trial")
+        self._gpu_hours = gauge("gpu_hours", "The hours in which cards were held")
+        self._trial_peak = gauge("trial_peak_bytes", "The most GPU memory that any running trial has taken")
+        card = ("node", "index")
+        self._utilisation = gauge("card_utilisation", "The share of the time in which a kernel ran", *card)
+        self._memory = gauge("card_memory_bytes", "The memory in use on a card", *card)
+        self._joules = gauge("card_joules", "The energy that a card has used while it was held", *card)
+        self._card_trials = gauge("card_trials", "The trials on a card", *card)
         self._examples: float | None = None
         self._measured_at = time.monotonic()
 
@@ -150,6 +158,26 @@ class _Gauges:
             self._speed.set(max(0, examples - self._examples) / (now - self._measured_at))
         self._examples = examples
         self._measured_at = now
+        if state.cards:
+            self._update_cards(status)
+
+    def _update_cards(self, status: SearchStatus) -> None:
+        state = status.state
+        self._gpu_hours.set(state.gpu_hours)
+        usages = (state.trial(number).attempts[-1].usage for number in status.running)
+        self._trial_peak.set(max((usage.peak_bytes or 0 for usage in usages if usage), default=0))
+        present = present_samples(state)
+        for key, record in state.cards.items():
+            sample = present.get(key)
+            figures = {
+                self._utilisation: sample.utilisation if sample else 0,
+                self._memory: sample.peak_bytes if sample else 0,
+                self._card_trials: sample.trials if sample else 0,
+                self._joules: record.total.joules,
+            }
+            for gauge, value in figures.items():
+                if value is not None:
+                    gauge.set(value, {"node": record.card.node, "index": str(record.card.index)})
 
 
 class DashboardView:

@@ -15,7 +15,7 @@ from tuner.record.events import AttemptMeasured, CardUsed, Event
 # An event covers this share of the time so far, within these bounds. That is also the most that a kill can lose.
 WINDOW_SHARE = 0.01
 MIN_WINDOW_SECONDS = 2
-MAX_WINDOW_SECONDS = 300
+MAX_WINDOW_SECONDS = 120
 GROWTH = 1.25  # a running attempt is recorded again when its memory or its time has grown by this factor
 MIN_ATTEMPT_SECONDS = 10  # before its time counts as growing
 
@@ -34,7 +34,6 @@ class _Window:
 
 @dataclass
 class _HeldCard:
-    latest: CardReading
     until: float  # up to which it has been counted, on its node's clock
     counter: float | None = None  # of energy, at that time
     trials: set[int] = field(default_factory=set)
@@ -50,7 +49,6 @@ class _HeldCard:
         window = self.window
         seconds = reading.time - self.until
         self.until = reading.time
-        self.latest = reading
         window.seconds += seconds
         if reading.utilisation is not None:
             window.sampled_seconds += seconds
@@ -80,10 +78,6 @@ class CardMeter:
         self._cards: dict[tuple[str, Card], _HeldCard] = {}
         self._recorded: dict[int, Usage] = {}  # of the running attempts, by trial
 
-    def latest(self) -> list[CardReading]:
-        """Returns the newest reading of each card that a worker has held."""
-        return [held.latest for held in self._cards.values()]
-
     def on_report(self, attempt: Attempt | None, report: Report, nodes: Sequence[str] = ()) -> None:
         """Takes a report before the planner does. `nodes` tells apart Ray nodes that have one host name."""
         if not report.cards:
@@ -92,7 +86,7 @@ class CardMeter:
         for reading in report.cards:
             card = reading.card
             place = "" if card.uuid or len(set(nodes)) != 1 else nodes[0]
-            held = cards[card] = self._cards.setdefault((place, card), _HeldCard(reading, reading.held_since))
+            held = cards[card] = self._cards.setdefault((place, card), _HeldCard(reading.held_since))
             held.add(reading)
             if attempt:
                 held.trials.add(attempt.number)

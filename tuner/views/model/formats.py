@@ -14,6 +14,7 @@ from tuner.record.state import RunState
 from tuner.record.text import printable
 from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json
+from tuner.views.model.cards import CardRow
 from tuner.views.model.run import RunSummary, RunView
 from tuner.views.model.trials import FreshSeedScores, TrialTable
 
@@ -31,6 +32,8 @@ def status_json(view: RunView) -> Json:
         "damage": summary.damage,
         "warnings": summary.warnings,
         "checks": [_check_json(check) for check in summary.checks],
+        "gpu_hours": summary.gpu_hours,
+        "cards": [_card_json(card) for card in summary.cards],
         **_trial_lists(view.trials),
     }
 
@@ -112,6 +115,7 @@ def _trial_json(table: TrialTable, trial: TrialRecord) -> Json:
     }
     optional = {
         "device": details.device,
+        "peak_bytes": row.peak_bytes,
         "passed_over": details.passed_over,
         "traceback": details.traceback,
         "restarts": [asdict(restart) for restart in details.restarts],
@@ -157,6 +161,10 @@ def _objective_json(summary: RunSummary) -> Json:
     return fields
 
 
+def _card_json(card: CardRow) -> Json:
+    return {key: getattr(card, key) for key in ("node", "index", "utilisation", "peak_bytes", "joules", "most_trials")}
+
+
 def _check_json(check: Checked) -> Json:
     return {
         "kind": str(check.kind),
@@ -181,6 +189,8 @@ def flat_table(table: TrialTable) -> tuple[list[str], list[dict[str, Any]]]:
         fixed.append("on_front")
     if table.state.tradeoffs.conditions:
         fixed.append("meets_conditions")
+    if table.state.cards:
+        fixed.append("peak_bytes")
     keys = _column_names(table.keys, fixed, "params")
     metrics = _column_names(table.further_metrics, [*fixed, *keys], "metrics")
 
@@ -195,6 +205,7 @@ def flat_table(table: TrialTable) -> tuple[list[str], list[dict[str, Any]]]:
             "spread": None if row.state.has_crashed else row.spread,
             "evaluations": row.evaluations,
             "seconds": round(row.seconds, 3),
+            "peak_bytes": row.peak_bytes,
             "confirmed": row.confirmed,
             "on_front": row.is_on_front,
             "meets_conditions": not row.unmet,

@@ -17,6 +17,7 @@ from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
 from tuner.views.analysis.advice import Advice, advice
 from tuner.views.analysis.summary import Analysis
+from tuner.views.model.cards import CardRow, card_rows
 from tuner.views.model.outcome import outcome_sentences
 from tuner.views.model.trials import TrialRow, TrialTable
 
@@ -40,6 +41,8 @@ class RunSummary:
     reason: str | None  # why it ended
     seconds: float  # of searching
     counts: dict[TrialState, int]  # of trials
+    gpu_hours: float  # in which cards were held; a shared one counts once
+    cards: list[CardRow]
     objective: Objective
     series: Series | None  # that gives a command's scores
     further_objectives: list[Objective]
@@ -91,6 +94,8 @@ class RunView:
             reason=state.ending.reason if state.ending else None,
             seconds=state.seconds,
             counts=dict(state.counts),
+            gpu_hours=state.gpu_hours,
+            cards=card_rows(state),
             objective=state.objective,
             series=state.series,
             further_objectives=list(state.tradeoffs.also),

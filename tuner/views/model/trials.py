@@ -39,6 +39,7 @@ class TrialRow:
     trained: str  # that share, or else the count of its reports, as text
     evaluations: int
     seconds: float  # of training
+    peak_bytes: int | None  # of its own memory on a GPU, if that is known
     is_on_front: bool
     unmet: list[str]  # the conditions of `objective.subject_to` that it fails
     note: str  # a few words, if it cannot win, is on the Pareto front or has a parent
@@ -123,6 +124,11 @@ def _why_unmet(trial: TrialRecord, conditions: list[Condition]) -> str:
     return f"breaks {listed(list(map(str, conditions)))}"
 
 
+def _peak_bytes(trial: TrialRecord) -> int | None:
+    peaks = (attempt.usage.peak_bytes for attempt in trial.attempts if attempt.usage)
+    return max(filter(None, peaks), default=None)
+
+
 class TrialTable:
     """Makes the rows and the details of a run's trials, each only when it is asked for.
 
@@ -191,6 +197,7 @@ class TrialTable:
             trained=trained_text(trial),
             evaluations=len(trial.scores),
             seconds=trial.spent("seconds"),
+            peak_bytes=_peak_bytes(trial),
             is_on_front=trial.number in self._front,
             unmet=[str(condition) for condition in unmet],
             note=self._note(trial, unmet),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tuner.record.text import counted, counts_text, duration_text, one_line, score_text
 from tuner.secrets.redaction import redact
+from tuner.views.model.cards import card_rows, gpu_hours_text, present_samples, present_text
 from tuner.views.model.trials import TrialRow, TrialTable
 from tuner.views.terminal.table import table_lines
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tuner.planning.status import SearchStatus
 
 TOP = 8
+MAX_CARDS = 4  # of more, the least busy are shown
 BAR_WIDTH = 28
 UNTIMED_SHARE = 0.03  # of the search, at its start and at its end, in which its pace says little of the time left
 
@@ -50,7 +52,18 @@ class Board:
             lines.append(f"Confirming the best few on fresh seeds: {counted(done, 'retraining')} done")
         rows = table.leaders_and_running(TOP)
         self._update_progress(rows)
-        return [*lines, "", *table_lines(table, rows, width)]
+        return [*lines, *self._card_lines(), "", *table_lines(table, rows, width)]
+
+    def _card_lines(self) -> list[str]:
+        samples = present_samples(self._state)
+        if not samples:
+            return []
+        heading = f"{gpu_hours_text(self._state.gpu_hours)} so far"
+        rows = [row for row in card_rows(self._state) if row.key in samples]
+        if len(rows) > MAX_CARDS:
+            heading += f". The least busy of {len(rows)} cards:"
+            rows = sorted(rows, key=lambda row: samples[row.key].utilisation or 0)[:MAX_CARDS]
+        return [heading, *(f"  {present_text(row, samples[row.key])}" for row in rows)]
 
     def _timing(self) -> str:
         seconds = self._state.seconds_at(time.time())

@@ -21,6 +21,7 @@ from tuner.record.text import (
     printable,
     score_text,
 )
+from tuner.views.model.cards import card_text, gpu_hours_text
 from tuner.views.model.run import RunSummary, RunView
 from tuner.views.model.trials import TrialTable
 from tuner.views.terminal.table import Column, aligned_lines, table_lines
@@ -47,6 +48,16 @@ def _set_apart(lines: list[str]) -> list[str]:
 def _heading_lines(summary: RunSummary) -> list[str]:
     state = f"{one_line(summary.name)} is {printable(summary.state_text)}."
     return _wrapped([state, f"{counts_text(summary.counts)} in {duration_text(summary.seconds)}."])
+
+
+def _card_lines(summary: RunSummary) -> list[str]:
+    if not summary.cards:
+        return []
+    lines = [f"{gpu_hours_text(summary.gpu_hours)} on {counted(len(summary.cards), 'card')}."]
+    lines += _wrapped(map(card_text, summary.cards[:MAX_LISTED]), indent="  ")
+    if len(summary.cards) > MAX_LISTED:
+        lines.append(f"  ... and {len(summary.cards) - MAX_LISTED:,} more")
+    return lines
 
 
 def _table_lines(table: TrialTable, top: int) -> list[str]:
@@ -87,6 +98,7 @@ def status_lines(run: Run, top: int) -> list[str]:
     return [
         *_heading_lines(view.summary),
         *_set_apart(_table_lines(view.trials, top)),
+        *_set_apart(_card_lines(view.summary)),
         *_set_apart(_wrapped(view.summary.outcome)),
         *_set_apart(_failure_lines(view.summary)),
         *_set_apart(_advice_lines(view)),

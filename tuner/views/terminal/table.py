@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tuner.record.text import one_line, params_text, score_text
+from tuner.record.text import one_line, params_text, score_text, size_text
 from tuner.views.model.trials import TrialRow, TrialTable
 
 GAP = "  "
@@ -39,6 +39,9 @@ def _columns(table: TrialTable, rows: Sequence[TrialRow]) -> list[Column]:
         columns.append(Column(metric, [score_text(row.metrics[metric]) for row in rows], is_numeric=True))
     columns.append(Column("state", [row.state for row in rows]))
     columns.append(Column("trained", [row.trained for row in rows], is_numeric=True))
+    if any(row.peak_bytes for row in rows):
+        peaks = [size_text(row.peak_bytes) if row.peak_bytes else "-" for row in rows]
+        columns.append(Column("GPU memory", peaks, is_numeric=True))
     if any(row.note for row in rows):
         columns.append(Column("note", [row.note for row in rows]))
     return columns
