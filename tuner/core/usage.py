@@ -15,7 +15,7 @@ class Activity(StrEnum):
     UPDATES = "updates"
     EVALUATION = "evaluation"
     SAVING = "saving"
-    OTHER = "other"  # all of the user's own loop, which cannot be told apart
+    OTHER = "other"  # in a function or a command, this includes its updates and evaluations
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class UsageMeter:
     def __init__(self) -> None:
         self._peak_bytes: int | None = None
         self._seconds = dict.fromkeys(Activity, 0.0)
-        self._activity = Activity.SETUP
+        self._moved = dict.fromkeys(Activity, 0.0)  # apart, so that no two threads write one number
+        self._activity = Activity.OTHER
         self._since = time.perf_counter()
 
     def note_memory(self, size: int | None) -> None:
@@ -52,10 +53,23 @@ class UsageMeter:
         """Returns a context whose time counts for this activity, and not for the one around it."""
         return _Interlude(self, activity)
 
+    def attribute(self, seconds: float, activity: Activity) -> None:
+        """Notes that some of the time that has counted as `OTHER` went to this activity."""
+        self._moved[activity] += seconds
+
+    @property
+    def activity(self) -> Activity:
+        """What the attempt is known to be doing now."""
+        return self._activity
+
     def read(self) -> Usage:
         """Returns the usage up to now."""
         seconds = dict(self._seconds)
         seconds[self._activity] += time.perf_counter() - self._since
+        for activity, claimed in self._moved.items():
+            moved = min(claimed, seconds[Activity.OTHER])
+            seconds[Activity.OTHER] -= moved
+            seconds[activity] += moved
         return Usage(self._peak_bytes, {str(name): round(spent, 3) for name, spent in seconds.items() if spent})
 
 

@@ -13,7 +13,7 @@ from tuner.core.files import MediaFile, SavedFile, SharedFile
 from tuner.core.objective import RunningScore
 from tuner.core.progress import Progress
 from tuner.core.states import Cause, Phase, TrialState
-from tuner.core.usage import UsageMeter
+from tuner.core.usage import Activity, UsageMeter
 from tuner.errors import missing_metric
 from tuner.methods.curves import has_stalled
 from tuner.methods.plateau import ASSUMED_REPORTS, PlateauDetector
@@ -220,7 +220,8 @@ class Reporter:
 
     def wait_for_save(self) -> None:
         """Returns once no event is held back. Raises the error of a save that has failed."""
-        file = self._outbox.release()
+        with self.usage.during(Activity.SAVING):
+            file = self._outbox.release()
         if file and self.weights and self.weights.path == file.path:
             self.weights = file
         elif file:
@@ -228,6 +229,7 @@ class Reporter:
 
     def set_up(self, seconds: float) -> None:
         """Notes that training can begin, after this much preparation."""
+        self.usage.attribute(seconds, Activity.SETUP)
         self._link.send(SetUp(seconds))
 
     def can_resume(self) -> None:
@@ -253,7 +255,8 @@ class Reporter:
         weights = None
         leads = self._running.add(self._objective, score, at, is_returned=fields["is_returned"])
         if save_weights and (leads or self.beats_weights(score)):
-            weights = save_weights()
+            with self.usage.during(Activity.SAVING):
+                weights = save_weights()
         if weights or (leads and not self.weights):
             self.scored_at = at
             self.weights = weights

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from tuner.core.progress import Progress
+from tuner.core.usage import UsageMeter
 from tuner.spec.settings.blocks import Loop, Objective
 
 Metrics = dict[str, Any]  # numbers, and figures or other media
@@ -28,6 +29,7 @@ class TrainerConfig:
     is_loading: bool = False  # whether the task is only set up to be given trained weights
     total_steps: int | None = None  # as recorded with those weights, since `setup` may then skip its data
     while_caching: Callable[[], AbstractContextManager[None]] = nullcontext  # entered while `trial.cached` works
+    usage: UsageMeter = field(default_factory=UsageMeter, compare=False)  # is told what the time is spent on
 
 
 @dataclass(frozen=True)
