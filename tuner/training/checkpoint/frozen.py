@@ -19,11 +19,15 @@ from tuner.training.checkpoint.storages import (
     tensors_in,
 )
 from tuner.training.checkpoint.tensor_files import shared_reference
+from tuner.training.state.checksums import checksum
 from tuner.training.state.registry import StateRegistry
 from tuner.training.state.values import map_tensors
 
 MIN_TENSOR_BYTES = 1 << 14  # a smaller tensor is not worth a file
 MIN_TOTAL_BYTES = 1_500_000  # a model with less that is frozen keeps files that stand alone
+MAX_KNOWN_DIGESTS = 100_000
+
+_known_digests: dict[str, str] = {}  # of the bytes that this process has read back from a device, by their checksum
 
 
 def _untrained_weights(registry: StateRegistry) -> list[torch.Tensor]:
@@ -42,11 +46,22 @@ def _worth_sharing(tensors: Iterable[torch.Tensor]) -> dict[StorageKey, torch.Te
     return large
 
 
+def _file_for(data: torch.Tensor, its_checksum: str) -> SharedFile:
+    """Returns the shared file for these bytes. To name it, a process reads them back from their device only once."""
+    if data.is_cpu:
+        return SharedFile(its_checksum, len(data))
+    if its_checksum not in _known_digests:
+        if len(_known_digests) >= MAX_KNOWN_DIGESTS:
+            _known_digests.clear()
+        _known_digests[its_checksum] = digest_of(data)
+    return SharedFile(_known_digests[its_checksum], len(data))
+
+
 class FrozenTensors:
     """Finds the tensors that no optimizer updates, and whose bytes are the same as at an earlier step.
 
-    The bytes are read at each save. So a tensor that the task changes by hand, as it does a moving average, stays in
-    the saved state, and is shared again once it has stopped changing.
+    The bytes are checked at each save, on their own device. So a tensor that the task changes by hand, as it does a
+    moving average, stays in the saved state, and is shared again once it has stopped changing.
 
     Args:
         registry: The state of a task that is set up and restored.
@@ -56,7 +71,7 @@ class FrozenTensors:
     def __init__(self, registry: StateRegistry, steps: int) -> None:
         self._registry = registry
         self._steps = steps
-        self._latest = set(map(digest_of, _worth_sharing(_untrained_weights(registry)).values()))
+        self._latest = set(map(checksum, _worth_sharing(_untrained_weights(registry)).values()))
         self._earlier = self._latest
 
     def take_out(self, packed: Any, steps: int) -> tuple[Any, dict[SharedFile, torch.Tensor]]:
@@ -68,11 +83,12 @@ class FrozenTensors:
         if not candidates:
             return packed, {}
         saved = {storage_key(tensor) for tensor in tensors_in(packed) if is_bare(tensor)}
-        files = {key: SharedFile(digest_of(data), len(data)) for key, data in candidates.items() if key in saved}
-        self._latest = {file.digest for file in files.values()}
-        frozen = {key: file for key, file in files.items() if file.digest in self._earlier}
-        if sum(file.size for file in frozen.values()) < MIN_TOTAL_BYTES:
+        checksums = {key: checksum(data) for key, data in candidates.items() if key in saved}
+        self._latest = set(checksums.values())
+        unchanged = [key for key in checksums if checksums[key] in self._earlier]
+        if sum(len(candidates[key]) for key in unchanged) < MIN_TOTAL_BYTES:
             return packed, {}
+        frozen = {key: _file_for(candidates[key], checksums[key]) for key in unchanged}
         numbers = {key: number for number, key in enumerate(frozen)}
 
         def replace(tensor: torch.Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from tuner.training.introspection.kinds import SCALAR_TYPES
-from tuner.training.state.contents import CHUNK_BYTES
+from tuner.training.state.checksums import CHUNK_BYTES
 
 StorageKey = tuple[torch.device, int, int]
 
@@ -68,7 +68,7 @@ def view_of(data: torch.Tensor, layout: list[Any]) -> torch.Tensor:
 
 
 def digest_of(data: torch.Tensor) -> str:
-    """Returns the XXH3-128 of a row of bytes. A tensor's version counter would miss writes through `.data`."""
+    """Returns the XXH3-128 of a row of bytes, for which those on a device are read back."""
     digest = xxhash.xxh3_128()
     for chunk in data.split(CHUNK_BYTES):
         digest.update(chunk.cpu().numpy().data)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-CHUNK_BYTES = 2**26  # so that a tensor on a GPU is never copied whole
+from tuner.training.state.checksums import checksum
 
 
 def _is_mapped(array: Any) -> bool:
@@ -25,12 +25,6 @@ def _tensor_summary(tensor: Any) -> tuple[Any, ...]:
     torch = sys.modules["torch"]
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
         return id(tensor), tensor._version
-    flat = tensor.detach().resolve_conj().reshape(-1)
-    if flat.numel() and flat.stride(0) != 1:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    digest = xxhash.xxh3_64()
-    for chunk in flat.view(torch.uint8).split(CHUNK_BYTES) if flat.numel() else ():
-        digest.update(chunk.cpu().numpy())
     has_gradient = tensor.is_leaf and tensor.grad is not None
     return (
         tuple(tensor.shape),
@@ -38,7 +32,7 @@ def _tensor_summary(tensor: Any) -> tuple[Any, ...]:
         str(tensor.device),
         tensor.requires_grad,
         has_gradient,
-        digest.digest(),
+        checksum(tensor),
     )
 
 

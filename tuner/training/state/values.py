@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import copy
 import random
-import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tuner.training.data.batches import is_expanded
 from tuner.training.introspection.kinds import Kind, kind_of
 from tuner.training.introspection.members import attributes_of
-from tuner.training.state.contents import CHUNK_BYTES
+from tuner.training.state.checksums import CHUNK_BYTES, checksum
 
 Array = torch.Tensor | np.ndarray
 MAX_SMALL_BYTES = 2**16  # a tensor up to this size is copied wherever that is simpler than finding out if it must be
+MAX_DIGEST_THREADS = 8
 
 
 def size_in_bytes(array: Array) -> int:
@@ -32,21 +34,26 @@ def size_in_bytes(array: Array) -> int:
 
 def digest(array: Array) -> tuple[Any, ...]:
     """Tells whether an array has changed. A tensor's version would miss writes through `.data` or NumPy."""
-    checksum = 0
     if isinstance(array, np.ndarray):
-        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    elif array.is_sparse:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return array.shape, str(array.dtype), xxhash.xxh3_128_hexdigest(data.data)
+    if array.is_sparse:
         entries = array.detach().coalesce()
         return digest(entries.indices()), digest(entries.values())
-    elif array.layout is not torch.strided or array.is_quantized or array.is_meta or array.is_nested:
+    if array.layout is not torch.strided or array.is_quantized or array.is_meta or array.is_nested:
         return (array._version,)
-    elif array.numel():
-        flat = array.detach().resolve_conj().reshape(-1)
-        if flat.stride(0) != 1:
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        for chunk in flat.view(torch.uint8).split(CHUNK_BYTES):
-            checksum = zlib.crc32(chunk.cpu().numpy(), checksum)
-    return tuple(array.shape), str(array.dtype), checksum
+    return tuple(array.shape), str(array.dtype), checksum(array)
+
+
+def digests(arrays: Sequence[Array]) -> list[tuple[Any, ...]]:
+    """Returns the digest of each array. Threads read the host's large ones, since one core is slower than memory."""
+    with ThreadPoolExecutor(MAX_DIGEST_THREADS) as pool:
+        large = {id(array): pool.submit(digest, array) for array in arrays if _is_large_on_host(array)}
+        return [large[id(array)].result() if id(array) in large else digest(array) for array in arrays]
+
+
+def _is_large_on_host(array: Array) -> bool:
+    return (isinstance(array, np.ndarray) or array.is_cpu) and size_in_bytes(array) >= CHUNK_BYTES
 
 
 def compact(array: Array) -> Array:
