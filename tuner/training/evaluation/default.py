@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ from tuner.training.interfaces import Metrics
 from tuner.training.optim.reductions import LossFunction, copied_mean, named_terms
 from tuner.training.ranks import Ranks
 from tuner.training.state.registry import StateRegistry
+
+MAX_PENDING_BYTES = 2**26  # of pooled metrics' values on the device
 
 
 class _BatchMean(NamedTuple):
@@ -41,14 +44,33 @@ class _Tally:
         self.pools: dict[str, list[Pooled]] = defaultdict(list)
         self.metrics: dict[str, str] = {}  # the attribute that holds each torchmetrics term
         self._pending: list[_BatchMean] = []
+        self._pending_parts: dict[str, list[Pooled]] = defaultdict(list)
+        self._pending_bytes = 0
 
     def add(self, batch: _BatchMean) -> None:
         self._pending.append(batch)
         if len(self._pending) >= MAX_PENDING_VALUES:
             self.flush()
 
+    def pool(self, name: str, part: Pooled) -> None:
+        part.columns = [column.clone() for column in part.columns]  # a CUDA graph overwrites its outputs
+        self._pending_parts[name].append(part)
+        self._pending_bytes += sum(column.nbytes for column in part.columns)
+        if self._pending_bytes >= MAX_PENDING_BYTES:
+            self.flush()
+
     def flush(self) -> None:
-        """Fetches the pending means from their device at once, and adds them up here, since it may lack float64."""
+        """Fetches all that is pending from its device."""
+        self._flush_means()
+        for name, parts in self._pending_parts.items():
+            columns = zip(*(part.columns for part in parts), strict=True)
+            parts[0].columns = [_joined_on_host(column) for column in columns]
+            self.pools[name].append(parts[0])
+        self._pending_parts.clear()
+        self._pending_bytes = 0
+
+    def _flush_means(self) -> None:
+        """Fetches the means at once, and adds them up here, since the device may lack float64."""
         means = to_numbers([batch.mean for batch in self._pending])
         for batch, mean in zip(self._pending, means, strict=True):
             if not batch.size or (math.isnan(mean) and batch.is_masked):
@@ -112,8 +134,7 @@ class DefaultEvaluation:
             is_masked = has_only_ignored_labels(drawn.batch)
             for name, value in terms.items():
                 if isinstance(value, Pooled):
-                    value.columns = [column.cpu() for column in value.columns]
-                    tally.pools[name].append(value)
+                    tally.pool(name, value)
                 elif is_torchmetric(value):
                     tally.metrics[name] = self._attribute_of(name, value)
                 elif isinstance(value, torch.Tensor) or hasattr(value, "__float__"):
@@ -127,6 +148,11 @@ class DefaultEvaluation:
         if id(metric) not in self.registry.names:
             raise TaskError(f"The metric {name!r} has to outlive a batch. Make it in setup, as an attribute.")
         return self.registry.names[id(metric)]
+
+
+def _joined_on_host(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Joins tensors, with one wait for each run of them that is on a device."""
+    return torch.cat([torch.cat(list(run)).cpu() for _, run in groupby(parts, lambda part: part.device)])
 
 
 def _means(tallies: list[_Tally]) -> Metrics:
