@@ -23,6 +23,8 @@ LOOP = Loop.model_validate({"length": "1 step"})
 @pytest.mark.parametrize("device", ["standin:0", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_on_a_second_device(device, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}", "tests/training/on_device.py"]
+    if device == "standin:0":  # a real card runs these in the suite's own process
+        command.append("tests/training/test_resident.py")
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TEST_DEVICE": device}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

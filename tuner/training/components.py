@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tuner.training.cache import TrialCache
+from tuner.training.cache import TrialCache, resident_tensors_in
 from tuner.training.checkpoint.training_state import ModelWeights, TrainingState
 from tuner.training.checkpoint.warm_start import WarmStarter
 from tuner.training.counters import Counters, Requests
@@ -60,6 +60,7 @@ class TrainerComponents:
         self.requests = Requests()
         self.stepper = SchedulerStepper(config.objective.mode)
         self.registry = StateRegistry(task, self.stepper.by_cadence)
+        self.cache = TrialCache(cache, self.registry, config.while_caching)
         self.serializer = StateSerializer(task, self.registry, device)
         self.modes = TaskModes(task, self.registry)
         self.weights = ModelWeights(self.registry, self.serializer, self.modes, ranks.rank)
@@ -71,6 +72,7 @@ class TrainerComponents:
             seed=config.seed,
             ranks=ranks,
             device=device,
+            resident=resident_tensors_in(cache),
             counters=self.counters,
             is_training=self.modes.is_training,
             made=self.registry.loaders,
@@ -137,7 +139,7 @@ class TrainerComponents:
         )
 
         modules = ModulePreparer(
-            loop=loop, device=device, ranks=ranks, modes=self.modes, may_compile=not config.is_loading
+            loop=loop, device=device, ranks=ranks, modes=self.modes, cache=self.cache, may_compile=not config.is_loading
         )
         self.trial: Trial = Trial(
             config,
@@ -147,7 +149,7 @@ class TrainerComponents:
             counters=self.counters,
             requests=self.requests,
             triggers=triggers,
-            cache=TrialCache(cache, self.registry, config.while_caching),
+            cache=self.cache,
             modules=modules,
             loaders=self.loaders,
             optimization=self.optimization,

@@ -12,6 +12,7 @@ from torch import nn
 
 from tuner.errors import TaskError
 from tuner.spec.settings.blocks import Loop
+from tuner.training.cache import TrialCache
 from tuner.training.ranks import Ranks
 from tuner.training.state.modes import TaskModes
 
@@ -81,6 +82,7 @@ class ModulePreparer:
     device: torch.device
     ranks: Ranks
     modes: TaskModes
+    cache: TrialCache
     may_compile: bool
 
     def prepare(self, module: M, *, frozen: bool) -> M:
@@ -88,7 +90,7 @@ class ModulePreparer:
             if self.device.type == "cpu":
                 raise TaskError("torch's SyncBatchNorm works on GPUs only. Remove loop.sync_batchnorm, or use GPUs.")
             module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
-        module.to(self.device)
+        self.cache.move(module, self.device)
         self.ranks.copy_from_first([*module.parameters(), *module.buffers()])
         if frozen:
             self.modes.freeze(module)

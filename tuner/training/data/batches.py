@@ -31,13 +31,16 @@ class Batches(list[Any]):
         self.total = total
 
 
-def on_device(batch: Any, device: torch.device, *, pin: bool = True) -> Any:
+def on_device(
+    batch: Any, device: torch.device, *, pin: bool = True, send: Callable[[torch.Tensor], torch.Tensor] | None = None
+) -> Any:
     """Returns a batch with its tensors on the device.
 
     Args:
         batch: Any nesting of containers, dataclasses, tensors and other objects with a `to` method.
         device: Where they go.
         pin: Whether to copy through pinned memory, which lets the copy run beside a GPU's work.
+        send: Makes the copy of one tensor, in the place of its `to`.
     """
     can_overlap = device.type in PINNING_DEVICES
 
@@ -46,7 +49,7 @@ def on_device(batch: Any, device: torch.device, *, pin: bool = True) -> Any:
             return leaf.to(device)
         if pin and can_overlap and leaf.is_cpu and not leaf.is_sparse and not leaf.is_pinned():
             leaf = _unexpanded(leaf).pin_memory()
-        return leaf.to(device, non_blocking=can_overlap)
+        return send(leaf) if send else leaf.to(device, non_blocking=can_overlap)
 
     return _map_movable(batch, move)
 

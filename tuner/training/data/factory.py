@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from tuner.errors import TaskError
 from tuner.training.counters import Counters
 from tuner.training.data.loader import Loader
+from tuner.training.data.resident import ResidentTensors
 from tuner.training.ranks import Ranks
 
 
@@ -26,6 +27,7 @@ class LoaderFactory:
         seed: The trial's seed.
         ranks: The ranks over which each batch is split.
         device: Where batches go.
+        resident: The worker's copies of small data sets there.
         counters: The trial's counters.
         is_training: Returns whether the task is training, and not being evaluated.
         made: Gains each new loader.
@@ -37,6 +39,7 @@ class LoaderFactory:
         seed: int,
         ranks: Ranks,
         device: torch.device,
+        resident: ResidentTensors,
         counters: Counters,
         is_training: Callable[[], bool],
         made: WeakSet[Loader],
@@ -44,6 +47,7 @@ class LoaderFactory:
         self._seed = seed
         self._ranks = ranks
         self._device = device
+        self._resident = resident
         self._counters = counters
         self._is_training = is_training
         self._made = made
@@ -62,7 +66,7 @@ class LoaderFactory:
             template = DataLoader(data, *arguments, **options)
             template.pin_memory = options.get("pin_memory", True)  # which only counts on a GPU
         key = self._key_for(template.dataset)
-        loader = Loader(template, self._seed, self._ranks, self._device, self._is_training, key)
+        loader = Loader(template, self._seed, self._ranks, self._device, self._resident, self._is_training, key)
         self._made.add(loader)
         return loader
 

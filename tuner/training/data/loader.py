@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice, starmap
 from typing import Any, TypeVar
 
 import torch
@@ -18,9 +18,11 @@ from torch.utils.data import (
 
 from tuner.core.seeds import derived_seed
 from tuner.errors import TaskError
-from tuner.training.data.batches import PINNING_DEVICES, Drawn, on_device, without_overlap
+from tuner.training.data.batches import PINNING_DEVICES, Drawn, without_overlap
+from tuner.training.data.copying import copied
 from tuner.training.data.datasets import generators_in, with_wrapped
 from tuner.training.data.fetching import Fetcher, Job, JobSampler, ShareCollator
+from tuner.training.data.resident import ResidentPass, ResidentTensors, Rows, plain_tensors, shuffled
 from tuner.training.randomness import RandomStream
 from tuner.training.ranks import Ranks
 
@@ -48,6 +50,7 @@ class Loader:
         seed: The trial's seed.
         ranks: The ranks over which each batch is split.
         device: Where batches go.
+        resident: The worker's copies of small data sets there.
         is_training: Returns whether the task is training, and not being evaluated.
         key: Tells this loader from the trial's others, so that each has its own order.
     """
@@ -60,6 +63,7 @@ class Loader:
         seed: int,
         ranks: Ranks,
         device: torch.device,
+        resident: ResidentTensors,
         is_training: Callable[[], bool],
         key: tuple[Any, ...] = (),
     ) -> None:
@@ -72,6 +76,7 @@ class Loader:
         self._seed = seed
         self._ranks = ranks
         self._device = device
+        self._resident = resident
         self._is_training = is_training
         self._key = key
         self._is_stream = isinstance(template.dataset, IterableDataset)
@@ -147,6 +152,9 @@ class Loader:
                 part.set_epoch(epoch)
 
     def _pass(self, seed: int, skip: int, *, is_epoch: bool) -> Iterator[Drawn]:
+        # A pass by hand in training may end after one batch, which would not repay a look at all of the data.
+        if (is_epoch or not self._is_training()) and (resident := self._resident_pass()):
+            return starmap(resident.draw, _skipped(_marking_last(self._rows(resident, seed)), skip))
         if self._is_stream:
             batches = self._streamed(seed, skip)
         elif self.template.num_workers:
@@ -155,8 +163,26 @@ class Loader:
             batches = map(Fetcher(self.template).__getitem__, self._jobs(seed, skip))
         if self._device.type == "cpu":
             return batches
-        pin = self.template.pin_memory
-        return (drawn._replace(batch=on_device(drawn.batch, self._device, pin=pin)) for drawn in batches)
+        # In this process, a batch that is fetched early would draw other random numbers than it does after a resume.
+        reads_ahead = bool(self.template.num_workers) and not self._is_stream
+        return copied(batches, self._device, pin=self.template.pin_memory, reads_ahead=reads_ahead)
+
+    def _resident_pass(self) -> ResidentPass | None:
+        if self._device.type == "cpu" or not (tensors := plain_tensors(self.template)):
+            return None
+        copies = self._resident.on_device(tensors, self._device)
+        return ResidentPass(self.dataset, copies, self._ranks) if copies else None
+
+    def _rows(self, resident: ResidentPass, seed: int) -> Iterator[Rows]:
+        """Returns the batches of `_sampled`, whose indices go to the device many batches at a time."""
+        sampler = self.sampler
+        if self._has_stateless_sampler():
+            length = len(sampler.data_source)
+            if type(sampler) is SequentialSampler:
+                return resident.in_order(torch.arange(length, device="cpu"), self._order.batch_size, len(self))
+            if not sampler.replacement and len(sampler) == length:
+                return resident.in_order(shuffled(length, seed), self._order.batch_size, len(self))
+        return chain.from_iterable(map(resident.sampled, _chunks_with_own_randomness(self._order, seed, READ_AHEAD)))
 
     def _sampled(self, seed: int) -> Iterator[Any]:
         return _with_own_randomness(self._order, seed, READ_AHEAD)
@@ -228,15 +254,19 @@ def _skipped(items: Iterator[T], count: int) -> Iterator[T]:
 
 def _with_own_randomness(items: Iterable[T], seed: int, at_once: int) -> Iterator[T]:
     """Iterates with generators of its own, so that reading ahead or seeking changes nothing in training."""
+    return chain.from_iterable(_chunks_with_own_randomness(items, seed, at_once))
+
+
+def _chunks_with_own_randomness(items: Iterable[T], seed: int, at_once: int) -> Iterator[list[T]]:
     stream = RandomStream(seed)
     with stream.active():
         iterator = iter(items)
         chunk = list(islice(iterator, at_once))
     while len(chunk) == at_once:
-        yield from chunk
+        yield chunk
         with stream.active():
             chunk = list(islice(iterator, at_once))
-    yield from chunk
+    yield chunk
 
 
 def _unchanged(drawn: Any) -> Any:

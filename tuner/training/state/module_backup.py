@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from tuner.training.introspection.kinds import CONTAINERS, Kind, kind_of
 from tuner.training.introspection.members import Members, attributes_of, members_of, set_members
+from tuner.training.state.device_copies import DeviceCopies
 from tuner.training.state.gradient_hooks import hook_tables
 from tuner.training.state.graph import MAX_ITEMS
 from tuner.training.state.values import (
     MAX_SMALL_BYTES,
     Array,
-    digest,
+    digests,
     load_state_into,
     overwrite,
     size_in_bytes,
@@ -68,14 +70,14 @@ class _ObjectBackup:
 
 
 class _ArrayBackup:
-    """A tensor or a NumPy array, with either a copy of its values or their digest."""
+    """A tensor or a NumPy array, with or without a copy of its values."""
 
     def __init__(self, array: Array, *, is_copied: bool) -> None:
         self._array = array
-        self._data = array
+        self.data = array
         self._copy: Array | None = None
         if isinstance(array, torch.Tensor):
-            self._data = array.data  # `Module.to` replaces this
+            self.data = array.data  # `Module.to` replaces this
             self._requires_grad = array.requires_grad
             self._attributes = dict(vars(array))
             self._hooks = {table: set(hooks) for table, hooks in hook_tables(array).items()}
@@ -83,26 +85,26 @@ class _ArrayBackup:
                 self._copy = array.detach().to("cpu", copy=True)
         elif is_copied:
             self._copy = array.copy()
-        self._digest = digest(self._data)
 
-    def restore(self) -> bool:
-        """Returns False if the values have changed, and there is no copy of them."""
-        if digest(self._data) != self._digest:
-            if self._copy is None:
-                return False
-            overwrite(self._data, self._copy)
+    def restore_values(self) -> bool:
+        """Returns False if there is no copy of them."""
+        if self._copy is None:
+            return False
+        overwrite(self.data, self._copy)
+        return True
+
+    def restore_all_but_values(self) -> None:
         tensor = self._array
         if isinstance(tensor, torch.Tensor) and tensor.is_leaf and not tensor.is_inference():
             tensor.grad = None
             tensor.requires_grad = False
-            tensor.data = torch.as_tensor(self._data)
+            tensor.data = torch.as_tensor(self.data)
             tensor.requires_grad = self._requires_grad
             vars(tensor).clear()
             vars(tensor).update(self._attributes)
             for table, hooks in hook_tables(tensor).items():
                 for handle in hooks.keys() - self._hooks[table]:
                     del hooks[handle]
-        return True
 
 
 class ModuleBackup:
@@ -115,6 +117,7 @@ class ModuleBackup:
     Attributes:
         ids: Those of the modules.
         classes: Those of the modules.
+        on_device: The copies of their parameters on the trial's device.
     """
 
     def __init__(self, value: Any, *, copies_weights: bool) -> None:
@@ -141,16 +144,30 @@ class ModuleBackup:
         self._arrays = [
             _ArrayBackup(array, is_copied=copies_all or size_in_bytes(array) <= MAX_SMALL_BYTES) for array in arrays
         ]
+        self._digests = digests([array.data for array in self._arrays])
+        self.on_device = DeviceCopies([array for array in arrays if isinstance(array, torch.Tensor)])
 
     def restore(self) -> bool:
         """Makes the modules what they were, in place. Returns False if that cannot be done."""
         if self._has_lazy_layers:
             return False
+        try:
+            self._restore_all_but_values()
+            compared = zip(self._arrays, self._digests, digests([array.data for array in self._arrays]), strict=True)
+            return all(array.restore_values() for array, before, now in compared if now != before)
+        except RuntimeError:  # a tensor has become one of another kind, such as a quantized one
+            return False
+
+    def take_back(self) -> None:
+        """Takes the modules from the last trial, so that `on_device` alone holds what it has moved to its device."""
+        with suppress(RuntimeError):  # which `restore` will meet too
+            self._restore_all_but_values()
+
+    def _restore_all_but_values(self) -> None:
+        self.on_device.detach()
         for backup in self._objects:
             backup.restore()
         for generator, state in self._generators:
             load_state_into(generator, state)
-        try:
-            return all(array.restore() for array in self._arrays)
-        except RuntimeError:  # a tensor has become one of another kind, such as a quantized one
-            return False
+        for array in self._arrays:
+            array.restore_all_but_values()
