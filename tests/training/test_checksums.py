@@ -2,8 +2,8 @@
 
 import torch
 
-from tuner.training.state import checksums
-from tuner.training.state.checksums import ROW_BYTES, checksum_on_device
+from tuner.training import checksums
+from tuner.training.checksums import ROW_BYTES, checksum_on_device
 
 
 def test_every_change_shows_and_neither_chunks_nor_alignment_matter(monkeypatch):

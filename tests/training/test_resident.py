@@ -21,11 +21,11 @@ from tests.training.tasks import Regression, X, Y
 from tuner.training.cache import TrialCache
 from tuner.training.checkpoint import frozen
 from tuner.training.checkpoint.storages import digest_of
+from tuner.training.checksums import checksum
 from tuner.training.data import copying, loader, resident
 from tuner.training.data.loader import Loader
 from tuner.training.data.resident import ResidentTensors
 from tuner.training.ranks import Ranks
-from tuner.training.state.checksums import checksum
 
 IS_STANDIN = "standin" in os.environ.get("TEST_DEVICE", "")
 if IS_STANDIN:

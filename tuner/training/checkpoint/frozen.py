@@ -19,7 +19,7 @@ from tuner.training.checkpoint.storages import (
     tensors_in,
 )
 from tuner.training.checkpoint.tensor_files import shared_reference
-from tuner.training.state.checksums import checksum
+from tuner.training.checksums import checksum
 from tuner.training.state.registry import StateRegistry
 from tuner.training.state.values import map_tensors
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import xxhash
 
+from tuner.training.checksums import CHUNK_BYTES
 from tuner.training.introspection.kinds import SCALAR_TYPES
-from tuner.training.state.checksums import CHUNK_BYTES
 
 StorageKey = tuple[torch.device, int, int]
 

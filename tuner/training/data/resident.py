@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
+from tuner.training.checksums import checksum
 from tuner.training.data.batches import Drawn, on_device
 from tuner.training.ranks import Ranks
-from tuner.training.state.checksums import checksum
 
 MAX_RESIDENT_BYTES = 2**30  # for all of a worker's data sets together
 MAX_SHARE_OF_FREE_MEMORY = 0.05  # the model needs the card too, and so may other workers

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tuner.training.state.checksums import checksum
+from tuner.training.checksums import checksum
 
 
 def _is_mapped(array: Any) -> bool:

@@ -15,10 +15,10 @@ import xxhash
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from tuner.training.checksums import CHUNK_BYTES, checksum
 from tuner.training.data.batches import is_expanded
 from tuner.training.introspection.kinds import Kind, kind_of
 from tuner.training.introspection.members import attributes_of
-from tuner.training.state.checksums import CHUNK_BYTES, checksum
 
 Array = torch.Tensor | np.ndarray
 MAX_SMALL_BYTES = 2**16  # a tensor up to this size is copied wherever that is simpler than finding out if it must be
