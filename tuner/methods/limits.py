@@ -110,6 +110,8 @@ class Limits:
 
     def still_needs(self, trial: TrialRecord, unit: str) -> float:
         """Returns what the rest of the trial costs."""
+        if trial.was_cleaned:
+            return self.whole_cost(trial, unit)
         unfinished = sum(1 - repeat.at.fraction for repeat in trial.repeats if not repeat.ended)
         return self.whole_cost(trial, unit) * unfinished / len(trial.repeats)
 
@@ -124,7 +126,8 @@ class Limits:
         """Returns the time that the rest of the trial takes, with evaluations and saving."""
         if not trial.progress:
             return 0
-        return TIME_MARGIN * trial.seconds_held * (1 - trial.progress) / trial.progress
+        rest = 1 if trial.was_cleaned else 1 - trial.progress
+        return TIME_MARGIN * trial.seconds_held * rest / trial.progress
 
     def is_endgame(self, leader: TrialRecord | None, workers: int) -> bool:
         """Returns whether what is left should go to finishing the leaders instead of starting others."""

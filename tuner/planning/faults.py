@@ -68,8 +68,9 @@ def new_seed_if_due(trial: TrialRecord, retries: int) -> Restarted | None:
 
 def restarts_for_lost_weights(trial: TrialRecord) -> list[Restarted]:
     """Returns a restart for each repeat whose score has lost its weights, since it could win and then not load."""
+    reason = "`tuner clean` has freed its saved state" if trial.was_cleaned else "its weights were missing"
     return [
-        Restarted(trial=trial.number, repeat=index, reason="its weights were missing", seed=repeat.seed)
+        Restarted(trial=trial.number, repeat=index, reason=reason, seed=repeat.seed)
         for index, repeat in enumerate(trial.repeats)
         if repeat.has_lost_weights
     ]

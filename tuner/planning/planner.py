@@ -217,6 +217,10 @@ class Planner:
     def _start(self, work: Work, source: WorkSource, slot: int) -> Attempt:
         trial = work.trial
         self._trials.dequeue(trial)
+        if work.kind is AttemptKind.TRAIN and trial.was_cleaned:
+            for restart in faults.restarts_for_lost_weights(trial):
+                self._write(restart)
+            work = Work.training(trial)
         if work.kind is AttemptKind.TRAIN and trial.current.inherited and not self._builder.checkpoint_for(work):
             reason = "it has no checkpoint left, and its own values cannot replay its parent's curve"
             self._write(Restarted(trial=trial.number, repeat=work.repeat, reason=reason, seed=trial.current.seed))

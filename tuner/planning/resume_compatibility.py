@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -58,6 +59,11 @@ def _scoring_settings(spec: SearchFile) -> dict[str, Any]:
     return settings
 
 
+def _most_configs(spec: SearchFile) -> int | None:
+    in_space = 0 if spec.settings.search.method == "queue" else spec.configs.space.size
+    return None if in_space == math.inf else int(in_space) + len(spec.runs)
+
+
 def driver_event(spec: SearchFile) -> DriverStarted:
     """Returns what the ledger records of the search file."""
     settings = spec.settings.model_dump(mode="json")
@@ -77,6 +83,7 @@ def driver_event(spec: SearchFile) -> DriverStarted:
         objective=spec.settings.objective.primary,
         settings=map_texts(settings, redact),
         overrides=spec.overrides,
+        configs=_most_configs(spec),
     )
 
 

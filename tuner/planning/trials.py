@@ -153,7 +153,7 @@ class Trials:
         record(faults.restart_for_another_series(trial, self.state.series, has_search_failed=has_failed))
         if trial.was_stopped and not trial.state.is_finished:
             record(StateChanged(trial=trial.number, state=TrialState.PRUNED, reason=STOPPED, cause=Cause.STEERED))
-        if not trial.state.is_finished:
+        if not trial.state.is_finished and not trial.was_cleaned:  # that one keeps its scores until its turn comes
             for restart in faults.restarts_for_lost_weights(trial):
                 record(restart)
 

@@ -58,6 +58,7 @@ class DriverStarted(Event):
     settings: dict[str, Any]
     overrides: dict[str, Any] = field(default_factory=dict)  # from the command line, by their dotted keys
     arguments: dict[str, Any] | None = None  # how a command is given its values, as `Passing` has it
+    configs: int | None = None  # the most trials that the space and `runs` give, if that is finite
     scratch: str = ""  # the temporary folder, on the driver's machine, with the frozen state of the user's folder
     # Where the code came from. A simulation has none.
     folder: str = ""
@@ -78,6 +79,13 @@ class SearchEnded(Event):
 
     state: SearchState
     reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cleaned(Event):
+    """`tuner clean` frees the saved state of these trials. The events that follow name the files."""
+
+    trials: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,7 @@ DELETE_AT_ONCE = 1 << 18  # bytes; smaller files wait for the ledger's next sync
 DELETE_EVERY_SECONDS = 1
 
 
-def _with_companion(path: str) -> list[str]:
+def with_companion(path: str) -> list[str]:
     """Returns the path, after that of the file which lives and dies with it if it is a reported checkpoint."""
     if re.search(_REPORTED_STATE, path) and not path.endswith(RESUME_SUFFIX):
         return [path + RESUME_SUFFIX, path]
@@ -123,7 +123,7 @@ class Recorder:
             return  # a damaged line may have named it
         stored = {path for path in self.store.sizes("trials") if SAVED_STATE.fullmatch(path)}
         kept = (file.path for trial in self.state.all_trials() for file in trial.files())
-        named = {part for path in kept for part in _with_companion(path)}
+        named = {part for path in kept for part in with_companion(path)}
         self._delete((stored - named) | unneeded_shared_files(self.state, self.store))
 
     def close(self) -> None:
@@ -134,7 +134,7 @@ class Recorder:
         """Deletes what the record has let go of, once the files that replace it are safely stored."""
         released = {file.path for file in self.state.released}
         for path in self._unsynced_files - released:
-            for part in _with_companion(path):
+            for part in with_companion(path):
                 self.store.make_durable(part)
         self._unsynced_files.clear()
         if shared_by(self.state.released) and not self.run.damage:
@@ -149,7 +149,7 @@ class Recorder:
             return False
         self._events.sync()
         for path in paths:
-            for part in _with_companion(path):
+            for part in with_companion(path):
                 self.store.delete(part)
         return True
 

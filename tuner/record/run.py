@@ -167,6 +167,11 @@ class Run:
         result = self.state.result(trial, repeat)
         if result.weights:
             return result.weights
+        if trial.was_cleaned:
+            raise SearchFailed(
+                f"{self.store}: `tuner clean` has freed the saved state of {trial.label}. "
+                f"Train it again with `tuner train RUN --trial {trial.number}`."
+            )
         if result.evaluation and result.evaluation.weights is None:
             fix = "Pass one with tuner.report(metrics, checkpoint=path)."
             if not trial.state.is_finished:
@@ -195,7 +200,7 @@ class Run:
         """
         if repeat is None:
             repeat = self.state.best_repeat(trial)
-        if not self.state.drivers[-1].command or not 0 <= repeat < len(trial.repeats):
+        if not self.state.drivers[-1].command or trial.was_cleaned or not 0 <= repeat < len(trial.repeats):
             return {}
         scored = trial.repeats[repeat].scored
         if scored is None or scored.weights is not None:

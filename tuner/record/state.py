@@ -124,6 +124,9 @@ class RunState(Standings):
         if isinstance(event, events.DriverStarted):
             self._on_driver_started(event)
             return
+        if isinstance(event, events.Cleaned):
+            self._on_cleaned(event)
+            return
         self.seconds = self.seconds_at(event.time)
         if isinstance(event, events.AttemptStarted) or self._clock_read_at is not None:
             self._clock_read_at = event.time
@@ -279,6 +282,11 @@ class RunState(Standings):
         self.tradeoffs = Tradeoffs.of(event.settings.get("objective", {}))
         self.pause_running("interrupted")
 
+    def _on_cleaned(self, event: events.Cleaned) -> None:
+        self._clock_read_at = None  # a driver that was killed has left it running
+        for number in filter(self.has_trial, event.trials):
+            self.trial(number).was_cleaned = True
+
     def _on_attempt_started(self, trial: TrialRecord, event: events.AttemptStarted) -> None:
         attempt = AttemptRecord(
             kind=event.kind,
@@ -293,6 +301,7 @@ class RunState(Standings):
         trial.attempts.append(attempt)
         trial.repeats[event.repeat].has_loose_model = event.leaves_loose_model
         trial.passed_over = None
+        trial.was_cleaned = False
         if event.kind is AttemptKind.TRAIN and not trial.state.is_finished:
             self._set_state(trial, TrialState.RUNNING)
 

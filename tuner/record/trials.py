@@ -148,7 +148,8 @@ class TrialRecord:
     first_rate: float | None = None  # its learning rate before training
     faults: Counter[Cause] = field(default_factory=Counter)  # how its attempts have ended since it last made progress
     was_stopped: bool = False  # by `tuner stop`
-    deleted: list[str] = field(default_factory=list)  # the script's own files for which `keep.disk` had no room
+    was_cleaned: bool = False  # `tuner clean` has freed its saved state, and it has not trained since
+    deleted: list[str] = field(default_factory=list)  # the script's own files, by `keep.disk` or `tuner clean`
     passed_over: str | None = None  # why it cannot win
 
     @property

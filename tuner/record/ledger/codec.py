@@ -21,6 +21,7 @@ Json = dict[str, Any]
 _KINDS: dict[str, type[Event]] = {
     "driver": events.DriverStarted,
     "end": events.SearchEnded,
+    "cleaned": events.Cleaned,
     "confirm": events.ConfirmationStarted,
     "rungs": events.RungsChanged,
     "request": events.RequestAnswered,

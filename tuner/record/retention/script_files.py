@@ -7,7 +7,7 @@ import re
 import stat
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -47,6 +47,11 @@ def _listing(store: Store, folder: str) -> Iterator[tuple[str, _Content]]:
                     # The time tells a new file from a deleted one whose inode it has taken.
                     identity = f"{status.st_ino}:{status.st_mtime_ns}"
                     yield f"{os.path.relpath(parent, store.root)}/{name}", _Content(status.st_size, identity)
+
+
+def stored_bytes(store: Store, without: Container[str] = ()) -> int:
+    """Returns the room that a run's files take, or would take without those at these paths."""
+    return sum(content.size for content in {content for path, content in _listing(store, "") if path not in without})
 
 
 class ScriptFiles:
@@ -111,18 +116,19 @@ class ScriptFiles:
                 self._remove(trial, path)
         return [FilesDeleted(trial=trial, paths=paths[trial], size=sizes[trial]) for trial in sorted(paths)]
 
+    def besides_logs(self, trial: TrialRecord) -> dict[str, int]:
+        """Returns the size of each of a trial's files by its path, without its logs and the source of its scores."""
+        files = self._of_trial[trial.number]
+        return {path: content.size for path, content in files.items() if not _is_log(path, trial)}
+
     def _is_expendable(self, path: str) -> bool:
         """Returns whether the file is neither a log, nor the source of the scores, nor perhaps a trial's only model."""
         found = _SCRIPT_FILE.fullmatch(path)
         assert found
-        state = self._state
-        if _LOG.search(found["name"].lower()) or not state.has_trial(int(found["trial"])):
+        if not self._state.has_trial(int(found["trial"])):
             return False
-        trial = state.trial(int(found["trial"]))
-        samples = [repeat.source.series.sample for repeat in trial.repeats if repeat.source]
-        if any(sample.partition(": ")[0] == found["name"] for sample in samples):  # a log's row starts with its path
-            return False
-        return not any(attempt.leaves_loose_model for attempt in trial.attempts)
+        trial = self._state.trial(int(found["trial"]))
+        return not _is_log(path, trial) and not any(attempt.leaves_loose_model for attempt in trial.attempts)
 
     def _add_files_under(self, folder: str) -> None:
         sizes: dict[int, int] = defaultdict(int)
@@ -153,6 +159,14 @@ class ScriptFiles:
         if self._expendable[place : place + 1] == [content]:
             del self._expendable[place]
             self._expendable_size -= content.size
+
+
+def _is_log(path: str, trial: TrialRecord) -> bool:
+    found = _SCRIPT_FILE.fullmatch(path)
+    assert found
+    samples = [repeat.source.series.sample for repeat in trial.repeats if repeat.source]
+    gives_scores = any(sample.partition(": ")[0] == found["name"] for sample in samples)  # a row starts with its path
+    return gives_scores or _LOG.search(found["name"].lower()) is not None
 
 
 def _is_set_aside(path: str) -> bool:

@@ -10,6 +10,7 @@ from tuner.core.files import MARKER
 from tuner.core.states import SearchState
 from tuner.errors import TunerError
 from tuner.record.ledger.segments import EVENTS
+from tuner.record.retention.script_files import stored_bytes
 from tuner.record.run import Run, is_run
 from tuner.storage.lock import LOCK, lock_for
 from tuner.storage.store import Store, open_store
@@ -49,11 +50,6 @@ def forecast_now(run: Run) -> Forecast:
     if run.phase is SearchState.RUNNING:
         return forecast(run.state, run.state.seconds_at(time.time()))
     return Forecast(forecast(run.state, run.state.seconds).progress)
-
-
-def stored_bytes(store: Store) -> int:
-    """Returns the size of all files in a run's folder."""
-    return sum(store.sizes("").values())
 
 
 def folder_name(store: Store) -> str:
