@@ -63,6 +63,11 @@ def _read_toml(text: str, source: str) -> Document:
 _READERS = {".json": read_json, ".jsonc": read_json, ".toml": _read_toml}
 
 
+def parse_text(text: str, file: Path) -> Document:
+    """Parses a file's text in the format that its suffix names."""
+    return _READERS.get(file.suffix.lower(), read_yaml)(text, str(file))
+
+
 def read_file(file: Path) -> Document:
     """Reads a YAML, JSON or TOML file. A file with any other suffix is read as YAML.
 
@@ -70,5 +75,4 @@ def read_file(file: Path) -> Document:
         OSError: If the file cannot be opened, since only the caller knows which key named it.
         InputError: If it cannot be parsed, or passes a limit.
     """
-    read = _READERS.get(file.suffix.lower(), read_yaml)
-    return read(read_text(file), str(file))
+    return parse_text(read_text(file), file)

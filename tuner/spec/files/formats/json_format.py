@@ -23,6 +23,11 @@ def _blanked(match: re.Match[str]) -> str:
     return re.sub(r"[^\r\n]", " ", match[0]) if match["extension"] else match[0]
 
 
+def without_extensions(text: str) -> str:
+    """Returns the text as strict JSON, with every character in its place."""
+    return _STRING_OR_EXTENSION.sub(_blanked, text)
+
+
 def read_json(text: str, source: str) -> Document:
     """Parses JSON text. Comments and trailing commas are skipped, with a warning unless `source` ends in `.jsonc`.
 
@@ -38,7 +43,7 @@ def read_json(text: str, source: str) -> Document:
             made[key] = value
         return made
 
-    strict = _STRING_OR_EXTENSION.sub(_blanked, text)
+    strict = without_extensions(text)
     try:
         document = document_of(json.loads(strict, object_pairs_hook=without_repeats, parse_int=parse_scalar), source)
     except json.JSONDecodeError as error:

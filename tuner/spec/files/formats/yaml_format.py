@@ -16,7 +16,7 @@ from tuner.spec.files.scalars import parse_scalar
 TAG = "tag:yaml.org,2002:"
 TUPLE_TAG = TAG + "python/tuple"
 _TYPE_OF_TAG = {TAG + "int": int, TAG + "float": float, TAG + "bool": bool, TAG + "null": type(None)}
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Builder:
@@ -187,7 +187,7 @@ def read_yaml(text: str, source: str) -> Document:
         InputError: If the text cannot be parsed. Lesser errors, such as a repeated key, are in the result's `faults`.
     """
     try:
-        return _Builder(yaml.parse(text, _LOADER), source).build_document()
+        return _Builder(yaml.parse(text, LOADER), source).build_document()
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_fault(error, text, source)) from None
     except yaml.reader.ReaderError as error:
