@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import lru_cache
+from operator import is_
 from types import MemberDescriptorType
 from typing import Any
 
@@ -21,6 +22,7 @@ SUBMODULE = "_modules"
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 CLASS = "__class__"  # a lazy module changes its class in its first forward pass
 
+_PLAIN_KEYS = (tuple, str, int)  # which a reading may make anew
 _MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
 _OPTIMIZER_INTERNALS = frozenset({"state", "param_groups", "defaults", "step"})
 
@@ -85,6 +87,16 @@ def members_of(owner: Any, kind: Kind) -> Members:
             if name not in _OPTIMIZER_INTERNALS and not name.startswith("_optimizer_")
         }
     return attributes
+
+
+def is_untouched(before: Members, now: Members) -> bool:
+    """Returns whether two readings of an object's members hold the very same objects, under the same keys."""
+    if len(before) != len(now) or not all(map(is_, before.values(), now.values())):
+        return False
+    return all(map(is_, before, now)) or all(
+        old is new or (type(old) in _PLAIN_KEYS and type(old) is type(new) and old == new)
+        for old, new in zip(before, now, strict=True)
+    )
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from operator import is_
 from typing import Any
 
 from torch import nn
@@ -12,7 +11,7 @@ from torch import nn
 from tuner.errors import TaskError
 from tuner.training.data.loader import Loader
 from tuner.training.introspection.kinds import CONTAINERS, DATA_TYPES, SELF_SAVING, Kind, kind_of, only_trains
-from tuner.training.introspection.members import ABSENT, Members, members_of, set_members
+from tuner.training.introspection.members import ABSENT, Members, is_untouched, members_of, set_members
 from tuner.training.state.blueprints import BlueprintWriter, Unsavable
 from tuner.training.state.graph import STATE, Node, StateGraph, contains
 from tuner.training.state.rebuilding import BlueprintReader
@@ -36,12 +35,6 @@ def _is_same(before: Any, now: Any) -> bool:
     if before is now:
         return True
     return type(before) is type(now) and kind_of(now) is Kind.SCALAR and bool(before == now)
-
-
-def _is_untouched(before: Members, now: Members) -> bool:
-    if len(before) != len(now) or not all(map(is_, before.values(), now.values())):
-        return False
-    return all(old is new or (type(old) is tuple and old == new) for old, new in zip(before, now, strict=True))
 
 
 def _is_list_of_parameters(owner: Node) -> bool:
@@ -121,7 +114,7 @@ class Changes:
         changes = {}
         for owner in self._owners():
             now = members_of(owner.value, owner.kind)
-            if _is_untouched(owner.members or {}, now) and not _is_list_of_parameters(owner):
+            if is_untouched(owner.members or {}, now) and not _is_list_of_parameters(owner):
                 continue
             if owner.kind not in CONTAINERS:
                 if keys := self._changed_keys(owner, now):
@@ -163,7 +156,7 @@ class Changes:
             change = changes.get(owner.name, {})
             in_model = owner.scope.in_model or owner.kind in SELF_SAVING
             now = members_of(owner.value, owner.kind)
-            undoes = (undoes_all or in_model) and not _is_untouched(owner.members or {}, now)
+            undoes = (undoes_all or in_model) and not is_untouched(owner.members or {}, now)
             if not change and not undoes:
                 continue
             if owner.kind in CONTAINERS:

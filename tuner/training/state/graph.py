@@ -23,7 +23,16 @@ from tuner.training.introspection.kinds import (
     kind_of,
     only_trains,
 )
-from tuner.training.introspection.members import BUFFER, CLASS, HOOK_TABLES, PARAMETER, SUBMODULE, Members, members_of
+from tuner.training.introspection.members import (
+    BUFFER,
+    CLASS,
+    HOOK_TABLES,
+    PARAMETER,
+    SUBMODULE,
+    Members,
+    is_untouched,
+    members_of,
+)
 
 # A longer container is most likely data, unless it holds modules or the like. A large model has many tensors, though.
 MAX_ITEMS = 1000
@@ -112,6 +121,19 @@ def _is_keyed_by_objects(value: Any) -> bool:
     return kind_of(key) in (Kind.TENSOR, Kind.MODULE, Kind.OPTIMIZER) or (type(key) is int and key > MIN_ADDRESS)
 
 
+def _is_data_source(node: Node) -> bool:
+    """Returns whether it is a loader or a data set, in which the walk sees only generators and other data sets."""
+    return isinstance(node.value, Loader) or (node.kind is Kind.OPAQUE and isinstance(node.value, Dataset))
+
+
+def _to_follow(node: Node, found: Members) -> Iterable[tuple[Any, Any]]:
+    if node.kind in CONTAINERS and set(map(type, found.values())) <= SCALAR_TYPES:
+        return ()
+    if node.kind is Kind.SET:
+        return enumerate(sorted(node.value, key=_order_in_a_set))
+    return found.items()
+
+
 class StateGraph:
     """Every object that can be reached from a task, each under one name.
 
@@ -128,19 +150,26 @@ class StateGraph:
         self._transient = transient
         self._shared = shared
         self._waiting: list[deque[Node]] = [deque() for _ in _Rank]
-        self._visit(Node("", task, Kind.OBJECT, Scope()))
-        self._drain()
+        self._seen: list[tuple[Node, Members | None]] = []  # all that the walk has depended on
+        self._add_root(Node("", task, Kind.OBJECT, Scope()))
         for name, value in extras.items():
-            self.add_root(name, value)
+            self._add_root(Node(name, value, kind_of(value), Scope()))
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.by_id.values())
 
-    def add_root(self, name: str, value: Any) -> None:
-        self._visit(Node(name, value, kind_of(value), Scope()))
-        self._drain()
+    def is_current(self, transient: Collection[str], shared: Collection[int]) -> bool:
+        """Returns whether a new walk from the same roots would find the same. It takes a fraction of a walk's time."""
+        if transient != self._transient or shared != self._shared:
+            return False
+        for node, before in self._seen:
+            now = self._look_into(node)
+            if not (before is now if before is None or now is None else is_untouched(before, now)):
+                return False
+        return True
 
-    def _drain(self) -> None:
+    def _add_root(self, root: Node) -> None:
+        self._visit(root)
         while any(self._waiting):
             first = next(filter(None, self._waiting))
             self._visit(first.popleft())
@@ -158,11 +187,14 @@ class StateGraph:
             node.scope = replace(node.scope, is_delegated=True)
         if node.kind is Kind.TENSOR or node.kind is Kind.GENERATOR:
             return
-        if type(node.value) in (list, dict) and not node.value:  # most containers of most tasks
-            node.members = {}
+        found = self._look_into(node)
+        self._seen.append((node, found))
+        if not _is_data_source(node):
+            node.members = found
+        if not found:
             return
         scope = self._scope_within(node)
-        for key, value in self._searched_members(node):
+        for key, value in _to_follow(node, found):
             if type(value) not in SCALAR_TYPES and key is not CLASS:
                 self._enqueue(node, key, value, scope)
 
@@ -178,30 +210,27 @@ class StateGraph:
             return replace(scope, is_delegated=True, in_state=False)
         return scope
 
-    def _searched_members(self, node: Node) -> Iterable[tuple[Any, Any]]:
+    def _look_into(self, node: Node) -> Members | None:
+        """Returns what the walk sees in an object, or None if it does not enter it."""
         value = node.value
+        kind = node.kind
+        if type(value) in (list, dict) and not value:  # most containers of most tasks
+            return {}
+        if kind is Kind.MODULE:
+            return members_of(value, kind)
         if isinstance(value, Loader):
-            return generators_in(value.dataset)
-        if isinstance(value, Dataset) and node.kind is Kind.OPAQUE:
-            return [*generators_in(value), *enumerate(wrapped_by(value))]  # one of those may have a `state_dict`
-        if isinstance(value, DATA_TYPES) and node.kind is not Kind.MODULE:
-            return ()
-        if node.kind is Kind.OPAQUE or isinstance(value, LRScheduler):
-            return ()
-        if node.kind is Kind.STATEFUL and only_trains(value):
-            return ()
-        if node.kind is Kind.OBJECT and id(value) in self._shared:
-            return ()
-        if node.kind in CONTAINERS and _is_data(value, is_shared=id(value) in self._shared):
-            return ()
-        node.members = members_of(value, node.kind)
-        if node.kind not in CONTAINERS:
-            return node.members.items()
-        if set(map(type, node.members.values())) <= SCALAR_TYPES:
-            return ()
-        if node.kind is Kind.SET:
-            return enumerate(sorted(value, key=_order_in_a_set))
-        return node.members.items()
+            return dict(generators_in(value.dataset))
+        if _is_data_source(node):
+            return dict([*generators_in(value), *enumerate(wrapped_by(value))])  # one of those may have a `state_dict`
+        if kind is Kind.OPAQUE or isinstance(value, (*DATA_TYPES, LRScheduler)):
+            return None
+        if kind is Kind.STATEFUL and only_trains(value):
+            return None
+        if kind is Kind.OBJECT and id(value) in self._shared:
+            return None
+        if kind in CONTAINERS and _is_data(value, is_shared=id(value) in self._shared):
+            return None
+        return members_of(value, kind)
 
     def _enqueue(self, owner: Node, key: Any, value: Any, scope: Scope) -> None:
         kind = kind_of(value)

@@ -24,12 +24,14 @@ from tuner.training.introspection.members import ABSENT, attributes_of, members_
 from tuner.training.state.graph import MAX_ITEMS, StateGraph
 
 _SIMPLE_CONTAINERS = (list, tuple, set, dict, deque)
+_SELECTIONS = (list, range, np.ndarray, torch.Tensor)
+_MAY_BE_SIMPLE = SCALAR_TYPES | {*_SIMPLE_CONTAINERS, *_SELECTIONS}  # which rules out most of a module at a glance
 _SELECTORS = (Subset, SubsetRandomSampler, WeightedRandomSampler)  # whose indices or weights a curriculum changes
 
 
 def _is_simple(owner: Any, value: Any) -> bool:
     """Returns whether the value is a number or a text, or a short container of those that is not a data set's."""
-    if isinstance(owner, _SELECTORS) and type(value) in (list, range, np.ndarray, torch.Tensor):
+    if isinstance(owner, _SELECTORS) and type(value) in _SELECTIONS:
         return True
     holds_examples = not isinstance(owner, type | ModuleType | FunctionType)
     if type(value) in _SIMPLE_CONTAINERS and len(value) <= MAX_ITEMS and not holds_examples:
@@ -79,6 +81,18 @@ def _variables(owner: Any) -> dict[str, Any]:
     return variables
 
 
+def _simple_values(owner: Any, variables: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _plain_copy(value)
+        for name, value in variables.items()
+        if type(value) in _MAY_BE_SIMPLE and _is_simple(owner, value)
+    }
+
+
+def _other_ids(variables: dict[str, Any], simple: dict[str, Any]) -> dict[str, int]:
+    return {name: id(value) for name, value in variables.items() if name not in simple}
+
+
 def _assign(owner: Any, name: str, value: Any) -> None:
     now = _variables(owner).get(name)
     if type(now) is type(value) and isinstance(now, list | set | dict | deque):
@@ -113,11 +127,12 @@ class OuterValues:
         """Returns the values that have changed, by their owner and their name."""
         saved = {}
         for owner_name, owner in self._owners.items():
-            values, others = self._read(owner)
             first_values, first_others = self._after_setup[owner_name]
+            variables = _variables(owner)
+            values = _simple_values(owner, variables)
             changed = {name: value for name, value in values.items() if value != first_values.get(name, ABSENT)}
             # A flag beside something that was loaded on demand would claim that a fresh process has that too.
-            if changed and others == first_others:
+            if changed and _other_ids(variables, values) == first_others:
                 saved[owner_name] = changed
         return saved
 
@@ -135,5 +150,5 @@ class OuterValues:
     def _read(self, owner: Any) -> tuple[dict[str, Any], dict[str, int]]:
         """Returns copies of the owner's simple values, and the ids of its others."""
         variables = _variables(owner)
-        values = {name: _plain_copy(value) for name, value in variables.items() if _is_simple(owner, value)}
-        return values, {name: id(value) for name, value in variables.items() if name not in values}
+        values = _simple_values(owner, variables)
+        return values, _other_ids(variables, values)

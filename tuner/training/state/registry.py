@@ -71,8 +71,10 @@ class StateRegistry:
         self._stepped = stepped
         self._task = task
         self._optimized: list[torch.Tensor] = []
+        self._extras = {REGISTERED: self.registered, STEPPED: stepped, OPTIMIZED: self._optimized}
         self._cached: dict[int, Any] = {}
-        self.names: dict[int, str] = {}
+        self.graph = StateGraph(task, self._extras, (), set())
+        self._sort_nodes()
         self.mark_setup()
 
     def mark_cached(self, value: Any, depth: int = 2) -> None:
@@ -87,8 +89,11 @@ class StateRegistry:
 
     def discover(self) -> None:
         """Finds what the task holds now, and forgets an optimizer from `trial.optimizers` that it has let go of."""
-        held_before = {identity for identity, name in self.names.items() if not _is_only_registered(name)}
+        names_before = self.names
         self.walk()
+        if self.names is names_before:
+            return
+        held_before = {identity for identity, name in names_before.items() if not _is_only_registered(name)}
         dropped = set()
         for identity in held_before.intersection(map(id, self.optimizers)):
             if _is_only_registered(self.names[identity]):
@@ -98,7 +103,7 @@ class StateRegistry:
             self.walk()
 
     def walk(self) -> None:
-        """Walks the task anew, and forgets nothing."""
+        """Brings `graph` up to date, and forgets nothing."""
         transient = self._task.transient
         if isinstance(transient, str):
             transient = [transient]
@@ -109,14 +114,14 @@ class StateRegistry:
             if kind_of(dataset) not in SELF_SAVING:
                 self.shared.add(id(dataset))
 
-        extras = {REGISTERED: self.registered, STEPPED: self._stepped, OPTIMIZED: self._optimized}
-        self.graph = StateGraph(self._task, extras, self.transient, self.shared)
-        self._sort_nodes()
+        if not self.graph.is_current(self.transient, self.shared):
+            self.graph = StateGraph(self._task, self._extras, self.transient, self.shared)
+            self._sort_nodes()
 
     def _sort_nodes(self) -> None:
         """Lists the objects of the latest walk by what they are."""
         self._nodes = [node for node in self.graph if node.kind in SELF_SAVING]
-        self.names = {id(node.value): node.name for node in self._nodes}
+        self.names: dict[int, str] = {id(node.value): node.name for node in self._nodes}
         self.submodules: list[nn.Module] = []
         self.modules: list[nn.Module] = []  # those that are no other module's layer
         self.schedulers: list[LRScheduler] = []
