@@ -11,6 +11,7 @@ import tuner
 from tests.support import runs_of
 from tuner.api import export_best
 from tuner.cli import steer
+from tuner.runners.working_folder.image import MAX_NEIGHBOURS
 from tuner.views.results import open_run
 
 SEARCH = {
@@ -128,6 +129,14 @@ def test_a_write_to_a_folder_that_is_too_large_to_protect_stops_the_search(proje
     run = search(project, f"data=images/train; {action}; echo loss=$1")
     assert (run.phase, scores(run)) == ("failed", [None])
     assert str(project.folder / "images/train") in run.status()["reason"]
+
+
+def test_a_write_to_a_neighbour_in_a_crowded_folder_stops_the_search(project):
+    write(project, {f"../other{number}": "" for number in range(MAX_NEIGHBOURS + 1)})
+    the_users_own_edit = f"echo >> {project.folder.parent}/other1"
+    run = search(project, f"up=..; {the_users_own_edit}; [ $1 = 2 ] || echo >> $up/other7; echo loss=1")
+    assert (run.phase, scores(run)) == ("failed", [1, None])
+    assert str(project.folder.parent / "other7") in run.status()["reason"]
 
 
 @pytest.mark.slow

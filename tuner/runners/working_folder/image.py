@@ -29,6 +29,7 @@ from tuner.storage.store import LocalStore
 
 IMAGE = "image"
 PROJECT_LINK = "project"  # to the folder that the image stands for; it is made last, so its time is that of the freeze
+CROWD_LINK = "crowd"  # to a crowded parent of the project; the links to its entries lead through this one
 SCRATCH_PREFIX = "tuner-folders-"
 MAX_NEIGHBOURS = 200  # a folder with more, such as /tmp or /home, takes too long to link unless it is the parent
 _PATH_ABOVE = re.compile(r"(?<![\w./])(?:\./)?((?:\.\./)+[\w.-]*\w)")
@@ -77,6 +78,16 @@ class Image:
         names = [name for name, stamp in self.listing.items() if stat.S_ISLNK(stamp.mode)]
         targets = {name: os.readlink(f"{self.root}/{name}") for name in names}
         self.links = {name: Path(target) for name, target in targets.items() if os.path.isabs(target)}
+        crowd = scratch / CROWD_LINK
+        self._outside_the_crowd = {name: target for name, target in self.links.items() if target.parent != crowd}
+        self.links |= {name: Path("/", name) for name in self.links.keys() - self._outside_the_crowd.keys()}
+
+    def links_in_reach(self) -> dict[str, Path]:
+        """Returns `links`, without those in a crowded parent for as long as nobody has followed any of them."""
+        is_crowded = len(self._outside_the_crowd) < len(self.links)
+        if is_crowded and (self.scratch / CROWD_LINK).lstat().st_atime_ns > 0:
+            return self.links
+        return self._outside_the_crowd
 
     @cached_property
     def linked_files(self) -> dict[str, Path]:
@@ -157,10 +168,16 @@ class _Freezer:
     def link_the_rest(self, folder: Path) -> None:
         """Links whatever a folder above the project holds that has not been added."""
         paths = _children(folder)
-        if len(paths) <= MAX_NEIGHBOURS or folder == self._project.parent:
-            for path in paths:
-                with suppress(FileExistsError):
-                    os.symlink(path, f"{self._image}{path}")
+        way = folder
+        if len(paths) > MAX_NEIGHBOURS:
+            if folder != self._project.parent:
+                return
+            way = self._image.with_name(CROWD_LINK)
+            way.symlink_to(folder)
+            os.utime(way, ns=(0, 0), follow_symlinks=False)  # so that its first use shows
+        for path in paths:
+            with suppress(FileExistsError):
+                os.symlink(os.path.join(way, os.path.basename(path)), f"{self._image}{path}")
 
     def _walk(self, path: str, parents: tuple[str, ...] = ()) -> Iterator[_Entry]:
         if not os.access(path, os.R_OK) or (os.path.islink(path) and self._stays_a_link(path, parents)):

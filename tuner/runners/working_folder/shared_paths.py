@@ -68,7 +68,7 @@ def changed_shared_path(image: Image, root: Path, *, knows_use: bool) -> str | N
         root: A copy of it, whose links were given an access time of 0.
         knows_use: Whether the disk keeps access times. If not, all that is linked within the project is looked at.
     """
-    for name, target in image.links.items():
+    for name, target in image.links_in_reach().items():
         was_used = os.lstat(f"{root}/{name}").st_atime_ns > 0 if knows_use else target.is_relative_to(image.project)
         if was_used and not _is_incidental(target.name):
             changes = islice(_changes_under(target, image.frozen_at), MAX_WATCHED)
