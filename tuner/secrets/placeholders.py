@@ -214,6 +214,8 @@ class Secrets:
             if isinstance(value, str) and value in text and rules.is_distinctive(value)
             for found in re.finditer(rules.pattern_in_saved_file(value), text)
         ]
+        if not spans:
+            return text
         apart: list[Span] = []  # joining two that overlap could not be undone
         for span in sorted(spans, key=lambda span: (span.start, -span.end)):
             if not apart or span.start >= apart[-1].end:

@@ -44,8 +44,8 @@ def is_disk_full(error: BaseException | None) -> bool:
 def checksum(file: Path) -> int:
     """Returns the file's CRC-32."""
     total = 0
-    with file.open("rb") as stream:
-        while chunk := stream.read(1 << 22):
+    with file.open("rb", buffering=0) as stream:
+        while chunk := stream.read(1 << 16):  # a larger buffer would be mapped anew for each read
             total = zlib.crc32(chunk, total)
     return total
 
@@ -187,7 +187,8 @@ class LocalStore(Store):
     def writing(self, path: str) -> Iterator[Path]:
         self._check_lease()
         file = self.root / path
-        file.parent.mkdir(parents=True, exist_ok=True)
+        if not os.path.isdir(os.path.dirname(file)):  # which is quicker to ask than to try
+            file.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield file
         except BaseException:

@@ -56,7 +56,9 @@ class FreshCode:
         self._code = code
         self._importing = importing
         self._folders = tuple(os.path.join(folder, "") for folder in (code.root, *code.package_folders))
+        self._names: list[str] = []  # of all modules, when they were last looked at
         self._is_own: dict[str, bool] = {}  # by a module's name
+        self._own_names: list[str] = []
         self._is_stale = False
         self._load()
 
@@ -100,12 +102,18 @@ class FreshCode:
     def _own_modules(self) -> dict[str, ModuleType]:
         if provided_task():  # it is the caller's own object, and no copy
             return {}
-        for name in sys.modules.keys() - self._is_own.keys():
+        if (names := list(sys.modules)) != self._names:  # there are thousands, and most trials import nothing
+            self._names = names
+            self._sort_new_modules()
+        return {name: sys.modules[name] for name in self._own_names if name in sys.modules}
+
+    def _sort_new_modules(self) -> None:
+        for name in set(self._names) - self._is_own.keys():
             spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
             origin = str(getattr(spec, "origin", None))
             is_source = origin.endswith(".py") and origin.startswith(self._folders) and "site-packages" not in origin
             self._is_own[name] = is_source and name.partition(".")[0] not in ("tuner", "__main__")
-        return {name: sys.modules[name] for name, is_own in self._is_own.items() if is_own and name in sys.modules}
+        self._own_names = [name for name, is_own in self._is_own.items() if is_own]
 
     def _digest_now(self) -> bytes:
         state = [_state_in(vars(module), name) for name, module in self._modules.items()]

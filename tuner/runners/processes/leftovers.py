@@ -7,6 +7,7 @@ joblib's workers or W&B's service, whose owners would hang or fail without it.
 from __future__ import annotations
 
 import gc
+import io
 import multiprocessing.process
 import os
 import secrets
@@ -14,7 +15,6 @@ import subprocess
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
@@ -25,10 +25,15 @@ MARK = "TUNER_WORKER"
 SHARED_HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
 
 
+def _children_of_thread(thread: str) -> bytes:
+    with io.FileIO(f"/proc/self/task/{thread}/children") as file:  # unbuffered, as a Ray worker has dozens of threads
+        return file.readall()
+
+
 def _children() -> set[psutil.Process]:
     """Returns this process's children. psutil reads every process on the machine for that, which takes milliseconds."""
     try:
-        lists = [Path(f"/proc/self/task/{thread}/children").read_bytes() for thread in os.listdir("/proc/self/task")]
+        lists = map(_children_of_thread, os.listdir("/proc/self/task"))
         return {psutil.Process(int(pid)) for pid in b" ".join(lists).split()}
     except (OSError, psutil.Error):  # outside Linux, or one of them has just ended
         return set(psutil.Process().children())

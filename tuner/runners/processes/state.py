@@ -27,23 +27,22 @@ def seed_everything(seed: int) -> None:
 @contextmanager
 def process_state_kept() -> Iterator[None]:
     """Puts back the working directory, the environment, the streams and the warning filters, and closes figures."""
-    environment = dict(os.environ)
+    environment = dict(os.environb)  # as bytes, which saves decoding all of it twice
     try:
         with chdir("."), redirect_stdout(sys.stdout), redirect_stderr(sys.stderr), warnings.catch_warnings():
             yield
     finally:
-        if os.environ != environment:
-            os.environ.clear()
-            os.environ.update(environment)
+        if os.environb != environment:
+            os.environb.clear()
+            os.environb.update(environment)
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
 
 
 def _log_handlers() -> set[tuple[logging.Logger, logging.Handler]]:
     loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
-    return {
-        (logger, handler) for logger in loggers if isinstance(logger, logging.Logger) for handler in logger.handlers
-    }
+    in_use = [logger for logger in loggers if isinstance(logger, logging.Logger) and logger.handlers]
+    return {(logger, handler) for logger in in_use for handler in logger.handlers}
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from tuner.planning.attempts import Attempt
 from tuner.runners.reporter import Reporter
 from tuner.runners.task.artifacts import read_shared
 from tuner.runners.task.context import TaskContext
+from tuner.runners.working_folder.mixed_paths import unwatched
 from tuner.storage.store import checksum
 from tuner.training.checkpoint.frozen import FrozenTensors
 from tuner.training.checkpoint.staging import StagingBuffer
@@ -87,6 +88,7 @@ class StateSaver:
         intact.difference_update([file for file in frozen if sizes.get(file.path) != file.size])
         return {file: data for file, data in frozen.items() if file not in intact}
 
+    @unwatched()
     def _write(self, path: str, shared: frozenset[SharedFile], packed: Any, unconfirmed: SharedData) -> SavedFile:
         for shared_file, data in unconfirmed.items():
             # Another worker may have written it, or be writing it now. Its bytes are the same, so either may win.
