@@ -11,6 +11,7 @@ from tuner.core.decisions import COMPLETED, Decision, Outcome
 from tuner.core.files import MediaFile, SavedFile
 from tuner.core.progress import Progress
 from tuner.core.states import AttemptKind, Cause, Phase, TrialState
+from tuner.core.usage import Activity
 from tuner.errors import DamagedFile
 from tuner.planning.attempts import Attempt
 from tuner.record.events import CheckpointSaved, EvaluatedBefore, FinalEvaluated, Logged, ModelBuilt, SnapshotSaved
@@ -81,7 +82,7 @@ class TaskAttempt(TrainerCallback):
     ) -> None:
         self._clock = SharedClock(reporter, context.ranks)
         self.artifacts = TrialArtifacts(context.store, attempt)
-        self.trainer = context.trainer_for(attempt, self.artifacts, callback=self)
+        self.trainer = context.trainer_for(attempt, self.artifacts, callback=self, usage=reporter.usage)
         self._checks = AttemptChecks(context, attempt, reporter, self.artifacts)
         self._saver = StateSaver(context, attempt, reporter)
         self._attempt = attempt
@@ -274,13 +275,14 @@ class TaskAttempt(TrainerCallback):
         if at.steps == self._saved_step:
             return
         began = self._clock.elapsed
-        state = self.trainer.state_dict()  # every rank takes part, since it holds the random state of each
-        if self._ranks.rank == 0:
-            state = self._checks.with_fingerprint(state, self.trainer.task)
-            file = self._saver.save("checkpoint", int(at.steps), state, wait=wait)
-            self.artifacts.publish()
-            self._reporter.latest_checkpoint = file
-            self._reporter.record(CheckpointSaved, file=file, at=at)
+        with self._reporter.usage.during(Activity.SAVING):
+            state = self.trainer.state_dict()  # every rank takes part, since it holds the random state of each
+            if self._ranks.rank == 0:
+                state = self._checks.with_fingerprint(state, self.trainer.task)
+                file = self._saver.save("checkpoint", int(at.steps), state, wait=wait)
+                self.artifacts.publish()
+                self._reporter.latest_checkpoint = file
+                self._reporter.record(CheckpointSaved, file=file, at=at)
         self._synchronize()
         self._saved_step = at.steps
         self._saved_elapsed = self._clock.elapsed

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
+from tuner.core.usage import Activity, UsageMeter
 from tuner.errors import TaskError
 from tuner.spec.settings.amounts import ROUNDING
 from tuner.spec.settings.blocks import Loop
@@ -43,6 +44,7 @@ class BatchStream:
         counters: The trial's counters, whose examples and epochs this stream advances.
         ranks: The trial's ranks.
         accumulate: The number of batches in one update.
+        usage: Times the wait for data.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class BatchStream:
         counters: Counters,
         ranks: Ranks,
         accumulate: int,
+        usage: UsageMeter | None = None,
     ) -> None:
         self.repeats_first_batch = False  # for `tuner train --overfit`
         self.repeated_batches: Batches | None = None
@@ -63,6 +66,7 @@ class BatchStream:
         self._counters = counters
         self._ranks = ranks
         self._accumulate = accumulate
+        self._usage = usage or UsageMeter()
         self._epoch: Iterator[Drawn] | None = None
 
     @property
@@ -87,8 +91,9 @@ class BatchStream:
     def ensure_epoch(self) -> None:
         """Starts the next epoch, unless one is under way."""
         if self._epoch is None:
-            self._starter.start()
-            self._open(skip=0)
+            with self._usage.during(Activity.DATA):
+                self._starter.start()
+                self._open(skip=0)
 
     def next_batches(self) -> Batches:
         """Returns one update's batches. They end early at the end of an epoch."""
@@ -96,7 +101,8 @@ class BatchStream:
         drawn: list[Any] = []
         sizes = []
         while self._epoch is not None and len(drawn) < self._accumulate:
-            batch = self._draw(self._epoch)
+            with self._usage.during(Activity.DATA):
+                batch = self._draw(self._epoch)
             drawn.append(batch.batch)
             sizes.append(self._size_of(batch))
             self._advance(ends_epoch=batch.is_last)
