@@ -6,14 +6,12 @@ import sys
 
 import pytest
 import torch
-from torch import nn
 
 import tuner
 from tests.support import ROOT, runs_of
 from tests.training.tasks import Regression
 from tuner.runners.task.isolation import isolated
 from tuner.spec.settings.blocks import Loop
-from tuner.training import precision
 from tuner.training.data.batches import without_overlap
 
 LOOP = Loop.model_validate({"length": "1 step"})
@@ -77,46 +75,6 @@ def test_terms_that_share_memory_with_later_ones_keep_their_values(train):
     assert logged["metrics"]["size"] == pytest.approx((8 + 8 + (8 * 8 + 3 * 3) / 11) / 3)
     assert logged["metrics"]["logged"] == pytest.approx(43 / 6)
     assert done.of("evaluation")[0]["metrics"]["size"] == pytest.approx((4 * 10 * 10 + 3 * 3) / 43)
-
-
-@pytest.mark.parametrize(
-    ("written", "accumulate", "mode"),
-    [
-        (True, 2, None),
-        ("reduce-overhead", 1, "reduce-overhead"),
-        ("reduce-overhead", 2, "default"),
-        ("max-autotune", 2, "max-autotune-no-cudagraphs"),
-    ],
-)
-def test_accumulation_compiles_without_cuda_graphs(written, accumulate, mode):
-    assert precision.compile_mode(LOOP.model_copy(update={"compile": written, "accumulate": accumulate})) == mode
-
-
-@pytest.mark.slow
-def test_every_trial_and_every_prepared_module_compiles(monkeypatch):
-    graphs = []
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    def own(module, inputs):
-        return module(inputs)
-
-    activations = [nn.ReLU(), nn.Tanh(), nn.Sigmoid()]
-    with torch._dynamo.config.patch(recompile_limit=2):
-        for activation in activations:
-            with isolated(LOOP):
-                torch.compile(own, backend=counting)(activation, torch.ones(2))
-        assert len(graphs) == 3
-
-        really_compile = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda function, mode: really_compile(function, backend=counting))
-        with isolated(LOOP):
-            for activation in activations:
-                precision.compile_in_place(activation, LOOP)
-                activation(torch.ones(2))
-        assert len(graphs) == 6
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")

@@ -141,6 +141,7 @@ def test_an_optimizer_that_needs_a_closure(train):
 @pytest.mark.slow
 def test_a_compiled_checkpoint_loads_without_compile_and_the_reverse(train, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # Inductor takes half a minute
+    torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     done = train(Regression, {"batch_size": 43}, compile=True, length="3 steps", evaluate_every="9 steps", pause_at=1)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +14,11 @@ from torch import nn
 from tuner.errors import TaskError
 from tuner.spec.settings.blocks import Loop
 from tuner.training.cache import TrialCache
+from tuner.training.compiling import ModuleCompiler
 from tuner.training.ranks import Ranks
 from tuner.training.state.modes import TaskModes
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 def choose_kernels(loop: Loop) -> None:
@@ -31,30 +32,6 @@ def choose_kernels(loop: Loop) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if is_deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(is_deterministic)
-
-
-def compile_mode(loop: Loop) -> str | None:
-    """Returns the `mode` for `torch.compile`.
-
-    A CUDA graph's next run overwrites the gradients that it has left, so they cannot be accumulated. With
-    `loop.accumulate`, the same mode without CUDA graphs is used.
-    """
-    if not isinstance(loop.compile, str):
-        return None
-    if loop.accumulate > 1:
-        return _WITHOUT_CUDA_GRAPHS.get(loop.compile, loop.compile)
-    return loop.compile
-
-
-def compile_in_place(module: torch.nn.Module, loop: Loop) -> None:
-    """Does what `Module.compile` does, so that names stay. That method silently skips torch's own, like Sequential."""
-
-    def call(*arguments: Any, **options: Any) -> Any:
-        return module._call_impl(*arguments, **options)
-
-    # Dynamo keeps only eight compiled versions of one code object, so each module gets a copy of its own.
-    call.__code__ = call.__code__.replace(co_name=f"call_{type(module).__name__}")
-    module._compiled_call_impl = torch.compile(call, mode=compile_mode(loop))
 
 
 def autocast(loop: Loop, device: torch.device) -> AbstractContextManager[Any]:
@@ -85,6 +62,10 @@ class ModulePreparer:
     cache: TrialCache
     may_compile: bool
 
+    @cached_property
+    def _compiler(self) -> ModuleCompiler:
+        return ModuleCompiler(self.loop)
+
     def prepare(self, module: M, *, frozen: bool) -> M:
         if self.loop.sync_batchnorm and self.ranks.size > 1:
             if self.device.type == "cpu":
@@ -95,5 +76,5 @@ class ModulePreparer:
         if frozen:
             self.modes.freeze(module)
         if self.loop.compile and self.may_compile:
-            compile_in_place(module, self.loop)
+            self._compiler.compile_in_place(module)
         return module

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from operator import attrgetter
@@ -12,6 +11,7 @@ import torch
 
 from tuner.runners.processes.state import process_state_kept
 from tuner.spec.settings.blocks import Loop
+from tuner.training.compiling import compiled_graphs_for
 from tuner.training.precision import choose_kernels
 
 # What has an `fp32_precision` since torch 2.9. Each inherits from the one above it, so the general ones come first.
@@ -41,11 +41,14 @@ def torch_settings_for(loop: Loop) -> Iterator[None]:
     dtype = torch.get_default_dtype()
     device = torch.get_default_device()
     threads = torch.get_num_threads()
-    graphs = _compiled_graphs()
     choose_kernels(loop)
     precisions = _fp32_precisions()
     try:
-        with torch.enable_grad(), torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()):
+        with (
+            compiled_graphs_for(loop),
+            torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()),
+        ):
             yield
     finally:
         torch.set_default_dtype(dtype)
@@ -55,9 +58,6 @@ def torch_settings_for(loop: Loop) -> Iterator[None]:
         for owner, precision in precisions:
             if owner.fp32_precision != precision:
                 owner.fp32_precision = precision
-        # Dynamo stops compiling a function after eight versions, and each trial's model needs versions of its own.
-        if loop.compile or _compiled_graphs() != graphs:
-            torch.compiler.reset()
 
 
 def _fp32_precisions() -> list[tuple[Any, str]]:
@@ -67,9 +67,3 @@ def _fp32_precisions() -> list[tuple[Any, str]]:
             owner = attrgetter(path)(torch)
             precisions.append((owner, owner.fp32_precision))
     return precisions
-
-
-def _compiled_graphs() -> int:
-    """Returns how many graphs Dynamo has compiled in this process. torch has no public count."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
