@@ -82,8 +82,9 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state, whose tensors are the task's own and not copies. Every rank has to call this."""
+        updater = self.updater.state_dict()
         # `trial.update` starts from zero, but a step that is written by hand may add up gradients over several steps.
-        steps_by_hand = not self.updater.applied and not self.updater.skipped
+        steps_by_hand = not updater["applied"] and not updater["skipped"]
         task_state = self.serializer.save(with_gradients=steps_by_hand)
         of_this_rank = {
             "random": random_state(),
@@ -97,7 +98,7 @@ class TrainingState:
             "ranks": self.ranks.gather(of_this_rank),
             "counters": {"steps": counters.steps, "seconds": counters.seconds, "_gates": dict(self.triggers.by_call)},
             "loop": {"evaluations": counters.evaluations, "snapshots": counters.snapshots},
-            "updater": self.updater.state_dict(),
+            "updater": updater,
             "log": self.log.state_dict(),
         }
 
