@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 UNITS = ("steps", "examples", "epochs", "seconds")
 
@@ -22,9 +22,12 @@ class Progress:
     fraction: float = 0  # of the full length
     is_open_ended: bool = False  # there is no `loop.length`, so the fraction is an estimate, or 0 without one
     own_epochs: float = 0  # the epoch that a function or a command gave beside its score
+    lost_seconds: float = field(default=0, compare=False)  # those of `seconds` that other trials on its card cost it
 
     def __getitem__(self, unit: str) -> float:
-        """Returns the counter of one of `UNITS`."""
+        """Returns the counter of one of `UNITS`. Time that was lost to sharing a card does not count."""
+        if unit == "seconds":
+            return self.seconds - self.lost_seconds
         counter: float = getattr(self, unit)
         return counter
 

@@ -55,6 +55,7 @@ class Cause(StrEnum):
     RESTART = "restart"
     INTERRUPTED = "interrupted"
     STEERED = "tuner stop"
+    MADE_WAY = "made way"  # for the other trials on its card
     # The trial's own doing.
     STOPPED = "stopped by the task"
     EXCEPTION = "exception"

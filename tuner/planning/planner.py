@@ -30,6 +30,7 @@ from tuner.record.events import (
     Event,
     FilesReleased,
     ModelSaved,
+    PackingChanged,
     Restarted,
     SearchEnded,
     SeriesChosen,
@@ -152,6 +153,20 @@ class Planner:
     def on_pool_changed(self, workers: int) -> None:
         """Notes how many trials can now run at once."""
         self._trials.workers = max(1, workers)
+
+    def on_packing(self, change: PackingChanged) -> None:
+        """Records how many trials a card may now run."""
+        self._write(change)
+
+    def make_way(self, attempt: Attempt, reason: str) -> Decision | None:
+        """Returns the order to pause an attempt for the sake of its card, unless that would lose its training."""
+        running = self._trials.running[attempt.number]
+        can_pause = self._spec.capabilities.can_pause and self._safety_net.allows_pauses
+        if not can_pause or running.source is not self._training or running.was_told or running.trained:
+            return None
+        running.was_told = True
+        checks_resume = self._safety_net.claim_resume_check(self._state.trial(attempt.number))
+        return Decision(TrialState.PAUSED, reason, Cause.MADE_WAY, checks_resume)
 
     # What the user asks for.
 

@@ -129,6 +129,16 @@ class CardUsed(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PackingChanged(Event):
+    """A card may now run this many trials at once."""
+
+    card: str  # its key
+    trials: int
+    reason: str
+    gains: dict[str, float] = field(default_factory=dict)  # the throughput by number of trials, relative to the lowest
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialEvent(Event):
     """Something that happened to one trial."""
 

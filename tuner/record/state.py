@@ -59,6 +59,7 @@ class RunState(Standings):
         self.spent: dict[str, float] = dict.fromkeys(UNITS, 0)
         self.seconds = 0.0  # during which a driver was searching
         self.cards: dict[str, CardRecord] = {}  # the GPUs that workers have held, by key
+        self.packings: list[events.PackingChanged] = []
         self.ending: events.SearchEnded | None = None
         self.base: dict[str, Any] = {}
         self.series: Series | None = None  # that gives a command's scores, once it is settled
@@ -138,6 +139,8 @@ class RunState(Standings):
                 self.pause_running("the search stopped")
             case events.ConfirmationStarted():
                 self.rounds.append(event)
+            case events.PackingChanged():
+                self.packings.append(event)
             case events.CardUsed():
                 self.cards.setdefault(event.card.key, CardRecord(event.card)).add(event, self.seconds)
             case events.RungsChanged():

@@ -43,6 +43,7 @@ _KINDS: dict[str, type[Event]] = {
     "snapshot": events.SnapshotSaved,
     "check": events.Checked,
     "card": events.CardUsed,
+    "packing": events.PackingChanged,
     "usage": events.AttemptMeasured,
 }
 _WORDS = {kind: word for word, kind in _KINDS.items()}
@@ -68,13 +69,17 @@ def encode_progress(at: Progress) -> Json:
     }
     if at.own_epochs:
         encoded["own_epochs"] = at.own_epochs
+    if at.lost_seconds:
+        encoded["lost_seconds"] = at.lost_seconds
     return encoded
 
 
 def decode_progress(at: Json) -> Progress:
     """Reads what `encode_progress` wrote."""
     counters = at["steps"], at["examples"], at["epochs"], at["seconds"]
-    return Progress(*counters, at["progress"], own_epochs=at.get("own_epochs", 0))
+    return Progress(
+        *counters, at["progress"], own_epochs=at.get("own_epochs", 0), lost_seconds=at.get("lost_seconds", 0)
+    )
 
 
 def _write_file(file: SavedFile) -> Json:
@@ -143,6 +148,7 @@ _FORMS: dict[str | tuple[type[Event], str], _Form] = {
     "phase": _Form(str, Phase),
     "outcome": _Form(str, CheckOutcome),
     "repeat_ended": _Form(str, TrialState),
+    (events.PackingChanged, "card"): _AS_IT_IS,
     (events.StateChanged, "state"): _Form(str, TrialState),
     (events.SearchEnded, "state"): _Form(str, SearchState),
     (events.AttemptStarted, "kind"): _Form(str, AttemptKind),
