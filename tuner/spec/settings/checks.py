@@ -116,10 +116,10 @@ def _check_gpus(document: Document, resources: Resources) -> None:
     gpu = resources.gpu
     if gpu == "auto":
         return
-    if 0 < gpu < 1 and resources.workers > 1:
+    if (gpu == "shared" or 0 < gpu < 1) and resources.workers > 1:
         message = "a trial's ranks cannot share a GPU, since NCCL refuses that. Write `gpu: 1`, or `workers: 1`."
         document.fault(("resources", "gpu"), message)
-    if gpu > 1:
+    if gpu != "shared" and gpu > 1:
         document.warn(
             ("resources", "gpu"),
             f"each rank trains on one GPU, so the other {gpu - 1:g} stay idle unless the task uses them itself. "

@@ -50,8 +50,8 @@ def _condition(text: str) -> str:
 
 def _gpus(value: Any) -> Any:
     is_share = type(value) in (int, float) and value >= 0 and (value < 1 or value % 1 == 0)
-    if value != "auto" and not is_share:
-        raise ValueError(f"expected auto, a whole number or a fraction below 1, got {value!r}.")
+    if value not in ("auto", "shared") and not is_share:
+        raise ValueError(f"expected auto, shared, a whole number or a fraction below 1, got {value!r}.")
     return value
 
 
@@ -124,7 +124,9 @@ _MEAN_OF_LAST = {
     "additionalProperties": False,
 }
 Use = Annotated[Any, PlainValidator(_use), WithJsonSchema({"anyOf": [{"enum": ["best", "last"]}, _MEAN_OF_LAST]})]
-Gpus = Annotated[Any, PlainValidator(_gpus), WithJsonSchema({"anyOf": [{"type": "number"}, {"const": "auto"}]})]
+Gpus = Annotated[
+    Any, PlainValidator(_gpus), WithJsonSchema({"anyOf": [{"type": "number"}, {"enum": ["auto", "shared"]}]})
+]
 Cpus = Annotated[float, Field(ge=0.001), AfterValidator(_cpus)]
 Condition = Annotated[str, AfterValidator(_condition)]
 Variables = Annotated[dict[str, str | None], BeforeValidator(_variables), WithJsonSchema({"type": ["array", "object"]})]
