@@ -51,12 +51,12 @@ def on_device(
             leaf = _unexpanded(leaf).pin_memory()
         return send(leaf) if send else leaf.to(device, non_blocking=can_overlap)
 
-    return _map_movable(batch, move)
+    return map_movable(batch, move)
 
 
 def without_overlap(batch: Any) -> Any:
     """Returns a batch that can be pinned. torch refuses an expanded tensor, whose elements share memory."""
-    return _map_movable(batch, _unexpanded)
+    return map_movable(batch, _unexpanded)
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
@@ -72,24 +72,24 @@ def _unexpanded(leaf: Any) -> Any:
     return leaf
 
 
-def _map_movable(batch: Any, function: Callable[[Any], Any]) -> Any:
+def map_movable(batch: Any, function: Callable[[Any], Any]) -> Any:
     """Returns a copy of the batch's containers, with the function's result for everything that has a `to` method."""
     if isinstance(batch, MutableMapping):
         mapped = copy.copy(batch)
         for key, value in batch.items():
-            mapped[key] = _map_movable(value, function)
+            mapped[key] = map_movable(value, function)
         return mapped
     if hasattr(batch, "to"):
         return function(batch)
     if isinstance(batch, list | tuple):
-        items = [_map_movable(item, function) for item in batch]
+        items = [map_movable(item, function) for item in batch]
         if hasattr(batch, "_fields"):
             return type(batch)(*items)
         return type(batch)(items)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         instance = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(instance, field.name, _map_movable(getattr(batch, field.name), function))
+            object.__setattr__(instance, field.name, map_movable(getattr(batch, field.name), function))
         return instance
     return batch
 
@@ -108,19 +108,20 @@ def leading_size(batch: Any) -> int:
     return 1
 
 
-def _leaves(batch: Any) -> Iterator[Any]:
+def leaves_of(batch: Any) -> Iterator[Any]:
+    """Yields all that lies in a batch's mappings, lists and tuples."""
     if isinstance(batch, Mapping):
         batch = list(batch.values())
     if isinstance(batch, list | tuple):
         for item in batch:
-            yield from _leaves(item)
+            yield from leaves_of(item)
     else:
         yield batch
 
 
 def shared_leading_size(batch: Any) -> int:
     """Returns the first dimension that all of a batch's arrays share, or else 1."""
-    arrays = [leaf for leaf in _leaves(batch) if hasattr(leaf, "shape") or isinstance(leaf, int | float)]
+    arrays = [leaf for leaf in leaves_of(batch) if hasattr(leaf, "shape") or isinstance(leaf, int | float)]
     sizes = {tuple(getattr(array, "shape", ()))[:1] for array in arrays}
     if len(sizes) != 1 or () in sizes:
         return 1
@@ -129,7 +130,7 @@ def shared_leading_size(batch: Any) -> int:
 
 def has_only_ignored_labels(batch: Any) -> torch.Tensor | None:
     """Returns whether one of the batch's integer tensors is all `IGNORE_INDEX`, on its device. None if it has none."""
-    labels = [leaf for leaf in _leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dtype is torch.int64]
+    labels = [leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.dtype is torch.int64]
     are_ignored = [(label == IGNORE_INDEX).all() for label in labels if label.numel() and not label.is_sparse]
     if not are_ignored:
         return None
