@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from tuner.core.cards import Card, CardReading
 from tuner.core.usage import Usage
@@ -16,6 +17,7 @@ from tuner.record.events import AttemptMeasured, CardUsed, Event
 WINDOW_SHARE = 0.01
 MIN_WINDOW_SECONDS = 2
 MAX_WINDOW_SECONDS = 120
+MAX_SPANS = 64  # of a card; no worker that held it before so many breaks can still report
 GROWTH = 1.25  # a running attempt is recorded again when its memory or its time has grown by this factor
 MIN_ATTEMPT_SECONDS = 10  # before its time counts as growing
 
@@ -32,32 +34,51 @@ class _Window:
     trials: int = 0  # the most at once
 
 
+@dataclass(frozen=True)
+class _Span:
+    """A stretch in which a card was held without a break, on its node's clock."""
+
+    since: float
+    until: float
+    counters: tuple[float, ...]  # the lowest and the highest count of energy that were read in it, if any was
+
+    @property
+    def seconds(self) -> float:
+        return self.until - self.since
+
+    @property
+    def joules(self) -> float:
+        return self.counters[-1] - self.counters[0] if self.counters else 0.0
+
+    def joined(self, other: _Span) -> _Span:
+        counters = sorted(self.counters + other.counters)
+        return _Span(min(self.since, other.since), max(self.until, other.until), (*counters[:1], *counters[-1:]))
+
+
 @dataclass
 class _HeldCard:
-    until: float  # up to which it has been counted, on its node's clock
-    counter: float | None = None  # of energy, at that time
+    spans: list[_Span] = field(default_factory=list)  # that have been counted; no two touch
     trials: set[int] = field(default_factory=set)
     window: _Window = field(default_factory=_Window)
 
     def add(self, reading: CardReading) -> None:
-        """Counts the time since the last reading of any worker, so that a shared card counts once."""
-        if reading.time < self.until:
-            return
-        if reading.held_since > self.until:  # no worker held it in between
-            self.until = reading.held_since
-            self.counter = None
+        """Counts the part of its worker's life that no reading has covered yet, so that a shared card counts once."""
+        life = _Span(reading.held_since, reading.time, () if reading.joules is None else (reading.joules,))
+        touched = [span for span in self.spans if span.since <= life.until and life.since <= span.until]
+        joined = reduce(_Span.joined, touched, life)
+        self.spans = [span for span in self.spans[-MAX_SPANS:] if span not in touched] + [joined]
+
         window = self.window
-        seconds = reading.time - self.until
-        self.until = reading.time
+        seconds = joined.seconds - sum(span.seconds for span in touched)
         window.seconds += seconds
         if reading.utilisation is not None:
             window.sampled_seconds += seconds
             window.busy_seconds += reading.utilisation * seconds
-        if reading.joules is not None:
-            before = reading.joules if self.counter is None else self.counter
-            self.counter = max(before, reading.joules)  # a repeated reading may be older than another worker's
-            window.joules = (window.joules or 0) + self.counter - before
-        elif reading.watts is not None and self.counter is None:
+        if reading.used_bytes is not None:
+            window.peak_bytes = max(window.peak_bytes or 0, reading.used_bytes)
+        if joined.counters:
+            window.joules = (window.joules or 0) + joined.joules - sum(span.joules for span in touched)
+        elif reading.watts is not None:
             window.joules = (window.joules or 0) + reading.watts * seconds
 
 
@@ -86,13 +107,11 @@ class CardMeter:
         for reading in report.cards:
             card = reading.card
             place = "" if card.uuid or len(set(nodes)) != 1 else nodes[0]
-            held = cards[card] = self._cards.setdefault((place, card), _HeldCard(reading.held_since))
+            held = cards[card] = self._cards.setdefault((place, card), _HeldCard())
             held.add(reading)
             if attempt:
                 held.trials.add(attempt.number)
             held.window.trials = max(held.window.trials, len(held.trials))
-            if reading.used_bytes is not None:
-                held.window.peak_bytes = max(held.window.peak_bytes or 0, reading.used_bytes)
         if attempt:
             self._record_attempt(attempt, report, list(cards))
         if attempt and report.outcome:
@@ -112,7 +131,7 @@ class CardMeter:
         self._flushed_at = self._clock()
         for (_, card), held in self._cards.items():
             window = held.window
-            if not window.seconds:
+            if window.seconds <= 0:
                 continue
             held.window = _Window()
             event = CardUsed(
