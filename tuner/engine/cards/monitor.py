@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -12,21 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import psutil
 
 from tuner.core.cards import CardReading
-from tuner.core.usage import UsageMeter
+from tuner.core.usage import Activity, UsageMeter
+from tuner.runners.command.startup.tuner_hooks.probe import SAMPLE_SECONDS, activity_of, torch_cuda, torch_peak_bytes
 
-SAMPLE_SECONDS = 0.5
 MAX_UNSENT_SAMPLES = 10_000  # an inline function may not report for days
-
-
-def _torch_cuda() -> Any:
-    """Returns `torch.cuda` if this process has used it. Another thread may be in the middle of importing it."""
-    cuda: Any = sys.modules.get("torch.cuda")
-    return cuda if getattr(cuda, "is_initialized", bool)() else None
 
 
 @lru_cache(maxsize=1024)  # walking up the tree would take the interpreter from training twice a second
@@ -49,11 +41,14 @@ class CardMonitor:
         self._held_since = time.monotonic()
         self._readers = []
         self._usage = UsageMeter()
+        self._training_thread: int | None = None
         self._is_closed = threading.Event()
         if gpus:
             from tuner.engine.cards.nvml import CardReader, visible_cards
 
-            self._readers = visible_cards()[: math.ceil(gpus)]
+            chosen = os.environ.get("TUNER_DEVICE", "").removeprefix("cuda:")
+            first = int(chosen) if chosen.isdecimal() else 0
+            self._readers = visible_cards()[first : first + math.ceil(gpus)]
             if is_optional:
                 self._readers = [reader for reader in self._readers if reader.card.uuid]
             elif "CUDA_VISIBLE_DEVICES" not in os.environ and not self._readers:
@@ -73,12 +68,13 @@ class CardMonitor:
     @contextmanager
     def measuring(self, usage: UsageMeter) -> Iterator[None]:
         """Credits the GPU memory of this process and its descendants to an attempt, within the block."""
-        if self._readers and (cuda := _torch_cuda()):
+        if self._readers and (cuda := torch_cuda()):
             with suppress(RuntimeError):  # a failed kernel breaks every later call, which the attempt will report
                 cuda.empty_cache()  # or what an earlier attempt has reserved would count
                 for device in range(cuda.device_count()):
                     cuda.reset_peak_memory_stats(device)
         self._usage = usage
+        self._training_thread = threading.get_ident()
         try:
             yield
         finally:
@@ -97,14 +93,14 @@ class CardMonitor:
         while not self._is_closed.wait(SAMPLE_SECONDS):
             self._latest = self._read()
             self._unsent.append(self._latest)
-            self._note_memory(self._usage)
+            usage = self._usage
+            self._note_memory(usage)
+            if usage.activity is Activity.OTHER and (seen := activity_of(self._training_thread)):
+                usage.attribute(SAMPLE_SECONDS, Activity(seen))
 
     def _note_memory(self, usage: UsageMeter) -> None:
         """NVML sees every library's memory, but only now and then, and seldom in a container. torch misses no peak."""
         for reader in self._readers:
             by_process = reader.memory_by_process()
             usage.note_memory(sum(size for pid, size in by_process.items() if _is_of_this_process(pid)))
-        if cuda := _torch_cuda():
-            with suppress(RuntimeError):
-                for device in range(cuda.device_count()):
-                    usage.note_memory(cuda.max_memory_reserved(device))
+        usage.note_memory(torch_peak_bytes())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
+from tuner.core.usage import Activity
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command import endings
@@ -27,8 +28,10 @@ from tuner.runners.command.startup.tuner_connection import (
     REPORT,
     SAVED_WEIGHTS,
     TERMINATED,
+    USAGE,
     WAITING,
 )
+from tuner.runners.command.startup.tuner_hooks.probe import SAMPLE_SECONDS
 from tuner.runners.command.stopping import Stopper
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
@@ -112,6 +115,10 @@ class _Supervisor:
             self._on_waiting(message)
         elif message.source == SAVED_WEIGHTS:
             self._keeper.saved_weights.append(SavedWeights.of(message))
+        elif message.source == USAGE and message.metrics:
+            self._reporter.usage.note_memory(int(message.metrics["peak_bytes"]))
+            if message.context:
+                self._reporter.usage.attribute(SAMPLE_SECONDS, Activity(message.context))
         elif message.source == TERMINATED:
             if message.sender is self._scoring_process and not self._stopper.has_stopped:
                 self._terminated_at = self._keeper.count()

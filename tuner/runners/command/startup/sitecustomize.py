@@ -30,6 +30,7 @@ HOOKS = {
     "mlflow.tracking._tracking_service.utils": ("mlflow_tracking", "hook_tracking_uri"),
     "mlflow.tracking.client": ("mlflow_tracking", "hook_client"),
     "mlflow.tracking.fluent": ("mlflow_tracking", "hook_fluent"),
+    "torch.cuda": ("gpu_usage", "hook_cuda"),
     "torch.distributed.distributed_c10d": ("ranks", "hook_process_group"),
     "torch.nn.modules.module": ("torch_weights", "hook_module"),
     "torch.serialization": ("torch_weights", "hook_save"),

@@ -54,6 +54,7 @@ NEXT_PASS = "tuner.next_pass"  # the training loop has come round to its top, wh
 WAITING = "tuner.waiting"  # the process may have given a score, and waits until the worker has looked at its files
 SAVED_WEIGHTS = "tuner.saved_weights"  # says when the weights that `torch.save` has written were first seen
 TERMINATED = "tuner.terminated"  # the process that waits has had a SIGTERM
+USAGE = "tuner.usage"  # a sample of a process that uses CUDA, with its activity as the context
 
 CHORE_SHARE = 0.05  # of the time, for each chore that holds a script or its worker up
 BURST_SECONDS = 2.0  # which such a chore may take at once, and so the longest that a script waits at a score
