@@ -15,6 +15,7 @@ CARD = {
     "watts": 100,
     "lacks": [],  # any of memory, utilisation, power, energy and processes
     "is_in_container": False,  # so that NVML's process ids match none here
+    "is_exclusive": False,
     "instance_of": None,  # the index of the card that this is a MIG instance of
 }
 

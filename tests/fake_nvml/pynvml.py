@@ -114,6 +114,10 @@ def nvmlDeviceGetName(handle):
     return _card(handle)["name"]
 
 
+def nvmlDeviceGetComputeMode(handle):
+    return 3 if _card(handle)["is_exclusive"] else 0
+
+
 def nvmlDeviceGetMemoryInfo(handle):
     card = _card(handle, "memory")
     used = card["neighbour"] + sum(user["size"] for user in _users(handle).values())

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tuner.cluster.doctor.node_facts import NodeFacts
+from tuner.cluster.doctor.node_facts import NodeFacts, SharingFacts
 
 MIN_FREE_BYTES = 5 * 10**9
 MIN_FREE_SHARED_MEMORY_BYTES = 10**9
 MIN_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version, on Linux
+START_MPS = "`nvidia-cuda-mps-control -d`"
 INSTALL_TORCH = "Install a build of torch for this driver, as https://pytorch.org/get-started/locally/ shows."
 
 
@@ -72,10 +73,34 @@ def _gpus(facts: NodeFacts, ray_gpus: float | None) -> Iterator[Finding]:
             level = Level.ERROR if ray_gpus > len(torch.gpus) else Level.WARNING
             text = f"Ray offers {ray_gpus:g} GPU(s), and torch sees {len(torch.gpus)}."
             yield Finding(level, "gpu", text, f"Start this node with `ray start --num-gpus={len(torch.gpus)}`.")
+        if facts.sharing:
+            yield from _sharing(facts.sharing)
     elif facts.driver_gpus or ray_gpus:
         yield _unusable_gpus(facts, ray_gpus)
     else:
         yield Finding(Level.OK, "gpu", "none, so trials train on the CPU")
+
+
+def _sharing(facts: SharingFacts) -> Iterator[Finding]:
+    if "memory" in facts.unread:
+        text = "NVML cannot read the cards, so their use is not recorded."
+        yield Finding(Level.WARNING, "nvml", text, "In a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES.")
+    elif facts.unread:
+        yield Finding(Level.OK, "nvml", f"a card does not give its {' or its '.join(facts.unread)}")
+    if facts.is_order_unknown:
+        text = "the cards differ, so CUDA may number them otherwise than NVML, and the wrong card would be measured."
+        yield Finding(Level.WARNING, "nvml", text, "Set CUDA_DEVICE_ORDER=PCI_BUS_ID before Ray or tune-run starts.")
+    if facts.is_mps_running:
+        yield Finding(Level.OK, "mps", "running, so the kernels of trials that share a card can overlap")
+    elif facts.has_exclusive_card:
+        text = "a card's compute mode admits only one process, so trials cannot share it without MPS."
+        yield Finding(Level.WARNING, "mps", text, f"Start MPS with {START_MPS}, or set `resources: {{gpu: 1}}`.")
+    else:
+        text = (
+            "not running, so trials that share a card take turns on it. MPS would help where small models keep a "
+            f"shared card nearly 100% busy. {START_MPS} starts it"
+        )
+        yield Finding(Level.OK, "mps", text)
 
 
 def _unusable_gpus(facts: NodeFacts, ray_gpus: float | None) -> Finding:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from importlib import import_module, metadata
 
 PACKAGES = ("ray", "torch", "numpy", "pydantic", "pyarrow")
-WORKER_MODULES = ("ray.tune", "tuner.engine.worker")
+WORKER_MODULES = ("ray.tune", "tuner.engine.worker", "pynvml")
 DRIVER_SECONDS = 30  # `nvidia-smi` hangs on a GPU that has fallen off the bus
 
 
@@ -32,6 +32,16 @@ class TorchFacts:
 
 
 @dataclass
+class SharingFacts:
+    """What decides how well a machine's cards can be measured and shared."""
+
+    unread: list[str]  # the figures that NVML lacks for some card
+    has_exclusive_card: bool  # whose compute mode admits one process
+    is_mps_running: bool
+    is_order_unknown: bool  # the cards differ, so CUDA may number them otherwise than NVML
+
+
+@dataclass
 class NodeFacts:
     """One machine's software, GPUs and disks."""
 
@@ -43,6 +53,7 @@ class NodeFacts:
     driver_gpus: int = 0  # the cards that NVIDIA's driver lists
     driver_error: str | None = None
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES
+    sharing: SharingFacts | None = None  # where torch can use NVIDIA's cards
     storage_error: str | None = None
     free_bytes: dict[str, int] = field(default_factory=dict)  # by folder
 
@@ -104,6 +115,28 @@ def _add_driver(facts: NodeFacts) -> None:
         facts.driver_gpus = len(versions)
 
 
+def sharing_facts() -> SharingFacts:
+    """Reads each visible card once."""
+    from tuner.engine.cards.nvml import visible_cards
+
+    readers = visible_cards()
+    readings = [reader.read() for reader in readers]
+    figures = {
+        "utilisation": [reading.utilisation for reading in readings],
+        "memory": [reading.used_bytes for reading in readings],
+        "energy": [reading.watts if reading.joules is None else reading.joules for reading in readings],
+    }
+    pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    are_alike = len({reader.card.name for reader in readers}) <= 1
+    are_named = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith(("GPU-", "MIG-"))
+    return SharingFacts(
+        unread=[name for name, values in figures.items() if not values or None in values],
+        has_exclusive_card=any(reader.is_exclusive() for reader in readers),
+        is_mps_running=os.path.exists(os.path.join(pipes, "control")),
+        is_order_unknown=not (are_alike or are_named or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"),
+    )
+
+
 def _storage_error(storage: str, probe: str) -> str | None:
     """Reads the file that the doctor has left in the storage, and writes one of its own."""
     try:
@@ -130,6 +163,8 @@ def gather_facts(storage: str, probe: str | None) -> NodeFacts:
     facts = NodeFacts(socket.gethostname(), installed_versions(), _torch_facts(), _import_error())
     facts.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
     _add_driver(facts)
+    if facts.torch.gpus and facts.torch.cuda_version and not (facts.import_error or facts.driver_error):
+        facts.sharing = sharing_facts()
     if probe and not facts.import_error:
         facts.storage_error = _storage_error(storage, probe)
     for folder in (storage, tempfile.gettempdir(), "/dev/shm"):

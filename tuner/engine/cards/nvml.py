@@ -15,6 +15,8 @@ from tuner.core.cards import Card, CardReading
 
 logger = logging.getLogger(__name__)
 
+EXCLUSIVE_PROCESS = 3  # NVML's number for that compute mode
+
 
 def _ask(function: str, *arguments: object) -> Any:
     """Returns NVML's answer, or None. Each card and driver lacks some figures, and a search needs none of them."""
@@ -72,6 +74,10 @@ class CardReader:
         """Returns the bytes that each process holds. In a container, the ids may be those of the host."""
         processes = self._ask("nvmlDeviceGetComputeRunningProcesses") or []
         return {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
+
+    def is_exclusive(self) -> bool:
+        """Returns whether the card's compute mode lets only one process use it."""
+        return bool(self._ask("nvmlDeviceGetComputeMode") == EXCLUSIVE_PROCESS)
 
     def _ask(self, function: str) -> Any:
         return None if self._handle is None else _ask(function, self._handle)
