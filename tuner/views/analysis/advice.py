@@ -15,6 +15,7 @@ from tuner.record.text import listed, one_line, score_text, value_text
 from tuner.record.trials import TrialRecord
 from tuner.spec.files.scalars import is_number
 from tuner.views.analysis import MIN_CRASHES, MIN_TRIALS
+from tuner.views.analysis.idle_cards import why_idle
 from tuner.views.analysis.parameters import Parameter
 from tuner.views.analysis.summary import Analysis
 
@@ -210,11 +211,13 @@ def _still_improving(state: RunState) -> Advice | None:
 
 
 def advice(analysis: Analysis) -> list[Advice]:
-    """Returns advice on ranges that end too soon, on a winner that trained too briefly, and on values that crash."""
+    """Returns advice on ranges that end too soon, a winner that trained too briefly, crashes and idle cards."""
     state = analysis.state
     leaders = _leaders(state)
     found = [_at_an_edge(analysis, parameter, leaders) for parameter in analysis.parameters]
     found.append(_still_improving(state))
     for parameter in analysis.parameters:
         found += _always_crashes(state, parameter)
+    if idle := why_idle(state):
+        found.append(Advice(idle))
     return [piece for piece in found if piece]

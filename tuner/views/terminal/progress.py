@@ -12,6 +12,7 @@ from tuner.core.states import Cause, CheckOutcome, TrialState
 from tuner.planning.faults import signature
 from tuner.record.checks import warning_for
 from tuner.record.events import (
+    CardUsed,
     Checked,
     Event,
     FilesDeleted,
@@ -37,6 +38,7 @@ from tuner.record.text import (
 )
 from tuner.record.trials import TrialRecord
 from tuner.secrets.redaction import redact
+from tuner.views.analysis.idle_cards import why_idle
 from tuner.views.analysis.values import TrialValues
 from tuner.views.terminal import streams
 from tuner.views.terminal.board import Board, NotebookBoard, is_in_notebook
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
 RETRIED = (Cause.LOST_WORKER, Cause.LOST_NODE, Cause.DAMAGED_FILE, Cause.TRANSIENT)
 REDRAW_SECONDS = 0.25
 LOG_TABLE_SECONDS = 30
+IDLE_NOTE_SECONDS = 300  # by then the workers have started, and a long search can still be put right
 MAX_DRAWING_SHARE = 0.02  # of the driver's time
 
 
@@ -87,6 +90,7 @@ class ProgressDisplay:
         self._drawn_at = time.monotonic()
         self._draw_seconds = 0.0
         self._series_shown: str | None = None
+        self._has_noted_idle_cards = False
         self._warned_of: set[str] = set()
         self._first_crashed: dict[str, int] = {}  # the number of the first trial with each kind of error
 
@@ -138,6 +142,8 @@ class ProgressDisplay:
     def show(self, event: Event) -> None:
         if isinstance(event, RungsChanged):
             self.say(rungs_text(event))
+        if isinstance(event, CardUsed) and self._state:
+            self._note_idle_cards(self._state)
         if self._state is None or not isinstance(event, TrialEvent):
             return
         trial = self._state.trial(event.trial)
@@ -197,6 +203,11 @@ class ProgressDisplay:
             self._notebook.show(board.lines(width=None))
         else:
             self.say("\n".join(["", *board.lines(width=None), ""]))
+
+    def _note_idle_cards(self, state: RunState) -> None:
+        if not self._has_noted_idle_cards and state.seconds > IDLE_NOTE_SECONDS and (advice := why_idle(state)):
+            self._has_noted_idle_cards = True
+            self.say(advice)
 
     def _show_series(self, series: Series) -> None:
         if series.name != self._series_shown:
