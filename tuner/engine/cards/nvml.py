@@ -22,7 +22,7 @@ def _ask(function: str, *arguments: object) -> Any:
     """Returns NVML's answer, or None. Each card and driver lacks some figures, and a search needs none of them."""
     try:
         return getattr(pynvml, function)(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, UnicodeDecodeError):  # some drivers garble a card's name under WSL
         return None
 
 

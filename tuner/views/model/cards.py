@@ -27,6 +27,7 @@ class CardRow:
     peak_bytes: int | None  # of the whole card, other people's processes included
     joules: float | None
     most_trials: int  # at once
+    packing: str | None  # how many trials it may hold, and why, if tuner has decided that
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,12 @@ class CardPoint:
 def card_rows(state: RunState) -> list[CardRow]:
     """Returns a row for each card that the run has held, by node and index."""
     has_many_nodes = len({record.card.node for record in state.cards.values()}) > 1
-    rows = [_row(record, names_node=has_many_nodes) for record in state.cards.values()]
+    packings = {change.card: f"limit {change.trials}: {change.reason}" for change in state.packings}
+    rows = [_row(record, packings.get(key), names_node=has_many_nodes) for key, record in state.cards.items()]
     return sorted(rows, key=lambda row: (row.node, row.index))
 
 
-def _row(record: CardRecord, *, names_node: bool) -> CardRow:
+def _row(record: CardRecord, packing: str | None, *, names_node: bool) -> CardRow:
     card = record.card
     total = record.total
     label = f"GPU {card.index}"
@@ -67,6 +69,7 @@ def _row(record: CardRecord, *, names_node: bool) -> CardRow:
         peak_bytes=total.peak_bytes,
         joules=None if total.joules is None else round(total.joules, 1),
         most_trials=total.trials,
+        packing=packing and one_line(packing),
     )
 
 
@@ -110,6 +113,11 @@ def gpu_hours_text(hours: float) -> str:
     return f"{number_text(round(hours, 4), 3)} GPU hours"
 
 
+def _line(row: CardRow, facts: list[str]) -> str:
+    line = f"{row.label}: {', '.join(facts)}"
+    return f"{line} ({row.packing})" if row.packing else line
+
+
 def card_text(row: CardRow) -> str:
     """Returns what a card has done over the whole run, in a few words."""
     facts = [f"up to {counted(row.most_trials, 'trial')} at once"]
@@ -119,7 +127,7 @@ def card_text(row: CardRow) -> str:
         facts.append(f"at most {_memory_text(row.peak_bytes, row.total_bytes)}")
     if row.joules is not None:
         facts.append(energy_text(row.joules))
-    return f"{row.label}: {', '.join(facts)}"
+    return _line(row, facts)
 
 
 def present_text(row: CardRow, sample: CardSample) -> str:
@@ -131,4 +139,4 @@ def present_text(row: CardRow, sample: CardSample) -> str:
         facts.append(_memory_text(sample.peak_bytes, row.total_bytes))
     if sample.watts:
         facts.append(f"{sample.watts:.0f} W")
-    return f"{row.label}: {', '.join(facts)}"
+    return _line(row, facts)
