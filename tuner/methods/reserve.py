@@ -6,11 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
+from tuner.record.confirmation import MAX_RESERVED_SHARE
 from tuner.record.state import RunState
 from tuner.record.trials import AttemptRecord, TrialRecord
 from tuner.spec.settings.blocks import Settings
 
-MAX_RESERVED_SHARE = 0.5  # of a budget or a timeout
 WholeCost = Callable[[TrialRecord, str], float]  # of a trial from its start to its end, in a unit
 
 

@@ -13,6 +13,7 @@ from tuner.core.tradeoffs import Tradeoffs
 from tuner.record.trials import TrialRecord, mean_metrics
 
 CONFIDENCE = 0.95
+MAX_RESERVED_SHARE = 0.5  # of a budget or a timeout, that is kept back for the retrainings
 
 
 def _varies(scores: Sequence[float]) -> bool:

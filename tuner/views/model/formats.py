@@ -28,6 +28,7 @@ def status_json(view: RunView) -> Json:
         "name": summary.name,
         "state": str(summary.state),
         "reason": summary.reason,
+        "seconds_left": summary.seconds_left,
         "objective": _objective_json(summary),
         "damage": summary.damage,
         "warnings": summary.warnings,

@@ -19,6 +19,7 @@ from tuner.views.analysis.advice import Advice, advice
 from tuner.views.analysis.summary import Analysis
 from tuner.views.model.cards import CardRow, card_rows
 from tuner.views.model.outcome import outcome_sentences
+from tuner.views.model.time_left import forecast_now
 from tuner.views.model.trials import TrialRow, TrialTable
 
 
@@ -40,6 +41,7 @@ class RunSummary:
     state: SearchState
     reason: str | None  # why it ended
     seconds: float  # of searching
+    seconds_left: float | None  # an estimate, for a running search
     counts: dict[TrialState, int]  # of trials
     gpu_hours: float  # in which cards were held; a shared one counts once
     cards: list[CardRow]
@@ -93,6 +95,7 @@ class RunView:
             state=run.phase,
             reason=state.ending.reason if state.ending else None,
             seconds=state.seconds,
+            seconds_left=forecast_now(run).seconds_left,
             counts=dict(state.counts),
             gpu_hours=state.gpu_hours,
             cards=card_rows(state),

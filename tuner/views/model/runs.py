@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from dataclasses import dataclass, field
 
 from tuner.core.files import MARKER
@@ -16,7 +15,7 @@ from tuner.storage.lock import LOCK, lock_for
 from tuner.storage.store import Store, open_store
 from tuner.storage.uris import joined
 from tuner.views.model.outcome import gain_over_baseline
-from tuner.views.model.time_left import Forecast, forecast
+from tuner.views.model.time_left import forecast_now
 
 logger = logging.getLogger(__name__)
 
@@ -43,13 +42,6 @@ class RunRow:
     bytes: int = 0
     updated: float | None = None  # the time of its last event, in seconds since 1970
     damage: list[str] = field(default_factory=list)  # what could not be read of a run that opens
-
-
-def forecast_now(run: Run) -> Forecast:
-    """Returns how far a run has come and, if it is running, how long it will still take."""
-    if run.phase is SearchState.RUNNING:
-        return forecast(run.state, run.state.seconds_at(time.time()))
-    return Forecast(forecast(run.state, run.state.seconds).progress)
 
 
 def folder_name(store: Store) -> str:
@@ -105,6 +97,13 @@ class RunList:
         self.store = open_store(location)
         self._runs: dict[str, tuple[bytes, Run]] = {}  # each with its marker, which a new run of the name changes
         self._sizes: dict[str, tuple[float | None, int]] = {}  # each with the time of the run's last event
+
+    @classmethod
+    def near(cls, location: str) -> RunList:
+        """Returns the list of a folder or, for a project's folder, of the default storage inside it."""
+        runs = cls(location)
+        inner = cls(joined(location, "runs"))
+        return inner if not runs.stores() and inner.stores() else runs
 
     def stores(self) -> dict[str, Store]:
         """Returns the folder of each run by its name, whether or not it can be read."""

@@ -1,38 +1,219 @@
-"""Estimates how far a search has come and how long it will still take, from its record alone."""
+"""Estimates how far a search has come and how long it will still take, from its record alone.
+
+The work that is left is counted in the seconds of one worker, and then shared out among the workers.
+"""
 
 from __future__ import annotations
 
+import heapq
+import math
+import statistics
+import sys
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from tuner.core.states import SearchState, TrialState
+from tuner.core.states import Cause, SearchState, TrialState
+from tuner.record.confirmation import MAX_RESERVED_SHARE
+from tuner.record.run import Run
 from tuner.record.state import RunState
+from tuner.record.text import duration_text
+from tuner.record.trials import TrialRecord
 from tuner.spec.settings.amounts import parse_amount
+
+# Both were chosen on the development tasks of scripts/search_benchmark/time_left.py.
+TAIL_SHARE = 0.6  # of a worker's usual time to finish its trial, for which the last ones leave the other workers idle
+PRIOR_TRIALS = 8  # the weight of what halving should give, against trials that it has been seen to stop
 
 
 @dataclass(frozen=True)
 class Forecast:
     """What is left of a search. Each is None while nothing can be said."""
 
-    progress: float | None = None  # the share of the search that is done
-    seconds_left: float | None = None  # of searching, so for an interrupted search once it is resumed
+    progress: float | None = None  # the share of the search's time that has passed
+    seconds_left: float | None = None
+
+
+def time_left_text(seconds: float) -> str:
+    """Returns an estimate in a few words. A search that takes longer than it has none left."""
+    return f"about {duration_text(seconds)} left" if seconds >= 1 else "nearly done"
+
+
+def _goes_on(trial: TrialRecord) -> bool:
+    """Returns whether a trial is training or waits to. Most of those that are paused at a rung stay there."""
+    return not trial.state.is_finished and trial.cause is not Cause.RUNG
+
+
+def _own_progress(trial: TrialRecord) -> float:
+    """Returns the share of a whole training that a trial has done itself, and not taken over from its parent."""
+    inherited = trial.current.evaluations[: trial.current.inherited]
+    return trial.progress - (inherited[-1].at.fraction if inherited else 0)
+
+
+class _Survival:
+    """How far trials get before they end or are held at a rung, as a Kaplan-Meier curve over their progress.
+
+    A mean over the trials that have ended would be too low, since the long ones are those still running.
+    """
+
+    def __init__(self, trials: Sequence[TrialRecord]) -> None:
+        going_on_beyond = {0.0: 1.0}  # the share of trials, by each progress at which some have stopped
+        share = 1.0
+        observed = sorted((trial.progress, _goes_on(trial)) for trial in trials)
+        for index, (progress, goes_on) in enumerate(observed):
+            if not goes_on and progress < 1:
+                share *= 1 - 1 / (len(observed) - index)
+                going_on_beyond[progress] = share
+        self._starts = list(going_on_beyond)
+        self._steps = list(zip(self._starts, [*self._starts[1:], 1.0], going_on_beyond.values(), strict=True))
+        self.mean = sum(share * (end - start) for start, end, share in self._steps)
+
+    def rest(self, progress: float) -> float:
+        """Returns the share of a whole training that a trial can expect to add, once it has come this far."""
+        steps = self._steps[bisect_right(self._starts, progress) - 1 :]
+        area = sum(share * (end - max(start, progress)) for start, end, share in steps)
+        return area / steps[0][2] if area else 1 - progress
+
+    def residual(self) -> float:
+        """Returns the share of a whole training that is left of a worker's trial at a random moment, on average."""
+        return sum(share * (end**2 - start**2) / 2 for start, end, share in self._steps) / (self.mean or 1)
+
+
+def _workers(state: RunState) -> int:
+    """Returns the most trials that have run at once in the later half of the latest driver's time."""
+    attempts = [attempt for trial in state.all_trials() for attempt in trial.attempts]
+    latest = max(attempts, key=lambda attempt: attempt.since)
+    first = min(attempt.since for attempt in attempts if attempt.driver == latest.driver)
+    recent = [attempt for attempt in attempts if attempt.until >= (first + latest.since) / 2]
+    changes = sorted(change for attempt in recent for change in ((attempt.since, 1), (attempt.until, -1)))
+    running = sum(trial.state is TrialState.RUNNING for trial in state.all_trials())
+    return max(1, running, *accumulate(change for _, change in changes))
+
+
+class _Estimator:
+    """Works out the seconds that the parts of a search will still take. Some trial must have made progress."""
+
+    def __init__(self, state: RunState, seconds: float) -> None:
+        self._state = state
+        self._seconds = seconds
+        self._driver = state.drivers[-1]
+        self._search = self._driver.settings["search"]
+        self._held = sum(trial.seconds_held for trial in state.all_trials())
+        self._usual_whole = self._held / sum(map(_own_progress, state.all_trials()))
+        self._workers = _workers(state)
+        self._survival = _Survival(list(state.trials.values()))
+        self._going_on = list(filter(_goes_on, state.trials.values()))
+        self._idle_tail = TAIL_SHARE * self._survival.residual() * self._usual_whole
+
+    def seconds_left(self) -> float:
+        """Returns the time until the nearest limit and through the confirmation, which is infinite without a limit."""
+        confirming, reserved = self._confirmation()
+        if any(not retraining.state.is_finished for retraining in self._state.retrainings.values()):
+            return confirming
+        searching = self._until_last_trial()
+        if self._search["budget"]:
+            budget = parse_amount(self._search["budget"])
+            if spent := self._state.spent[budget.unit]:
+                whole = budget.value * self._held / spent
+                work = whole - self._held - min(reserved, MAX_RESERVED_SHARE * whole)
+                searching = min(searching, self._until_spent(work))
+        if self._search["timeout"]:
+            timeout = parse_amount(self._search["timeout"]).value
+            searching = min(searching, timeout - self._seconds - min(confirming, MAX_RESERVED_SHARE * timeout))
+        return max(0.0, searching) + confirming
+
+    def _whole(self, trial: TrialRecord) -> float:
+        """Returns the time that a trial takes from its start to its length."""
+        own = _own_progress(trial)
+        return trial.seconds_held / own if own > 0 else self._usual_whole
+
+    def _unrecorded(self, trial: TrialRecord) -> float:
+        return self._seconds - trial.attempts[-1].until if trial.state is TrialState.RUNNING else 0.0
+
+    def _rest(self, trial: TrialRecord, share: float | None = None) -> float:
+        """Returns the time for this share of a trial's training, by default for as far as it is likely to get."""
+        if share is None:
+            share = self._survival.rest(trial.progress)
+        return max(0.0, share * self._whole(trial) - self._unrecorded(trial))
+
+    def _shared_out(self, work: float, not_begun: float) -> float:
+        return work / self._workers + (1 - 1 / self._workers) * min(self._idle_tail, not_begun)
+
+    def _share_of_new_trial(self) -> float:
+        """Returns how far a new trial gets. The first ones meet no rivals at the rungs, so they alone would mislead."""
+        halving, first = self._search["halving"], self._state.first_share
+        if not halving or not first:
+            return self._survival.mean
+        factor = halving["factor"]
+        by_design = first * (1 + (1 - 1 / factor) * math.log(1 / first, factor))
+        stopped = sum(not _goes_on(trial) and not trial.state.is_trained for trial in self._state.trials.values())
+        return float(stopped * self._survival.mean + PRIOR_TRIALS * by_design) / (stopped + PRIOR_TRIALS)
+
+    def _until_last_trial(self) -> float:
+        state = self._state
+        has_listed_configs = self._driver.space or self._search["method"] == "queue"
+        counts = [self._search["trials"], self._driver.configs if has_listed_configs else None]
+        if not any(counts):
+            return math.inf
+        new = max(0, min(filter(None, counts)) + state.added - len(state.trials))
+        not_begun = min(new, sys.maxsize) * self._share_of_new_trial() * self._usual_whole
+        rests = [self._rest(trial) for trial in self._going_on]
+        return max([self._shared_out(sum(rests) + not_begun, not_begun), *rests])
+
+    def _until_spent(self, work: float) -> float:
+        running = [trial for trial in self._going_on if trial.state is TrialState.RUNNING]
+        work = max(0.0, work - sum(map(self._unrecorded, running)))
+        if 0 < len(running) < self._workers and work < 2 * self._usual_whole:  # only the leaders are left to finish
+            return min(work, max(map(self._rest, running)))
+        return self._shared_out(work, work)
+
+    def _confirmation(self) -> tuple[float, float]:
+        """Returns the time that `search.confirm` will still take, and the work that a budget keeps back for it."""
+        state = self._state
+        confirm = self._search.get("confirm")
+        if not confirm:
+            return 0.0, 0.0
+        finalists = {trial.number: trial for trial in state.ranked()[: confirm["top"]]}
+        if baseline := state.baseline():
+            finalists[baseline.number] = baseline
+        trained = [trial.progress for trial in state.all_trials() if trial.state.is_trained]
+        seeds_of_a_trial = self._driver.settings["repeats"].get("seeds") or 1  # of which a retraining has one
+        busy_for = [0.0] * self._workers
+        not_begun = []
+        for number, finalist in finalists.items():
+            end = finalist.progress if finalist.state.is_trained else statistics.fmean(trained or [1.0])
+            begun = [other for other in state.retrainings.values() if other.origin.confirms == number]
+            for retraining in begun:
+                if not retraining.state.is_finished:
+                    heapq.heapreplace(busy_for, busy_for[0] + self._rest(retraining, end - retraining.progress))
+            not_begun += [end * self._whole(finalist) / seeds_of_a_trial] * (confirm["seeds"] - len(begun))
+        for seconds in not_begun:
+            heapq.heapreplace(busy_for, busy_for[0] + seconds)
+        leader = next(iter(finalists.values()))
+        return max(busy_for), len(finalists) * confirm["seeds"] * self._whole(leader) / seeds_of_a_trial
 
 
 def forecast(state: RunState, seconds: float) -> Forecast:
-    """Returns what is left of a search whose clock shows `seconds`."""
+    """Returns what is left of a search whose clock shows `seconds`. A target may end it sooner.
+
+    Example:
+        >>> forecast(state, state.seconds_at(time.time()))
+        Forecast(progress=0.4, seconds_left=90.0)
+    """
     if state.ending and state.ending.state is SearchState.COMPLETED:
         return Forecast(1.0, 0.0)
-    if not state.drivers:
+    if not state.drivers or not any(trial.seconds_held and _own_progress(trial) > 0 for trial in state.trials.values()):
         return Forecast()
-    search = state.drivers[-1].settings["search"]
-    shares = []
-    if trials := search["trials"]:
-        shares.append((len(state.trials) - state.counts[TrialState.RUNNING] / 2) / (trials + state.added))
-    if search["budget"]:
-        budget = parse_amount(search["budget"])
-        shares.append(state.spent[budget.unit] / budget.value)
-    if search["timeout"]:
-        shares.append(seconds / parse_amount(search["timeout"]).value)
-    if not any(shares):
+    left = _Estimator(state, seconds).seconds_left()
+    if left == math.inf:
         return Forecast()
-    share = min(1.0, max(shares))
-    return Forecast(share, seconds * (1 - share) / share)
+    return Forecast(seconds / (seconds + left), left)
+
+
+def forecast_now(run: Run) -> Forecast:
+    """Returns how far a run has come and, if it is running, how long it will still take."""
+    if run.phase is SearchState.RUNNING:
+        return forecast(run.state, run.state.seconds_at(time.time()))
+    return Forecast(forecast(run.state, run.state.seconds).progress)

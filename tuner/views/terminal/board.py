@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tuner.record.text import counted, counts_text, duration_text, one_line, score_text
 from tuner.secrets.redaction import redact
 from tuner.views.model.cards import card_rows, gpu_hours_text, present_samples, present_text
+from tuner.views.model.time_left import forecast, time_left_text
 from tuner.views.model.trials import TrialRow, TrialTable
 from tuner.views.terminal.table import table_lines
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 TOP = 8
 MAX_CARDS = 4  # of more, the least busy are shown
 BAR_WIDTH = 28
-UNTIMED_SHARE = 0.03  # of the search, at its start and at its end, in which its pace says little of the time left
 
 
 class Board:
@@ -31,11 +31,8 @@ class Board:
     """
 
     def __init__(self, status: Callable[[], SearchStatus]) -> None:
-        at_start = status()
         self._status = status
-        self._state = at_start.state
-        self._share_at_start = at_start.share_used or 0.0
-        self._seconds_at_start = at_start.state.seconds
+        self._state = status().state
 
     def lines(self, width: int | None) -> list[str]:
         """Returns the board as it is now, with as many of each trial's values as fit into `width`."""
@@ -68,20 +65,15 @@ class Board:
     def _timing(self) -> str:
         seconds = self._state.seconds_at(time.time())
         text = f"{duration_text(seconds)} so far"
+        ahead = forecast(self._state, seconds)
         share = self._status().share_used
+        if ahead.progress is not None and ahead.seconds_left is not None:
+            share = ahead.progress
+            text += f", {time_left_text(ahead.seconds_left)}"
         if share is None:
             return text
-        if share - self._share_at_start > UNTIMED_SHARE and self._state.winner():
-            text += f", {self._time_left(share, seconds)}"
         bar = "#" * round(share * BAR_WIDTH)
         return f"[{bar:.<{BAR_WIDTH}}] {share:.0%}  {text}"
-
-    def _time_left(self, share: float, seconds: float) -> str:
-        if share >= 1 - UNTIMED_SHARE:
-            return "finishing the leaders"
-        pace = (seconds - self._seconds_at_start) / (share - self._share_at_start)
-        left = min(pace * (1 - share), self._status().seconds_left)
-        return f"about {duration_text(max(0, left))} left"
 
     def _update_progress(self, rows: list[TrialRow]) -> None:
         """Says how far running trials have come, which the record knows only as of their last evaluation."""

@@ -23,6 +23,7 @@ from tuner.record.text import (
 )
 from tuner.views.model.cards import card_text, gpu_hours_text
 from tuner.views.model.run import RunSummary, RunView
+from tuner.views.model.time_left import time_left_text
 from tuner.views.model.trials import TrialTable
 from tuner.views.terminal.table import Column, aligned_lines, table_lines
 
@@ -47,7 +48,10 @@ def _set_apart(lines: list[str]) -> list[str]:
 
 def _heading_lines(summary: RunSummary) -> list[str]:
     state = f"{one_line(summary.name)} is {printable(summary.state_text)}."
-    return _wrapped([state, f"{counts_text(summary.counts)} in {duration_text(summary.seconds)}."])
+    time = duration_text(summary.seconds)
+    if summary.seconds_left is not None:
+        time += f", {time_left_text(summary.seconds_left)}"
+    return _wrapped([state, f"{counts_text(summary.counts)} in {time}."])
 
 
 def _card_lines(summary: RunSummary) -> list[str]:
