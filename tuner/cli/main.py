@@ -7,17 +7,28 @@ import shlex
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuner.api import export_best, load
+from tuner.cli import across_runs
 from tuner.cli.doctor import doctor
 from tuner.cli.run import Overrides
-from tuner.cli.terminal import collect_garbage_seldom, command_line, exit_codes, print_json, run_app
+from tuner.cli.terminal import (
+    AsJson,
+    RunArgument,
+    collect_garbage_seldom,
+    command_line,
+    exit_codes,
+    opened,
+    print_json,
+    run_app,
+)
 from tuner.errors import InputError
-from tuner.views.terminal.streams import say, warn, write
+from tuner.views.terminal.streams import say, write
 
 if TYPE_CHECKING:
     from tuner.views.results import RunResults
@@ -25,18 +36,7 @@ if TYPE_CHECKING:
 app = command_line(
     "Check a search file, debug its task, and read its runs. `tune-run FILE` runs it.", no_args_is_help=True
 )
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON")]
 STARTER = Path(__file__).parent / "starter"
-
-
-def _open(location: str) -> RunResults:
-    from tuner.views.results import open_run
-
-    run = open_run(location)
-    for damage in run.damage:
-        warn(damage)
-    return run
 
 
 @app.command()
@@ -145,7 +145,7 @@ def status(
 
     if as_json + as_csv + watch > 1:
         raise InputError("--json, --csv and --watch exclude each other. Choose one.")
-    run = _open(location)
+    run = opened(location)
     if watch:
         _watch(run, top)
     if as_csv:
@@ -162,10 +162,11 @@ def best(
     location: RunArgument,
     as_json: AsJson = False,
     export: Annotated[Path | None, typer.Option(metavar="DIR", help="Write its weights and config here")] = None,
+    apply: Annotated[Path | None, typer.Option(metavar="FILE", help="Write its values into this config")] = None,
     trial: Annotated[int | None, typer.Option(min=0, metavar="N", help="Take this trial for the winner")] = None,
     front: Annotated[bool, typer.Option("--front", help="List the Pareto front of objective.also")] = False,
 ) -> None:
-    """Show a run's winner, or export it."""
+    """Show a run's winner, export it, or write its values into a config."""
     from tuner.views.terminal.leaderboard import (
         front_lines,
         outcome_lines,
@@ -174,10 +175,10 @@ def best(
         winner_lines,
     )
 
-    run = _open(location)
+    run = opened(location)
     if front:
-        if export or trial is not None:
-            raise InputError("--front lists the trials. Leave it out to show or export one with --trial N.")
+        if export or apply or trial is not None:
+            raise InputError("--front lists the trials. Leave it out to show, export or apply one with --trial N.")
         trials = run.front()
         if as_json:
             print_json({"trials": trials})
@@ -198,8 +199,12 @@ def best(
             write(lines[-1], sys.stderr)
     if as_json:
         print_json(result)
-    else:
+    elif export or not apply:
         say("\n".join([*lines, *warning_lines(run.warnings)]))
+    if apply:
+        from tuner.cli.apply import apply_values
+
+        apply_values(run, trial, apply, say=partial(write, stream=sys.stderr if as_json else sys.stdout))
 
 
 @app.command()
@@ -211,7 +216,7 @@ def stop(
     """Stop a trial of a running search, or the search itself."""
     from tuner.cli import steer
 
-    say(steer.stop(_open(location), trial))
+    say(steer.stop(opened(location), trial))
 
 
 @app.command()
@@ -223,7 +228,7 @@ def add(
     """Add a trial to a search. Keys that are left out have the base's values."""
     from tuner.cli import steer
 
-    say(steer.add(_open(location), values))
+    say(steer.add(opened(location), values))
 
 
 @app.command()
@@ -237,7 +242,7 @@ def report(
     from tuner.views.report import REPORT
     from tuner.views.report.render import render_report
 
-    run = _open(location)
+    run = opened(location)
     page = render_report(run, may_reload=output is None)
     target = output or run.store.address(REPORT)
     try:
@@ -258,9 +263,13 @@ def sync(location: RunArgument) -> None:
     """Send Comet whatever it lacks of a run."""
     from tuner.views.trackers.comet.tracker import sync_run
 
-    say(sync_run(_open(location)))
+    say(sync_run(opened(location)))
 
 
+app.command("list")(across_runs.list_runs)
+app.command()(across_runs.compare)
+app.command()(across_runs.logs)
+app.command()(across_runs.clean)
 app.command()(doctor)
 
 

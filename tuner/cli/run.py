@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import gc
+import json
+import logging
 import os
 import shlex
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuner import api
 from tuner.cli import terminal
-from tuner.errors import InputError
+from tuner.errors import InputError, TunerError
 from tuner.views.terminal import streams
+
+if TYPE_CHECKING:
+    from tuner.spec.search_file import SearchFile
 
 app = terminal.command_line("")
 Overrides = Annotated[
@@ -35,6 +41,44 @@ def _say_how_to_resume() -> None:
         streams.write(text, sys.stderr)
 
 
+@contextmanager
+def _status_as_only_output(location: str) -> Iterator[None]:
+    """Sends all output to standard error, and prints the run's status at the end, unless the input was bad."""
+    from tuner.views.results import open_run
+
+    def print_status() -> None:
+        print(json.dumps(open_run(location).status(), allow_nan=False), file=output)
+
+    with open(os.dup(1), "w") as output:
+        os.dup2(2, 1)  # for good, since a trial's code in this process may still print as Python exits
+        try:
+            yield
+        except (TunerError, KeyboardInterrupt, typer.Exit) as error:
+            if getattr(error, "exit_code", None) != InputError.exit_code:
+                with suppress(TunerError):  # there may be no run yet, and the first error says more
+                    print_status()
+            raise
+        print_status()
+
+
+def _start(spec: SearchFile, address: str | None, *, arguments: list[str] | None, retry_failed: bool) -> int:
+    """Runs the search, or with `arguments` leaves a `tune-run` with those running. Returns the exit code."""
+    if address and api.is_job_address(address):
+        from tuner.cluster.launch.job import submit
+
+        return submit(spec, address, detach=arguments is not None, retry_failed=retry_failed, say=streams.say)
+    if arguments is not None:
+        from tuner.cli.detach import detach
+
+        return detach(spec.location, arguments)
+    try:
+        api.run_here(spec, address, retry_failed=retry_failed)
+    except KeyboardInterrupt:
+        _say_how_to_resume()
+        raise
+    return 0
+
+
 @app.command()
 @terminal.exit_codes()
 def command(
@@ -48,7 +92,8 @@ def command(
     ] = None,
     storage: Annotated[str | None, typer.Option(help="The folder or URI that holds runs")] = None,
     name: Annotated[str | None, typer.Option(help="The run's name")] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Leave a submitted job running, and return")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Leave the search running, and return")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the final status, as JSON")] = False,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Train failed and diverged trials again")
     ] = False,
@@ -62,17 +107,17 @@ def command(
         overrides.append("tracking.dashboard=false")
     spec = api.load(file, overrides, storage=storage, name=name)
     address = api.resolve_address(address)
-    if address and api.is_job_address(address):
-        from tuner.cluster.launch.job import submit
-
-        raise typer.Exit(submit(spec, address, detach=detach, retry_failed=retry_failed, say=streams.say))
+    if detach and as_json and api.is_job_address(address):
+        raise InputError("--json: a job that was only submitted has no status yet. Ask `tuner status --json` later.")
+    arguments = None
     if detach:
-        raise InputError("--detach: only a submitted job can be left running. Add --address http://HOST:8265.")
-    try:
-        api.run_here(spec, address, retry_failed=retry_failed)
-    except KeyboardInterrupt:
-        _say_how_to_resume()
-        raise
+        options = {"address": address or "local", "storage": storage, "name": name}
+        arguments = [f"--{option}={value}" for option, value in options.items() if value is not None]
+        flags = {"--retry-failed": retry_failed, "--verbose": logging.getLogger("tuner").isEnabledFor(logging.DEBUG)}
+        arguments += [*filter(flags.__getitem__, flags), "--", str(file), *overrides]
+    with _status_as_only_output(spec.location) if as_json else nullcontext():
+        if exit_code := _start(spec, address, arguments=arguments, retry_failed=retry_failed):
+            raise typer.Exit(exit_code)
 
 
 def main() -> None:

@@ -12,16 +12,21 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tuner.errors import InputError, Interrupted, TunerError
-from tuner.views.terminal.streams import drop_output, say, write
+from tuner.views.terminal.streams import drop_output, say, warn, write
+
+if TYPE_CHECKING:
+    from tuner.views.results import RunResults
 
 logger = logging.getLogger(__name__)
 
 OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON")]
 
 
 def _print_version(is_given: bool) -> None:
@@ -86,6 +91,16 @@ def run_app(app: typer.Typer, name: str) -> None:
     for target in [command, *getattr(command, "commands", {}).values()]:
         target.params += options
     command(prog_name=name)
+
+
+def opened(location: str) -> RunResults:
+    """Opens a run, and warns of what cannot be read."""
+    from tuner.views.results import open_run
+
+    run = open_run(location)
+    for damage in run.damage:
+        warn(damage)
+    return run
 
 
 def collect_garbage_seldom() -> None:

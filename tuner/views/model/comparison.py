@@ -17,6 +17,8 @@ from tuner.secrets.saved_files import as_text
 from tuner.views.model.runs import RunRow, run_row
 from tuner.views.model.trials import TrialRow, TrialTable
 
+UNKNOWN_CODE = "The code cannot be compared."
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -46,7 +48,7 @@ class Comparison:
     base: list[Difference]  # by dotted path
     settings: list[Difference]  # the task, the objective, the search, the loop and the rest
     environment: list[Difference]  # the git commit, and the versions of packages
-    code: list[CodeDifference]
+    code: list[CodeDifference]  # empty too where a copy of the code is damaged
     warnings: list[str]  # why scores or code cannot be compared
 
 
@@ -115,7 +117,7 @@ def compare(runs: Sequence[Run]) -> Comparison:
     try:
         code = _code_differences(runs)
     except InputError as error:
-        warnings.append(f"The code cannot be compared. {error}")
+        warnings.append(f"{UNKNOWN_CODE} {error}")
     drivers = [run.state.drivers[-1] for run in runs]
     return Comparison(
         runs=[run_row(run) for run in runs],

@@ -1,0 +1,142 @@
+"""`tuner list`, `compare`, `logs` and `clean`."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tuner.cli.terminal import AsJson, RunArgument, collect_garbage_seldom, exit_codes, opened, print_json
+from tuner.errors import InputError
+from tuner.record.text import counted, one_line, size_text
+from tuner.record.values import as_json as strict_json
+from tuner.views.terminal.streams import say, warn
+
+if TYPE_CHECKING:
+    from tuner.engine.cleaning import Cleaning
+    from tuner.record.run import Run
+
+POLL_SECONDS = 0.5
+
+
+@exit_codes()
+def list_runs(
+    folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help="A folder or a URI. Default: runs")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs in a folder."""
+    collect_garbage_seldom()
+    from tuner.storage.uris import is_uri
+    from tuner.views.model.runs import RunList
+    from tuner.views.terminal.runs import list_lines
+
+    if folder and not is_uri(folder) and not os.path.isdir(os.path.expanduser(folder)):
+        raise InputError(f"{folder}: there is no such folder. Give the one that holds the runs, which is `storage`.")
+    runs = RunList.near(folder or ".")
+    rows = runs.rows()
+    if as_json:
+        print_json({"runs": [strict_json(asdict(row)) for row in rows]})
+    elif rows:
+        say("\n".join(list_lines(rows)))
+    else:
+        say(f"There are no runs in {runs.store}.")
+
+
+@exit_codes()
+def compare(
+    locations: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Runs' folders or URIs")],
+    as_json: AsJson = False,
+) -> None:
+    """Show the winners of several runs side by side, and how their spaces, bases and code differ."""
+    collect_garbage_seldom()
+    from tuner.views.model import comparison
+    from tuner.views.terminal.runs import comparison_lines
+
+    if len(locations) < 2:
+        raise InputError("Give at least two runs to compare. `tuner list` shows them.")
+    compared = comparison.compare([opened(location) for location in locations])
+    for warning in compared.warnings:
+        warn(warning)
+    if as_json:
+        print_json(strict_json(asdict(compared)))
+    else:
+        say("\n".join(comparison_lines(compared)))
+
+
+def _may_print_more(run: Run, number: int) -> bool:
+    return run.is_live and not (run.state.has_trial(number) and run.trial(number).state.is_finished)
+
+
+@exit_codes()
+def logs(
+    location: RunArgument,
+    trial: Annotated[int, typer.Argument(metavar="TRIAL", min=0, help="Its number")],
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the trial or the search ends")] = False,
+    rank: Annotated[int, typer.Option(min=0, metavar="N", help="Which process of a distributed trial")] = 0,
+) -> None:
+    """Show what a trial printed."""
+    from tuner.views.model.logs import read_log
+
+    run = opened(location)
+    offset = 0
+    while True:
+        is_last = not (follow and _may_print_more(run, trial))  # asked first, so that the last read misses nothing
+        chunk = read_log(run.store, trial, offset, rank=rank)
+        offset = chunk.end
+        if chunk.text:
+            say(chunk.text.removesuffix("\n"))
+        if chunk.has_more:
+            continue
+        if is_last:
+            break
+        time.sleep(POLL_SECONDS)
+        run.refresh()
+    if chunk.unfinished:
+        say(chunk.unfinished)
+    if not chunk.size:
+        label = one_line(run.trial(trial).label)
+        warn(f"{label} has no log. It printed nothing, or ran under --address inline, which prints to the terminal.")
+
+
+def _cleaning_lines(run: Run, cleaning: Cleaning) -> list[str]:
+    lines = [
+        f"This frees {size_text(cleaning.freed)} of the {size_text(cleaning.size)} in {run.short_location}, "
+        f"by deleting {counted(len(cleaning.paths), 'file')} of saved state.",
+        f"The files of the winner, {one_line(cleaning.winner.label)}, stay. So do all scores, curves, logs and plots.",
+    ]
+    if written := sum(map(len, cleaning.script_files.values())):
+        lines.append(f"It includes {counted(written, 'file')} that the other trials' code wrote by itself.")
+    if paused := [trial for trial in cleaning.trials if not trial.state.is_finished]:
+        lines.append(f"If the search goes on, {counted(len(paused), 'paused trial')} could only train from the start.")
+    if run.state.tradeoffs.also and len(run.state.front()) > 1:
+        lines.append("The other trials on the Pareto front lose their weights too. Export those that you need first.")
+    return lines
+
+
+@exit_codes()
+def clean(
+    location: RunArgument,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first")] = False,
+) -> None:
+    """Free all of a run's saved state but the winner's."""
+    from tuner.engine import cleaning
+
+    run = opened(location)
+    plan = cleaning.plan_cleaning(run)
+    if not plan.paths:
+        say(f"There is nothing to free: {run.short_location} has no saved state but the winner's.")
+        return
+    say("\n".join(_cleaning_lines(run, plan)))
+    try:
+        is_wanted = yes or input("Delete them? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        say()
+        raise InputError("There was no answer, so nothing was deleted. Add --yes to clean without asking.") from None
+    if not is_wanted:
+        say("Nothing was deleted.")
+        return
+    cleaning.clean(run, plan, say)
+    say(f"Freed {size_text(plan.freed)}.")
