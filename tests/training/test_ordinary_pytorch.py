@@ -47,7 +47,7 @@ def test_a_batch_whose_labels_are_all_masked_weighs_nothing(train, task):
     assert train(task, {"batch_size": 2}, accumulate=4).scores == pytest.approx(whole.scores)
     alone = train(task, {"batch_size": 1}, diverge_after=2)
     assert alone.outcome.state == "completed"
-    assert alone.trainer.components.updater.skipped == 4
+    assert alone.trainer.components.updater.tally.skipped == 4
 
 
 def test_a_trial_in_which_nothing_counts_has_diverged(train):

@@ -38,11 +38,11 @@ def compile_mode(loop: Loop) -> str | None:
     """Returns the `mode` for `torch.compile`.
 
     A CUDA graph's next run overwrites the gradients that it has left, so they cannot be accumulated. With
-    `loop.accumulate`, the same mode without CUDA graphs is used.
+    `loop.accumulate`, the same mode without CUDA graphs is used. So it is with `loop.graph`, as graphs do not nest.
     """
     if not isinstance(loop.compile, str):
         return None
-    if loop.accumulate > 1:
+    if loop.accumulate > 1 or loop.graph:
         return _WITHOUT_CUDA_GRAPHS.get(loop.compile, loop.compile)
     return loop.compile
 

@@ -13,6 +13,7 @@ from tuner.training.cache import TrialCache, resident_tensors_in
 from tuner.training.checkpoint.training_state import ModelWeights, TrainingState
 from tuner.training.checkpoint.warm_start import WarmStarter
 from tuner.training.counters import Counters, Requests
+from tuner.training.cuda_graph.graphed_step import RECORDERS, GraphedStep
 from tuner.training.data.batches import Drawn
 from tuner.training.data.factory import LoaderFactory
 from tuner.training.data.stream import BatchStream, total_steps
@@ -92,6 +93,7 @@ class TrainerComponents:
             counters=self.counters,
             ranks=ranks,
             accumulate=loop.accumulate,
+            usage=config.usage,
         )
 
         self.updater = Updater(loop=loop, device=device, ranks=ranks, registry=self.registry, log=self.log.add_number)
@@ -106,6 +108,12 @@ class TrainerComponents:
             count=lambda batch: task.count(batch),
             warm_start=self.warm_starter.load,
         )
+
+        self.graph: GraphedStep | None = None
+        if loop.graph and device.type in RECORDERS:
+            self.graph = GraphedStep(
+                task, loop=loop, device=device, optimization=self.optimization, serializer=self.serializer
+            )
 
         self.evaluator = Evaluator(
             evaluate=lambda: task.evaluate(self.trial),
@@ -173,6 +181,8 @@ class TrainerComponents:
             self.task.start_epoch(self.trial)
         self.registry.discover()
         self.modes.keep_frozen_in_eval_mode()
+        if self.graph:
+            self.graph.review("start_epoch")
 
     def _log(self, name: str, value: Any) -> None:
         if self.task.training:

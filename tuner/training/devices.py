@@ -77,6 +77,36 @@ def to_numbers(values: Sequence[Any]) -> list[Any]:
     return numbers
 
 
+class Readout:
+    """Numbers on their way to the host. On a GPU the copy is queued behind the work that computes them.
+
+    Args:
+        values: Numbers, and tensors without dimensions. What they hold now is read, even if they change later.
+    """
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._on_gpu = [position for position, value in enumerate(values) if getattr(value, "is_cuda", False)]
+        self.is_deferred = bool(self._on_gpu)
+        if not self.is_deferred:
+            self._values = to_numbers(values)
+            return
+        self._values = list(values)
+        device = values[self._on_gpu[0]].device
+        self._copy = torch.stack([values[position].to(device) for position in self._on_gpu]).to(
+            "cpu", non_blocking=True
+        )
+        self._copied = torch.cuda.current_stream(device).record_event()
+
+    def numbers(self) -> list[float]:
+        """Returns the numbers. It waits for their own copy, and not for work that was queued later."""
+        if not self.is_deferred:
+            return self._values
+        self._copied.synchronize()
+        for position, number in zip(self._on_gpu, self._copy.tolist(), strict=True):
+            self._values[position] = number
+        return to_numbers(self._values)
+
+
 def _checked(name: str, situation: str, fix: str) -> torch.device:
     """Runs a kernel there, since torch may list a GPU for which it has no code."""
     try:

@@ -14,6 +14,7 @@ import torch
 
 from tuner.core.progress import Progress
 from tuner.core.seeds import derived_seed
+from tuner.core.usage import Activity
 from tuner.errors import TaskError
 from tuner.record.values import copied
 from tuner.spec.settings.amounts import Amount
@@ -107,6 +108,7 @@ class Trainer:
         components.warm_starter.is_enabled = not will_load and not self.config.is_loading
         with components.loaders.during("setup"):
             self.task.setup(copied(self.config.config), components.trial)
+        components.cache.free_device()
         if self.device.type != "cpu":
             self._move_metrics_to_device()
         components.serializer.mark_setup()
@@ -131,17 +133,20 @@ class Trainer:
             The evaluation's results. They are empty if the updates diverged or the callback interrupted first.
         """
         loop = self.config.loop
+        tally = self.components.updater.tally
         at = self.progress
         while True:
             before = at
             self.train_step(self._callback.on_step_timed)
             self._check_not_idle()
             at = self.progress
+            is_evaluation_due = loop.evaluate_every.is_crossed(before, at) or at.is_complete or bool(self.stop_reason)
+            if is_evaluation_due and tally.is_behind:
+                at = self._wait_for_updates()
             self._callback.on_step(at)
-            self.divergence = self.components.updater.divergence(is_over=at.is_complete)
+            self.divergence = tally.divergence(is_over=at.is_complete)
             if self.divergence:
                 return {}
-            is_evaluation_due = loop.evaluate_every.is_crossed(before, at) or at.is_complete or bool(self.stop_reason)
             self._log_if_due(before, at, is_evaluation_due)
             self._snapshot_if_due()
             if is_evaluation_due:
@@ -159,8 +164,12 @@ class Trainer:
         counters = components.counters
         started = time.perf_counter()
         epochs_before = counters.epochs
-        components.stream.ensure_epoch()
-        self.task.train_step(components.trial)
+        with self.config.usage.during(Activity.UPDATES):
+            components.stream.ensure_epoch()
+            if components.graph:
+                components.graph.run()
+            else:
+                self.task.train_step(components.trial)
         counters.steps += 1
         counters.seconds += counted_seconds(time.perf_counter() - started)
         components.stepper.step("step")
@@ -169,7 +178,11 @@ class Trainer:
 
     def evaluate(self, seed: int | None = None) -> Metrics:
         """Evaluates the task without changing its training. A `seed` gives it other random numbers than usual."""
-        return self.components.evaluator.run(seed)
+        with self.config.usage.during(Activity.EVALUATION):
+            results = self.components.evaluator.run(seed)
+        if self.components.graph:
+            self.components.graph.review("evaluate")
+        return results
 
     def save(self, folder: Path) -> None:
         """Writes a checkpoint into a folder, which has to exist."""
@@ -199,6 +212,7 @@ class Trainer:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Resumes from what `state_dict` gave."""
+        self._drop_graph()
         self.components.training_state.load_state_dict(saved)
 
     def weights(self) -> dict[str, Any]:
@@ -210,14 +224,28 @@ class Trainer:
 
     def load_weights(self, saved: dict[str, Any], at: Progress | None = None) -> None:
         """Makes the task the model that `weights` gave. With `at`, the counters show where it was saved."""
+        self._drop_graph()
         self.components.weights.load_state_dict(saved)
         if at:
             self.components.counters.rewind_to(at)
 
     def close(self) -> None:
-        """Stops the loaders' worker processes."""
+        """Stops the loaders' worker processes, and lets go of a captured update."""
+        self._drop_graph()
         self.components.stream.close()
         self.components.loaders.close()
+
+    def _drop_graph(self) -> None:
+        if self.components.graph:
+            self.components.graph.drop()
+
+    def _wait_for_updates(self) -> Progress:
+        """Lets the device finish, and counts the time as training. Returns the position afterwards."""
+        started = time.perf_counter()
+        with self.config.usage.during(Activity.UPDATES):
+            self.components.updater.tally.settle()
+        self.components.counters.seconds += self._callback.on_step_timed(time.perf_counter() - started)
+        return self.progress
 
     def _move_metrics_to_device(self) -> None:
         """Moves torchmetrics objects, which few people think of as modules that need `trial.prepare`."""

@@ -104,7 +104,6 @@ class TaskAttempt(TrainerCallback):
         is_final = self._attempt.kind is AttemptKind.FINAL
         try:
             self.trainer.set_up(will_load=is_final or self._attempt.checkpoint is not None)
-            self.trainer.components.cache.free_device()
             if is_final:
                 self._final_evaluation()
                 return COMPLETED

@@ -130,6 +130,7 @@ class Loop(Block):
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
     compile: Literal[False, True, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
+    graph: bool = _about("Replay a task's whole update as a CUDA graph", False)
     kernels: Literal["default", "benchmark", "deterministic"] = "default"
     sync_batchnorm: bool = _about("Share batch statistics between a trial's ranks", False)
     diverge_after: Count = _about("Skipped updates in a row that mean divergence", 10)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from tuner.errors import TaskError, suggest
 from tuner.record.values import dotted
 from tuner.spec.settings.validation import Block, validated
+from tuner.training.optim.fusing import fuse
 from tuner.training.ranks import sparse_parameters
 
 B = TypeVar("B", bound=Block)
@@ -104,6 +105,7 @@ def _build(
     for group in optimizer.param_groups:
         if (factor := group.pop("lr_factor", 1)) != 1:
             group["lr"] *= factor
+    fuse(optimizer)
     return optimizer
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -77,16 +78,19 @@ def gradient_values(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     """Returns the 2-norm of all gradients together."""
-    if all(gradient.is_cpu for gradient in gradients):
-        # On a CPU, grouping by device as get_total_norm does takes longer than the sums of a small model.
+    if gradients[0].device.type in ("cpu", "cuda") and len({gradient.get_device() for gradient in gradients}) == 1:
+        # Grouping by device, as get_total_norm does, takes longer than the sums of a small model.
         return torch.stack(torch._foreach_norm(gradients)).norm()
     return torch.nn.utils.get_total_norm(gradients)
 
 
-def clip(gradients: list[torch.Tensor], norm: float, loop: Loop) -> None:
+def clip(gradients: list[torch.Tensor], norm: torch.Tensor, loop: Loop) -> None:
     """Applies `loop.clip_norm` and then `loop.clip_value`, in place."""
-    if loop.clip_norm and norm > loop.clip_norm:
-        torch._foreach_mul_(gradients, loop.clip_norm / (norm + 1e-6))
+    if loop.clip_norm:
+        factor = (loop.clip_norm / (norm + 1e-6)).clamp(max=1)
+        for _, on_device in groupby(gradients, key=torch.Tensor.get_device):
+            group = list(on_device)
+            torch._foreach_mul_(group, factor.to(group[0].device))
     if loop.clip_value:
         for gradient in gradients:
             gradient.clamp_(-loop.clip_value, loop.clip_value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 from tuner.spec.settings.blocks import Loop
 from tuner.training.data.batches import Batches, has_only_ignored_labels
 from tuner.training.devices import to_numbers
+from tuner.training.optim.fusing import can_skip_on_device, step_unless
 from tuner.training.optim.reductions import (
     NUMBER_TYPES,
     LossFunction,
@@ -26,13 +27,12 @@ from tuner.training.optim.reductions import (
     total_norm,
     weighted_mean,
 )
+from tuner.training.optim.statistics import StatisticsBackup
+from tuner.training.optim.tally import QueuedUpdate, UpdateTally
 from tuner.training.precision import autocast, gradient_scaler
 from tuner.training.ranks import GradientSync, Ranks
 from tuner.training.state.modes import set_optimizer_modes
 from tuner.training.state.registry import StateRegistry
-
-MIN_FINAL_SKIPS = 3  # in a row, for a trial that ends with them to count as diverged
-NOTHING_COUNTED = "no batch had an example that counts"
 
 
 class Updater:
@@ -56,16 +56,12 @@ class Updater:
         log: Callable[[str, Any], None],
     ) -> None:
         self.scaler = gradient_scaler(loop, device)
-        self.applied = 0
-        self.skipped = 0
+        self.tally = UpdateTally(loop.diverge_after, log)
         self.after_backward: Callable[[list[torch.Tensor]], None] | None = None
         self._loop = loop
         self._device = device
         self._ranks = ranks
         self._registry = registry
-        self._log = log
-        self._skipped_in_a_row: Counter[str] = Counter()  # for each set of optimizers
-        self._why_skipped = ""
         self._syncs: dict[str, tuple[list[int], GradientSync]] = {}
 
     def update(self, loss_function: LossFunction, optimizers: Sequence[Optimizer], batches: Batches) -> Terms:
@@ -74,9 +70,18 @@ class Updater:
         Returns:
             The detached mean of each term of the loss.
         """
+        terms, queued = self.launch(loss_function, optimizers, batches)
+        if queued:
+            self.tally.add_queued(queued, batches)
+        return terms
+
+    def launch(
+        self, loss_function: LossFunction, optimizers: Sequence[Optimizer], batches: Batches
+    ) -> tuple[Terms, QueuedUpdate | None]:
+        """Does what `update` does, but returns an update that the device decides on, and leaves it to be tallied."""
         name = self._name_of(optimizers)
         parameters = _trainable_parameters(optimizers)
-        statistics = [(buffer, buffer.clone()) for buffer in self._registry.statistics]
+        statistics = StatisticsBackup(self._registry.statistics)
         set_optimizer_modes(optimizers, training=True)
 
         backward = partial(self._backward, loss_function, optimizers, parameters, batches, name)
@@ -84,75 +89,72 @@ class Updater:
         gradients = self._unscaled_gradients(optimizers, parameters)
         if self.after_backward:
             self.after_backward(parameters)
-        own_loss, norm = _loss_and_norm(terms["loss"], gradients, batches)
-        loss, ranks_with_gradient = self._ranks.sums(own_loss, has_gradient and bool(gradients))
+        has_gradient = has_gradient and bool(gradients)
+        norm = total_norm(gradients) if gradients else torch.zeros((), device="cpu")
 
+        if has_gradient and self._device_can_decide(optimizers, batches):
+            # Zero times a number is NaN just if that is not finite. It takes fewer kernels than `isfinite`.
+            is_skipped = (terms["loss"] + norm).mul(0).nan_to_num(1).float()
+            clip(gradients, norm, self._loop)
+            step_unless(optimizers, is_skipped)
+            statistics.restore(only_if=is_skipped)
+            scale = self.scaler.scale(torch.ones_like(is_skipped)) if self.scaler else 1.0
+            self._update_scale(gradients)
+            return terms, QueuedUpdate(name, terms, norm, is_skipped, scale)
+
+        self.tally.settle()  # updates are counted in their order
+        own_loss, norm_read = _loss_and_norm(terms["loss"], norm, batches)
+        loss, ranks_with_gradient = self._ranks.sums(own_loss, has_gradient)
         counted = batches
-        if math.isfinite(loss) and math.isfinite(norm) and ranks_with_gradient:
+        if math.isfinite(loss) and math.isfinite(norm_read) and ranks_with_gradient:
             clip(gradients, norm, self._loop)
             _step(optimizers, closure=lambda: backward()[0]["loss"])
-            self._count_applied(name, {**terms, "loss": loss, "gradient_norm": norm})
+            self.tally.add_applied(name, {**terms, "loss": loss, "gradient_norm": norm_read})
         else:
-            for buffer, before in statistics:
-                buffer.copy_(before)  # the bad batch has been through batch normalisation
+            statistics.restore()
             if math.isnan(loss):
                 counted = self._without_masked(batches)
             if not batches.total:
-                self.skipped += 1  # but not in a row, since it is no sign of divergence
-                self._why_skipped = self._why_skipped or NOTHING_COUNTED
+                self.tally.add_empty()
             elif counted.total == batches.total:
-                self._count_skipped(name, loss, bool(ranks_with_gradient))
+                self.tally.add_skipped(name, loss, has_gradient=bool(ranks_with_gradient), scale=self._scale())
 
-        if self.scaler and gradients:
-            self.scaler.update()
+        self._update_scale(gradients)
         if counted.total < batches.total:
-            return self.update(loss_function, optimizers, counted)
-        return terms
-
-    def divergence(self, *, is_over: bool = False) -> str | None:
-        """Returns why the trial has diverged, or None if it has not.
-
-        Args:
-            is_over: Whether training has ended, and so had no time left for `loop.diverge_after` skips.
-        """
-        skips = max(self._skipped_in_a_row.values(), default=0)
-        if not is_over:
-            limit = self._loop.diverge_after
-        elif self.applied:
-            limit = MIN_FINAL_SKIPS
-        elif not skips and self._why_skipped == NOTHING_COUNTED:
-            return NOTHING_COUNTED
-        else:
-            limit = 1
-        if skips < limit:
-            return None
-        updates = "update" if skips == 1 else "updates"
-        return f"{self._why_skipped} in {skips} {updates} in a row"
+            return self.launch(loss_function, optimizers, counted)
+        return terms, None
 
     def numbers_to_log(self) -> dict[str, float]:
         """Returns the scaler's scale, if there is a scaler, and the number of skipped updates."""
+        self.tally.settle()
         numbers: dict[str, float] = {}
         if self.scaler:
-            numbers["scaler_scale"] = self.scaler.get_scale()
-        numbers["skipped_updates"] = self.skipped
+            numbers["scaler_scale"] = self._scale()
+        numbers["skipped_updates"] = self.tally.skipped
         return numbers
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "applied": self.applied,
-            "skipped": self.skipped,
-            "skipped_in_a_row": self._skipped_in_a_row.copy(),
-            "why_skipped": self._why_skipped,
-            "scaler": self.scaler.state_dict() if self.scaler else None,
-        }
+        return {**self.tally.state_dict(), "scaler": self.scaler.state_dict() if self.scaler else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.applied = state["applied"]
-        self.skipped = state["skipped"]
-        self._skipped_in_a_row = Counter(state["skipped_in_a_row"])
-        self._why_skipped = state["why_skipped"]
+        self.tally.load_state_dict(state)
         if self.scaler:
             self.scaler.load_state_dict(state["scaler"])
+
+    def _device_can_decide(self, optimizers: Sequence[Optimizer], batches: Batches) -> bool:
+        """Returns whether the device can apply or skip this update by itself, so that the host need not wait."""
+        if self._ranks.size > 1 or not all(map(can_skip_on_device, optimizers)):
+            return False
+        # If one of several batches has only masked labels, the host has to repeat the update without it. So the
+        # device decides only on batches without labels.
+        return len(batches) == 1 or has_only_ignored_labels(batches[0]) is None
+
+    def _scale(self) -> float:
+        return self.scaler.get_scale() if self.scaler else 1.0
+
+    def _update_scale(self, gradients: list[torch.Tensor]) -> None:
+        if self.scaler and gradients:
+            self.scaler.update()
 
     def _name_of(self, optimizers: Sequence[Optimizer]) -> str:
         """Returns the name under which an update of these optimizers is logged. An update of all has none."""
@@ -252,38 +254,19 @@ class Updater:
                 sizes[index] = 0
         return Batches(batches, sizes, self._ranks.total(sum(sizes)))
 
-    def _count_applied(self, name: str, terms: dict[str, Any]) -> None:
-        self.applied += 1
-        self._skipped_in_a_row[name] = 0
-        prefix = f"{name}/" if name else ""
-        for term, value in terms.items():
-            self._log(f"{prefix}{term}", value)
-
-    def _count_skipped(self, name: str, loss: float, has_gradient: bool) -> None:
-        self.skipped += 1
-        if not math.isfinite(loss):
-            self._why_skipped = f"the loss was {loss}"
-        elif not has_gradient:
-            self._why_skipped = "the loss had no gradient for the optimizers' parameters"
-        elif self.scaler and self.scaler.get_scale() > 1:
-            return  # overflowing is how the scaler finds its scale
-        else:
-            self._why_skipped = "a gradient was not finite"
-        self._skipped_in_a_row[name] += 1
-
 
 def _trainable_parameters(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
 
 
-def _loss_and_norm(loss: torch.Tensor, gradients: list[torch.Tensor], batches: Batches) -> tuple[float, float]:
+def _loss_and_norm(loss: torch.Tensor, norm: torch.Tensor, batches: Batches) -> tuple[float, float]:
     """Returns this rank's share of the loss, and the gradient's norm. It is the one wait for a GPU in an update."""
-    mean_loss, norm = to_numbers([loss, total_norm(gradients) if gradients else 0.0])
+    mean_loss, norm_read = to_numbers([loss, norm])
     share = sum(batches.sizes) / (batches.total or 1)
     if not share:
-        return 0.0, norm
-    return mean_loss * share, norm
+        return 0.0, norm_read
+    return mean_loss * share, norm_read
 
 
 def _step(optimizers: Sequence[Optimizer], closure: Callable[[], Any]) -> None:
