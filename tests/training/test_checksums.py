@@ -21,3 +21,11 @@ def test_every_change_shows_and_neither_chunks_nor_alignment_matter(monkeypatch)
     expected = checksum_on_device(data)
     monkeypatch.setattr(checksums, "CHUNK_BYTES", ROW_BYTES)
     assert checksum_on_device(torch.cat([data[:1], data])[1:]) == expected
+
+
+def test_threads_give_each_tensor_its_own_checksum(monkeypatch):
+    monkeypatch.setattr(checksums, "CHUNK_BYTES", 40)
+    tensors = [torch.arange(float(size)) for size in (30, 0, 20, 3, 10)]
+    expected = [checksums.checksum(tensor) for tensor in tensors]
+    assert checksums.read_all(checksums.checksum, tensors) == expected
+    assert len(set(expected)) == len(tensors)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -11,6 +14,9 @@ import xxhash
 if TYPE_CHECKING:
     import torch
 
+T = TypeVar("T")
+
+MAX_THREADS = 8
 CHUNK_BYTES = 2**24  # so that a tensor on a GPU is never copied whole
 ROW_BYTES = 2**16  # of which a device sends eight to the host
 _WORD_BYTES = 4
@@ -30,8 +36,25 @@ def checksum(tensor: torch.Tensor) -> str:
         flat = flat.clone(memory_format=torch.contiguous_format)
     data = flat.view(torch.uint8)
     if data.is_cpu:
-        return xxhash.xxh3_128_hexdigest(data.numpy().data)
+        return _hash_without_the_gil(data.numpy().data)
     return checksum_on_device(data)
+
+
+def read_all(read: Callable[[Any], T], arrays: Sequence[Any]) -> list[T]:
+    """Reads each tensor or array. Threads take the large ones on the host, since one core is slower than memory."""
+    with ThreadPoolExecutor(MAX_THREADS) as pool:
+        large = {id(array): pool.submit(read, array) for array in arrays if _is_large_on_host(array)}
+        return [large[id(array)].result() if id(array) in large else read(array) for array in arrays]
+
+
+def _is_large_on_host(array: Any) -> bool:
+    return getattr(array, "is_cpu", True) and math.prod(array.shape) * array.itemsize >= CHUNK_BYTES
+
+
+def _hash_without_the_gil(data: memoryview) -> str:
+    digest = xxhash.xxh3_128()
+    digest.update(data)
+    return digest.hexdigest()
 
 
 def checksum_on_device(data: torch.Tensor) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from tuner.training.checksums import checksum
+from tuner.training.checksums import CHUNK_BYTES, checksum, read_all
 from tuner.training.data.batches import Drawn, on_device
 from tuner.training.ranks import Ranks
 
@@ -66,7 +66,8 @@ class ResidentTensors:
 
 
 def _key_of(tensor: torch.Tensor, device: torch.device) -> Key:
-    return device, tensor.dtype, tensor.shape, tensor.stride(), checksum(tensor)
+    parts = tensor.chunk(1 + tensor.nbytes // (2 * CHUNK_BYTES))  # for several threads
+    return device, tensor.dtype, tensor.shape, tensor.stride(), *read_all(checksum, parts)
 
 
 class Rows(NamedTuple):

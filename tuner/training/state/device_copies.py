@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tuner.training.state.values import digests
+from tuner.training.checksums import read_all
+from tuner.training.state.values import digest
 
 Signature = tuple[Any, ...]
 
 
 def _signatures(tensors: Sequence[torch.Tensor]) -> list[Signature]:
-    return [(tensor.device, tensor.stride(), *digest) for tensor, digest in zip(tensors, digests(tensors), strict=True)]
+    return read_all(lambda tensor: (tensor.device, tensor.stride(), *digest(tensor)), tensors)
 
 
 @dataclass

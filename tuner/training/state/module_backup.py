@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from tuner.training.checksums import read_all
 from tuner.training.introspection.kinds import CONTAINERS, Kind, kind_of
 from tuner.training.introspection.members import Members, attributes_of, members_of, set_members
 from tuner.training.state.device_copies import DeviceCopies
@@ -18,7 +19,7 @@ from tuner.training.state.graph import MAX_ITEMS
 from tuner.training.state.values import (
     MAX_SMALL_BYTES,
     Array,
-    digests,
+    digest,
     load_state_into,
     overwrite,
     size_in_bytes,
@@ -144,7 +145,7 @@ class ModuleBackup:
         self._arrays = [
             _ArrayBackup(array, is_copied=copies_all or size_in_bytes(array) <= MAX_SMALL_BYTES) for array in arrays
         ]
-        self._digests = digests([array.data for array in self._arrays])
+        self._digests = self._digests_now()
         self.on_device = DeviceCopies([array for array in arrays if isinstance(array, torch.Tensor)])
 
     def restore(self) -> bool:
@@ -153,7 +154,7 @@ class ModuleBackup:
             return False
         try:
             self._restore_all_but_values()
-            compared = zip(self._arrays, self._digests, digests([array.data for array in self._arrays]), strict=True)
+            compared = zip(self._arrays, self._digests, self._digests_now(), strict=True)
             return all(array.restore_values() for array, before, now in compared if now != before)
         except RuntimeError:  # a tensor has become one of another kind, such as a quantized one
             return False
@@ -162,6 +163,9 @@ class ModuleBackup:
         """Takes the modules from the last trial, so that `on_device` alone holds what it has moved to its device."""
         with suppress(RuntimeError):  # which `restore` will meet too
             self._restore_all_but_values()
+
+    def _digests_now(self) -> list[tuple[Any, ...]]:
+        return read_all(digest, [array.data for array in self._arrays])
 
     def _restore_all_but_values(self) -> None:
         self.on_device.detach()

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ import xxhash
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tuner.training.checksums import CHUNK_BYTES, checksum
+from tuner.training.checksums import checksum
 from tuner.training.data.batches import is_expanded
 from tuner.training.introspection.kinds import Kind, kind_of
 from tuner.training.introspection.members import attributes_of
 
 Array = torch.Tensor | np.ndarray
 MAX_SMALL_BYTES = 2**16  # a tensor up to this size is copied wherever that is simpler than finding out if it must be
-MAX_DIGEST_THREADS = 8
 
 
 def size_in_bytes(array: Array) -> int:
@@ -43,17 +41,6 @@ def digest(array: Array) -> tuple[Any, ...]:
     if array.layout is not torch.strided or array.is_quantized or array.is_meta or array.is_nested:
         return (array._version,)
     return tuple(array.shape), str(array.dtype), checksum(array)
-
-
-def digests(arrays: Sequence[Array]) -> list[tuple[Any, ...]]:
-    """Returns the digest of each array. Threads read the host's large ones, since one core is slower than memory."""
-    with ThreadPoolExecutor(MAX_DIGEST_THREADS) as pool:
-        large = {id(array): pool.submit(digest, array) for array in arrays if _is_large_on_host(array)}
-        return [large[id(array)].result() if id(array) in large else digest(array) for array in arrays]
-
-
-def _is_large_on_host(array: Array) -> bool:
-    return (isinstance(array, np.ndarray) or array.is_cpu) and size_in_bytes(array) >= CHUNK_BYTES
 
 
 def compact(array: Array) -> Array:
