@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from tuner.record.retention.shared_files import missing_part
 from tuner.record.run import Run
 from tuner.storage.mirror import FolderMirror
 from tuner.storage.store import LocalStore, Store, checksum
+from tuner.training.checkpoint.frozen import fill_in_own
 from tuner.training.checkpoint.tensor_files import load_shared, load_state, save_state
+from tuner.training.state.registry import StateRegistry
 
 
 class TrialArtifacts:
@@ -65,8 +67,9 @@ class TrialArtifacts:
         if self._mirror and not isinstance(self.store, LocalStore):
             self._mirror.upload(follows_links=True)
 
-    def read_weights(self, file: SavedFile) -> dict[str, Any]:
-        return read_state(self.store, file)
+    def read_weights(self, file: SavedFile, into: StateRegistry | None = None) -> dict[str, Any]:
+        """Returns a saved state. With `into`, it has that task's own frozen weights wherever they are the same."""
+        return read_state(self.store, file, into)
 
     def read_snapshots(self) -> Iterator[dict[str, Any]]:
         for file in self.snapshots:
@@ -82,7 +85,7 @@ def read_winner(location: str) -> dict[str, Any]:
     return read_state(run.store, run.weights(run.model()).saved)
 
 
-def read_state(store: Store, file: SavedFile) -> dict[str, Any]:
+def read_state(store: Store, file: SavedFile, into: StateRegistry | None = None) -> dict[str, Any]:
     """Returns what a saved file holds, with its frozen tensors, or raises DamagedFile."""
 
     def read_needed(shared: SharedFile) -> torch.Tensor:
@@ -96,7 +99,7 @@ def read_state(store: Store, file: SavedFile) -> dict[str, Any]:
     with store.reading(file.path) as local:
         if checksum(local) != file.crc:
             raise DamagedFile(store.address(file.path), file.path)
-        return load_state(local, read_needed)
+        return load_state(local, read_needed, partial(fill_in_own, into) if into and file.shared else None)
 
 
 def copy_whole(store: Store, file: SavedFile, target: Path) -> None:

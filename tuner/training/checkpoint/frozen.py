@@ -10,6 +10,7 @@ import torch
 from tuner.core.files import SharedFile
 from tuner.training.checkpoint.storages import (
     StorageKey,
+    bytes_of,
     digest_of,
     is_bare,
     is_dense,
@@ -18,8 +19,9 @@ from tuner.training.checkpoint.storages import (
     storages_of,
     tensors_in,
 )
-from tuner.training.checkpoint.tensor_files import shared_reference
+from tuner.training.checkpoint.tensor_files import referred_to, shared_reference
 from tuner.training.checksums import checksum
+from tuner.training.introspection.kinds import Kind
 from tuner.training.state.registry import StateRegistry
 from tuner.training.state.values import map_tensors
 
@@ -55,6 +57,30 @@ def _file_for(data: torch.Tensor, its_checksum: str) -> SharedFile:
             _known_digests.clear()
         _known_digests[its_checksum] = digest_of(data)
     return SharedFile(_known_digests[its_checksum], len(data))
+
+
+def fill_in_own(registry: StateRegistry, packed: dict[str, Any]) -> None:
+    """Gives a packed state the task's own frozen weights, wherever they have the bytes of the shared file.
+
+    Loading the state then neither reads them nor copies them to the device. Load it before the task runs again.
+    """
+    if packed.get("changes") != {}:
+        return  # loading may move a layer to where another's values overwrite it
+    files: dict[StorageKey, SharedFile] = {}
+    for name, state in packed["held"].items():
+        module = registry.baseline.by_name.get(name)
+        if module is None or module.kind is not Kind.MODULE or not isinstance(state, dict):
+            continue
+        for key, value in state.items():
+            reference = referred_to(value)
+            node = registry.baseline.by_name.get(f"{name}.{key}")
+            if not reference or not node or not is_dense(node.value):
+                continue
+            if (storage := storage_key(node.value)) not in files:
+                data = bytes_of(node.value)
+                files[storage] = _file_for(data, checksum(data))
+            if reference == (files[storage], layout_of(node.value)):
+                state[key] = node.value.detach()
 
 
 class FrozenTensors:

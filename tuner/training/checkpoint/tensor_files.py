@@ -127,6 +127,14 @@ def shared_reference(file: SharedFile, number: int, layout: list[Any]) -> dict[s
     return _tagged("shared", file.digest, file.size, number, layout)
 
 
+def referred_to(value: Any) -> tuple[SharedFile, list[Any]] | None:
+    """Returns the file and the layout, if the value is what `shared_reference` gave."""
+    if type(value) is not dict or value.get(_TAG) != "shared":
+        return None
+    digest, size, _, layout = value["of"]
+    return SharedFile(digest, size), layout
+
+
 def pack_state(state: dict[str, Any]) -> dict[str, Any]:
     """Returns a state in the types that a file may hold. All of it is a copy, except for the tensors."""
     packed = {}
@@ -168,13 +176,21 @@ def _shared_in_run_of(file: Path, shared: SharedFile) -> torch.Tensor:
     )
 
 
-def load_state(file: Path, read_shared: Callable[[SharedFile], torch.Tensor] | None = None) -> dict[str, Any]:
+def load_state(
+    file: Path,
+    read_shared: Callable[[SharedFile], torch.Tensor] | None = None,
+    fill_in: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
     """Reads a state, with its frozen tensors.
 
     Args:
         file: A local file.
         read_shared: Returns the bytes of a shared file. By default, they are read from the run in which the file lies.
+        fill_in: Takes the packed state, and replaces those of its references whose tensors need not be read.
     """
     read = read_shared or partial(_shared_in_run_of, file)
     storage = cache(lambda shared, number: read(shared))
-    return upgraded(dict(_unpacked(torch.load(file, map_location="cpu", weights_only=True), storage)))
+    packed = torch.load(file, map_location="cpu", weights_only=True)
+    if fill_in:
+        fill_in(packed)
+    return upgraded(dict(_unpacked(packed, storage)))
