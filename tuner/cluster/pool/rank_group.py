@@ -88,6 +88,7 @@ class RankGroup:
             placement = PlacementGroupSchedulingStrategy(group, rank)
             self._ranks.append(actor.options(scheduling_strategy=placement).remote(config, rank))
         first_reports: list[WorkerReport] = ray.get([rank.call.remote("collect", 0) for rank in self._ranks])
+        self._unsent_readings = [reading for report in first_reports for reading in report.cards]
         self._startup_error = next((report for report in first_reports if report.startup_error), None)
         if self._startup_error:
             return
@@ -109,6 +110,8 @@ class RankGroup:
         report: WorkerReport = ray.get(self._ranks[0].call.remote("collect", seconds))
         # The others are asked second, so that a rank's death is reported instead of the error it causes on rank 0.
         others: list[WorkerReport] = ray.get([rank.call.remote("collect", 0) for rank in self._ranks[1:]])
+        report.cards[:0] = self._unsent_readings
+        self._unsent_readings = []
         for other in others:
             report.nodes += other.nodes
             report.cards += other.cards

@@ -120,7 +120,7 @@ def _line(row: CardRow, facts: list[str]) -> str:
 
 def card_text(row: CardRow) -> str:
     """Returns what a card has done over the whole run, in a few words."""
-    facts = [f"up to {counted(row.most_trials, 'trial')} at once"]
+    facts = [f"up to {row.most_trials} trials at once" if row.most_trials > 1 else "not shared"]
     if row.utilisation is not None:
         facts.append(f"{row.utilisation:.0%} busy")
     if row.peak_bytes is not None:
