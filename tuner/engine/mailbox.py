@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from dataclasses import dataclass, field
 
 from tuner.core.decisions import Decision, Outcome
@@ -20,6 +21,8 @@ class WorkerReport(Report):
     startup_error: str | None = None  # why this worker cannot train at all
     nodes: list[str] = field(default_factory=list)  # Ray's ids: of every rank's node, or of the one with that error
     needs_restart: bool = False  # its process has to be replaced once the attempt has ended
+    stride: tuple[float, float] | None = None  # the examples or reports since the last stride, and their seconds
+    host_memory: tuple[int, int] | None = None  # now and then: the bytes that the worker takes, and those that are free
 
 
 def _can_wait(message: Message) -> bool:
@@ -38,7 +41,6 @@ class Mailbox:
 
     def __init__(self, *, speaks: bool) -> None:
         self.decision: Decision | None = None
-        self.at: Progress | None = None
         self.has_ended = False
         self.usage = UsageMeter()
         self._speaks = speaks
@@ -46,6 +48,17 @@ class Mailbox:
         self._report = WorkerReport()
         self._is_urgent = False
         self._awaits_answer = False
+        self._position: tuple[Progress, float] | None = None  # with the time at which training got there
+        self._reported_position: tuple[Progress, float] | None = None
+
+    @property
+    def at(self) -> Progress | None:
+        return self._position[0] if self._position else None
+
+    @at.setter
+    def at(self, at: Progress | None) -> None:
+        self._position = None if at is None else (at, time.monotonic())
+        self._reported_position = self._reported_position or self._position
 
     def send(self, message: Message) -> None:
         if not self._speaks:
@@ -83,7 +96,17 @@ class Mailbox:
             self._report = WorkerReport()
             self._is_urgent = False
         report.at = self.at
+        report.stride = self._take_stride()
         return report
+
+    def _take_stride(self) -> tuple[float, float] | None:
+        """Returns the training since the last call. The first begins after the first step, and so lacks the setup."""
+        earlier, latest = self._reported_position, self._position
+        if earlier is None or latest is None or latest is earlier:
+            return None
+        self._reported_position = latest
+        unit = "examples" if latest[0].examples else "epochs"
+        return latest[0][unit] - earlier[0][unit], latest[1] - earlier[1]
 
     def _wait_for_answer(self) -> None:
         self._awaits_answer = True
