@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 
+from tuner.cluster.packing.rules import wants_sharing
 from tuner.cluster.pool.share import Share
 from tuner.cluster.pool.worker_pool import WorkerPool
 from tuner.cluster.runtime import compat
@@ -29,12 +30,14 @@ class RayExecutor:
     """Runs attempts in the actors of a `tune.Tuner`.
 
     Attributes:
+        spec: The search file.
         config: What each worker is told.
         pool: The workers.
         warn: Shows a warning.
         on_loss: Is called if Ray itself goes away.
     """
 
+    spec: SearchFile
     config: WorkerConfig
     pool: WorkerPool
     warn: Callable[[str], None]
@@ -51,7 +54,12 @@ class RayExecutor:
         warn_once = cache(self.warn)
         with Watchdog(self.on_loss):
             view = DashboardView(self.config.name, loop.planner.status().state)
-            dispatcher = Dispatcher(loop, self.pool, NodeChecks(self.pool, warn_once), view.update, warn_once)
+            packer = None
+            if self.pool.share.gpu and wants_sharing(self.spec):
+                from tuner.cluster.pool.packer import Packer
+
+                packer = Packer(self.spec, self.pool, loop.planner, warn_once)
+            dispatcher = Dispatcher(loop, self.pool, NodeChecks(self.pool, warn_once), view.update, warn_once, packer)
             run_under_tune(dispatcher, self.config)
 
 
@@ -103,16 +111,16 @@ class RayBackend:
             variables=self._connection.variables | declared_variables(self._spec),
             secrets=self._spec.secrets,
         )
-        return RayExecutor(config, self.pool, warn, on_loss)
+        return RayExecutor(self._spec, config, self.pool, warn, on_loss)
 
     def _create_pool(self) -> WorkerPool:
-        """Resolves `gpu: auto`, and raises InputError if the cluster can never hold a trial."""
+        """Resolves `gpu: auto` and `shared`, and raises InputError if the cluster can never hold a trial."""
         from tuner.cluster.pool.nodes import live_nodes
 
         resources = self._spec.settings.resources
         nodes = live_nodes()
         has_gpu = any(node.get("GPU") for node in nodes.values())
-        gpu = int(has_gpu) if resources.gpu == "auto" else resources.gpu
+        gpu = int(has_gpu) if isinstance(resources.gpu, str) else resources.gpu
         can_grow = not self._connection.is_embedded and compat.has_autoscaler()
         try:
             return WorkerPool(Share(resources.cpu, gpu, resources.workers), nodes, can_grow=can_grow)

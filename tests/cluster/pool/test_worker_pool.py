@@ -1,6 +1,5 @@
 """The pool and the dispatcher, with the real planner and stand-ins for Ray's workers."""
 
-import math
 from dataclasses import dataclass
 from itertools import count
 from types import SimpleNamespace
@@ -47,8 +46,6 @@ class Search:
         self.state = RunState()
         self.state.apply(driver_event(spec))
         self.planner = Planner(spec, self.state, self.state.apply, lambda: 0)
-        self.sizes = []
-        self.planner.on_pool_changed = self.sizes.append
         self.pool = WorkerPool(Share(1, gpu), {"node": {"CPU": 8, "GPU": cards}})
         nodes = SimpleNamespace(is_hopeless=lambda: False, note_start=lambda nodes: None, check=lambda: None)
         self.dispatcher = Dispatcher(DriverLoop(self.planner), self.pool, nodes, lambda *_: None, print)
@@ -88,53 +85,9 @@ class Search:
         return {slot.attempt.number: slot.share.gpu for slot in self.pool.slots.values() if slot.attempt}
 
 
-def test_the_number_of_workers_changes_once_attempts_end_and_the_planner_hears_of_it(tmp_path):
-    search = Search(tmp_path, gpu=0.25)
-    assert (list(search.running), search.sizes[-1]) == ([0, 1, 2, 3], 4)
-    search.pool.resize(max_workers=2)
-    search.settle()
-    assert list(search.running) == [0, 1, 2, 3]
-    leaver, stayer = search.worker_of(0), search.worker_of(2)
-    for trial in (0, 1, 2):
-        search.end(trial)
-    assert (sorted(search.running), search.sizes[-1]) == ([3, 4], 2)
-    assert leaver.is_killed and search.worker_of(4) is stayer
-    search.pool.resize(max_workers=math.inf)
-    search.settle()
-    assert (sorted(search.running), search.sizes[-1]) == ([3, 4, 5, 6], 4)
-
-
-def test_a_new_share_replaces_each_worker_when_its_attempt_ends(tmp_path):
-    search = Search(tmp_path, gpu=1)
-    search.pool.resize(gpu=0.25)
-    search.settle()
-    assert search.running == {0: 1}
-    search.end(0)
-    assert search.running == dict.fromkeys([1, 2, 3, 4], 0.25)
-    search.pool.resize(gpu=0.5)
-    for trial in (1, 2, 3):
-        search.end(trial)
-    assert search.running == {4: 0.25, 5: 0.5}
-    search.end(4)
-    assert search.running == {5: 0.5, 6: 0.5}
-
-
-def test_a_slot_that_still_waits_with_an_earlier_share_holds_no_place(tmp_path):
-    search = Search(tmp_path, gpu=1, cards=2)
-    search.pool.resize(gpu=0.5, max_workers=3)
-    search.settle()
-    search.pool.resize(gpu=0.25)
-    search.end(0)
-    search.end(1)
-    assert list(search.running.values()) == [0.25] * 3
-
-
-@pytest.mark.parametrize("change", [{"gpu": 2}, {"cpu": 9}, {"cpu": 0}, {"max_workers": 0}])
-def test_a_pool_in_which_no_worker_could_run_is_refused(change):
-    pool = WorkerPool(Share(1, 1), {"node": {"CPU": 8, "GPU": 1}})
-    with pytest.raises(ValueError, match=r"1 node with 8 CPU and 1 GPU|needs a worker"):
-        pool.resize(**change)
-    assert (pool.share, pool.max_workers) == (Share(1, 1), math.inf)
+def test_a_pool_in_which_no_worker_could_run_is_refused():
+    with pytest.raises(ValueError, match="1 node with 8 CPU and 1 GPU"):
+        WorkerPool(Share(1, 2), {"node": {"CPU": 8, "GPU": 1}})
 
 
 @pytest.mark.parametrize(
@@ -159,7 +112,7 @@ def test_only_a_used_workers_failure_is_retried_and_even_in_a_pool_that_has_shru
     search = Search(tmp_path, gpu=0.5)
     search.end(0)
     used = search.worker_of(2)
-    search.pool.resize(max_workers=1)
+    search.pool.nodes = {"node": {"CPU": 1, "GPU": 1}}
     search.end(2, OUT_OF_FILES)
     search.end(1)
     assert list(search.running) == [2] and used.is_killed

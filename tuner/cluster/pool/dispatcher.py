@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import re
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tuner.cluster.pool.retries import Retries, is_out_of_gpu_memory
+from tuner.cluster.pool.share import Share
 from tuner.cluster.pool.worker_pool import Slot, WorkerHandle, WorkerPool
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
@@ -23,11 +23,13 @@ from tuner.planning.status import SearchStatus
 
 if TYPE_CHECKING:
     from tuner.cluster.pool.nodes import NodeChecks
+    from tuner.cluster.pool.packer import Packer
 
 logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.5
 IDLE_REPORT_SECONDS = 0.05
+SPARE_REPORT_SECONDS = 0.25  # of a card's guests, many of which may be idle
 SLOTS_AT_FULL_RATE = 32  # larger clusters report less often, so that the driver keeps up
 IDLE_SECONDS = 30  # after which a worker with no work is given back
 WAITING_NOTE_SECONDS = 20
@@ -44,6 +46,7 @@ class Dispatcher:
         nodes: Keeps the pool's nodes up to date, and excludes those that cannot train.
         show: Is called once a second, with the search and the number of workers.
         warn: Shows a warning, unless it has been shown before.
+        packer: Puts further workers on the cards that the pool's workers hold, if the search shares its cards.
     """
 
     def __init__(
@@ -53,10 +56,12 @@ class Dispatcher:
         nodes: NodeChecks,
         show: Callable[[SearchStatus, int], None],
         warn: Callable[[str], None],
+        packer: Packer | None = None,
     ) -> None:
         self.planner = loop.planner
         self.pool = pool
         self._nodes = nodes
+        self._packer = packer
         self._loop = loop
         self._show = show
         self._warn = warn
@@ -70,24 +75,27 @@ class Dispatcher:
 
     def open_slot(self, key: str) -> Slot | None:
         """Returns a new slot with this key if another worker should start."""
-        if not self._needs_slot() or self._nodes.is_hopeless():
+        share = self._share_to_open()
+        if share is None or self._nodes.is_hopeless():
             return None
-        share = self.pool.share
-        if self._retries.is_clearing_a_card:
-            share = replace(share, gpu=1)
         slot = self.pool.open(key, share)
-        self.planner.on_pool_changed(len(self.pool.slots))
+        if self._packer:
+            self._packer.on_open(slot)
+        self._tell_size()
         logger.debug("Opening slot %d with %s; the cluster has room for %d", slot.index, share, self.pool.capacity)
         return slot
 
     def on_start(self, key: str, worker: WorkerHandle, report: WorkerReport) -> bool:
         """Takes a worker's first report, and returns whether its slot stays."""
+        slot = self.pool.slots[key]
         if report.startup_error:
-            self.pool.close(key)
+            self._close(key)
+            if self._packer and slot.share.card:
+                self._packer.on_failed_guest(slot, report.startup_error)
+                return False
             self._nodes.note_startup_error(report.nodes[0], report.startup_error)
             self._nodes.check()
             return False
-        slot = self.pool.slots[key]
         logger.debug("Slot %d started in %.1f s, as process %s", slot.index, slot.seconds, worker.pid)
         slot.worker = worker
         self._nodes.note_start(report.nodes)
@@ -100,6 +108,8 @@ class Dispatcher:
         slot = self.pool.slots[key]
         assert slot.worker
         self._loop.cards.on_report(slot.attempt, report, report.nodes)
+        if self._packer:
+            self._packer.on_report(slot, report)
         slot.must_close |= report.needs_restart
         was_busy = slot.attempt is not None
         if slot.attempt:
@@ -109,21 +119,26 @@ class Dispatcher:
             self._take_attempt(slot)
             if slot.attempt or was_busy:
                 self._send_attempt(slot)
-        if slot.attempt or (not slot.must_close and slot.seconds < IDLE_SECONDS):
+        is_wanted = slot.seconds < IDLE_SECONDS or (self._packer and self._packer.keeps(slot))
+        if slot.attempt or (is_wanted and not slot.must_close):
             return True
         logger.debug("Closing slot %d (%s)", slot.index, "to replace it" if slot.must_close else "idle")
         if slot.must_close:
             slot.worker.kill()
-        self.pool.close(key)
+        self._close(key)
         return False
 
     def on_error(self, key: str, error: str) -> None:
         """Takes note that a slot's worker has died, or has failed to start."""
-        slot = self.pool.close(key)
+        slot = self.pool.slots.get(key)
+        has_shared = bool(slot and self._packer and self._packer.has_shared(slot))
+        self._close(key)
         logger.debug("A slot's actor has died: %s", error[-1000:])
         if slot and slot.attempt:
             self._loop.cards.on_attempt_ended(slot.attempt)
-            self._lose_attempt(slot, slot.attempt, error)
+            self._lose_attempt(slot, slot.attempt, error, has_shared=has_shared)
+        elif slot and not slot.worker and self._packer and slot.share.card:
+            self._packer.on_failed_guest(slot, error)
         elif slot and not slot.worker:
             self._nodes.note_failed_start(error)
 
@@ -131,6 +146,8 @@ class Dispatcher:
         """Does what is due between reports. Tune calls it many times a second."""
         self._loop.tick()
         self._release_held_attempts()
+        if self._packer:
+            self._retries.held += self._packer.tick()
         if self._should_look_ahead:  # the sampler then sees one result less, but short attempts do not wait for it
             self._should_look_ahead = False
             self.planner.look_ahead()
@@ -143,7 +160,7 @@ class Dispatcher:
         self._nodes.check()
         workers = self.pool.workers()
         self._retries.note_cards_in_use({worker.card for worker in workers})
-        self.planner.on_pool_changed(len(self.pool.slots))  # not as each closes, since most are replaced at once
+        self._tell_size()  # not as each closes, since most are replaced at once
         status = self.planner.status()
         self._show(status, len(workers))
         if status.running:
@@ -155,39 +172,68 @@ class Dispatcher:
         if status.seconds_left <= 0:
             self._stop_waiting_for_workers()
 
-    def _needs_slot(self) -> bool:
+    def _tell_size(self) -> None:
+        self.planner.on_pool_changed(self._packer.places() if self._packer else len(self.pool.slots))
+
+    def _close(self, key: str) -> None:
+        slot = self.pool.close(key)
+        if slot and self._packer:
+            self._packer.on_close(slot)
+
+    def _has_place(self, slot: Slot) -> bool:
+        return not self._packer or self._packer.has_place(slot)
+
+    def _share_to_open(self) -> Share | None:
+        """Returns what the next slot is to hold, if one is needed. A free card comes before a guest on a busy one."""
         slots = self.pool.slots.values()
         starting = [slot for slot in slots if not slot.worker]
         if self._retries.is_clearing_a_card:  # any other new slot would take the room that is being cleared
-            return all(slot.share.shares_gpu for slot in starting)
-        if not self.pool.has_room(self.planner.max_useful_workers()):
-            return False
-        if len(self._retries.held) > sum(slot.share == self.pool.share for slot in starting):
-            return True
-        has_idle_worker = any(slot.worker and not slot.attempt for slot in slots)
-        return not has_idle_worker and self.planner.can_start()
+            return replace(self.pool.share, gpu=1) if all(slot.share.shares_gpu for slot in starting) else None
+        useful = self.planner.max_useful_workers()
+        share = self.pool.share if self.pool.has_room(useful) else None
+        if share is None and self._packer:
+            share = self._packer.next_guest(useful)
+        if share is None:
+            return None
+        if len(self._retries.held) > sum(bool(slot.share.card) or slot.share == self.pool.share for slot in starting):
+            return share
+        has_idle_worker = any(slot.worker and not slot.attempt and self._has_place(slot) for slot in slots)
+        return share if not has_idle_worker and self.planner.can_start() else None
 
     def _next_attempt_for(self, slot: Slot) -> Attempt | None:
         """Returns a free slot's next attempt. If another kind of worker is needed, the slot closes to make room."""
         assert slot.worker
-        is_in_the_way = slot.share.shares_gpu and self._retries.needs_card(slot.worker.card)
-        if not is_in_the_way and (retry := self._retries.take(slot)):
-            return retry
-        if is_in_the_way or self.pool.is_surplus(slot) or self._is_retry_shut_out():
+        packer = self._packer
+        is_shared = slot.share.shares_gpu or (packer is not None and not slot.is_new)
+        is_in_the_way = is_shared and self._retries.needs_card(slot.worker.card)
+        is_surplus = packer.is_surplus(slot) if packer else slot.share != self.pool.share and not slot.is_new
+        if is_in_the_way or is_surplus or self._is_retry_shut_out(slot):
             slot.must_close = True
             return None
-        attempt = self.planner.next_attempt(slot.index)
+        attempt = packer.take_waiting(slot) if packer else None
+        if attempt is None and slot.is_new and not slot.share.card:
+            attempt = self._retries.take(slot)  # one that needs the card to itself has it cleared
+        if attempt is None and self._has_place(slot):
+            attempt = self._retries.take(slot) or self._new_attempt(slot)
         if attempt and not self._retries.suits(slot, attempt):
             self._retries.held.append(attempt)
             slot.must_close = True
             return None
+        if attempt and packer and not packer.admit(slot, attempt):
+            return None
         return attempt
 
-    def _is_retry_shut_out(self) -> bool:
-        """Returns whether an attempt waits for a new worker that has no room to start, since the pool has shrunk."""
-        if not self._retries.held or self._retries.is_clearing_a_card:
+    def _new_attempt(self, slot: Slot) -> Attempt | None:
+        if not self._packer and slot.share != self.pool.share:  # the retry that it was to take has ended meanwhile
+            slot.must_close = True
+            return None
+        return self.planner.next_attempt(slot.index)
+
+    def _is_retry_shut_out(self, slot: Slot) -> bool:
+        """Returns whether a used worker has to make way for a new one, which an attempt waits for."""
+        if slot.is_new or not self._retries.held or self._retries.is_clearing_a_card:
             return False
-        return len(self.pool.workers()) == len(self.pool.slots) and not self.pool.has_room(math.inf)
+        return all(other.worker for other in self.pool.slots.values()) and self._share_to_open() is None
 
     def _take_attempt(self, slot: Slot) -> None:
         attempt = self._next_attempt_for(slot)
@@ -205,15 +251,21 @@ class Dispatcher:
         assert slot.worker
         slot.since = time.monotonic()
         report_seconds = REPORT_SECONDS if slot.attempt else IDLE_REPORT_SECONDS
+        if slot.share.card and not slot.attempt:
+            report_seconds = SPARE_REPORT_SECONDS
         slot.worker.start(slot.attempt, report_seconds * max(1, len(self.pool.slots) / SLOTS_AT_FULL_RATE))
 
     def _relay(self, slot: Slot, attempt: Attempt, report: Report) -> None:
         """Passes the report to the planner, and the planner's decision back to the worker."""
         assert slot.worker
         outcome = report.outcome
+        has_shared = self._packer.has_shared(slot) if self._packer else slot.share.shares_gpu
+        is_crowded_out = outcome is not None and has_shared and is_out_of_gpu_memory(outcome)
         if outcome:
+            if self._packer:
+                self._packer.on_end(slot, outcome, is_crowded_out=is_crowded_out)
             slot.attempt = None
-        if outcome and slot.share.shares_gpu and is_out_of_gpu_memory(outcome):
+        if is_crowded_out:
             report.outcome = self._retries.on_whole_gpu(attempt.number, slot.worker.card)
             self._retry_on_new_worker(slot, attempt, report)
         elif outcome and outcome.may_be_workers_fault and slot.was_used:
@@ -230,13 +282,14 @@ class Dispatcher:
             self._retries.held.append(next_attempt)
 
     def _release_held_attempts(self) -> None:
-        """Ends the attempts that wait for a new worker, if the search has been told to stop meanwhile."""
-        for attempt in list(self._retries.held):
-            if decision := self.planner.on_report(attempt, Report()):
-                self._retries.held.remove(attempt)
-                self.planner.on_report(attempt, Report(outcome=decision.outcome()))
+        """Ends the attempts that wait for a worker or for memory, if the search has been told to stop meanwhile."""
+        for queue in (self._retries.held, *(self._packer.queues() if self._packer else ())):
+            for attempt in list(queue):
+                if decision := self.planner.on_report(attempt, Report()):
+                    queue.remove(attempt)
+                    self.planner.on_report(attempt, Report(outcome=decision.outcome()))
 
-    def _lose_attempt(self, slot: Slot, attempt: Attempt, error: str) -> None:
+    def _lose_attempt(self, slot: Slot, attempt: Attempt, error: str, *, has_shared: bool) -> None:
         """Ends the attempt of a dead worker, with the cause that Ray's error points to."""
         assert slot.worker
         cause = Cause.LOST_WORKER
@@ -251,6 +304,11 @@ class Dispatcher:
             cause = Cause.TIME_LIMIT
         # The memory may have gone to earlier trials of this worker, to another program, or to a worker that is exiting.
         is_in_doubt = slot.was_used or not self._retries.was_retried(attempt.number)
+        if cause is Cause.OUT_OF_MEMORY and has_shared and not is_in_doubt and self._packer:
+            self._packer.run_alone(attempt.number)
+            paused = self._retries.on_whole_gpu(attempt.number, slot.worker.card)
+            self._retry_on_new_worker(slot, attempt, Report(outcome=paused))
+            return
         if cause is Cause.OUT_OF_MEMORY and is_in_doubt:
             paused = self._retries.on_new_worker(attempt.number, "Ray's memory monitor ended its worker")
             self._retry_on_new_worker(slot, attempt, Report(outcome=paused))

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import time
+from contextlib import suppress
 from dataclasses import replace
 
+import psutil
 import ray
 
 from tuner.cluster.runtime.environment import collector_paused
 from tuner.core.decisions import Decision
+from tuner.core.memory import available_memory
 from tuner.core.states import Cause, TrialState
 from tuner.engine.interruption import WorkerSignals
 from tuner.engine.mailbox import WorkerReport
@@ -17,6 +21,17 @@ from tuner.engine.worker_config import WorkerConfig
 from tuner.planning.attempts import Attempt
 
 SIGNALLED = Decision.pause("interrupted", Cause.INTERRUPTED)
+MAX_UNWEIGHED_SECONDS = 10  # finding a worker's processes takes the interpreter from training for milliseconds
+
+
+def _resident_bytes() -> int:
+    """Returns the host memory of this process and its descendants, such as a loader's workers or a command."""
+    own = psutil.Process()
+    size = 0
+    for process in [own, *own.children(recursive=True)]:
+        with suppress(psutil.Error):
+            size += process.memory_info().rss
+    return size
 
 
 class WorkerProcess:
@@ -33,6 +48,7 @@ class WorkerProcess:
         self._signals = WorkerSignals(self._pause)  # first, since the training thread inherits the signal mask
         with collector_paused():
             self._worker = Worker(config, rank)
+        self._began = self._weigh_at = time.monotonic()
 
     def start(self, attempt: Attempt) -> None:
         """Begins the attempt, and returns at once."""
@@ -48,6 +64,9 @@ class WorkerProcess:
         """Returns what has happened since the last call, after waiting at most these seconds for news."""
         report = self._worker.collect(seconds)
         report.nodes = [self._node]
+        if report.cards and (now := time.monotonic()) >= self._weigh_at:
+            self._weigh_at = now + min(MAX_UNWEIGHED_SECONDS, (now - self._began) / 2)  # a young worker still grows
+            report.host_memory = _resident_bytes(), available_memory()
         if self._signals.signal:
             report.needs_restart = True
             if report.outcome and report.outcome.state is TrialState.FAILED:

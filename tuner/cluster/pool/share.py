@@ -15,6 +15,17 @@ def describe(cpu: float, gpu: float) -> str:
     return f"{cpu:g} CPU and {gpu:g} GPU"
 
 
+def card_name(node: str, devices: str) -> str:
+    """Returns the name of a card, from Ray's id of its node and the `CUDA_VISIBLE_DEVICES` that selects it."""
+    return f"{node}/{devices}"
+
+
+def node_and_devices(card: str) -> tuple[str, str]:
+    """Takes a `card_name` apart."""
+    node, _, devices = card.partition("/")
+    return node, devices
+
+
 def _times_it_fits(needed: float, available: float) -> int:
     return math.floor(round(available / needed, 9))  # rounded, so that 0.3 / 0.1 counts as 3
 
@@ -27,11 +38,13 @@ class Share:
         cpu: The cores of each rank.
         gpu: The GPUs of each rank, which may be a fraction of one.
         ranks: The number of processes in a trial.
+        card: For a guest, the card that it trains on. Another worker holds that card, so a guest holds no GPU.
     """
 
     cpu: float
     gpu: float
     ranks: int = 1
+    card: str | None = None
 
     def __str__(self) -> str:
         per_rank = describe(self.cpu, self.gpu)
@@ -41,8 +54,8 @@ class Share:
 
     @property
     def shares_gpu(self) -> bool:
-        """Whether another such worker fits on the same card."""
-        return 0 < self.gpu <= 0.5
+        """Whether such a worker never has a card to itself."""
+        return self.card is not None or 0 < self.gpu <= 0.5
 
     def ranks_on(self, node: NodeResources) -> int:
         """Returns how many ranks fit on a node."""

@@ -13,10 +13,12 @@ from ray import tune
 from tuner.cluster.dashboard.leaderboard import unlisted
 from tuner.cluster.pool.process import WorkerProcess
 from tuner.cluster.pool.rank_group import RankGroup
-from tuner.cluster.pool.share import NODE_LABEL, Share
+from tuner.cluster.pool.share import NODE_LABEL, Share, card_name, node_and_devices
 from tuner.core.decisions import Decision
 from tuner.engine.worker_config import WorkerConfig
 from tuner.planning.attempts import Attempt
+
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,12 @@ class ActorHandle:
 
 def placement_of(config: dict[str, Any]) -> tune.PlacementGroupFactory:
     """Returns the resources that Tune reserves for a slot's config."""
-    bundles = Share(**config["share"]).bundles()
+    share = Share(**config["share"])
+    bundles = share.bundles()
+    if share.card:
+        return tune.PlacementGroupFactory(
+            bundles, bundle_label_selector=[{NODE_LABEL: node_and_devices(share.card)[0]}]
+        )
     if not config["excluded_nodes"]:
         return tune.PlacementGroupFactory(bundles)
     selectors = [{NODE_LABEL: f"!in({config['excluded_nodes']})"} for bundle in bundles if bundle]
@@ -60,7 +67,12 @@ class TrialTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any], worker_config: WorkerConfig) -> None:  # type: ignore[override]
         """Starts the worker, or one for each rank."""
-        worker_config = worker_config.holding(config["share"]["cpu"], config["share"]["gpu"])
+        share = Share(**config["share"])
+        if share.card:
+            os.environ[VISIBLE_DEVICES] = node_and_devices(share.card)[1]
+        devices = os.environ.get(VISIBLE_DEVICES) or ",".join(map(str, ray.get_gpu_ids()))
+        self._card = card_name(ray.get_runtime_context().get_node_id(), devices)
+        worker_config = worker_config.holding(share.cpu, 1 if share.card else share.gpu)
         self._name = worker_config.name
         self._report_seconds = 0.0
         self._is_introduced = False
@@ -93,7 +105,6 @@ class TrialTrainable(tune.Trainable):
         result = {"report": pickle.dumps(self._worker.collect(self._report_seconds))}
         if not self._is_introduced:
             self._is_introduced = True
-            context = ray.get_runtime_context()
-            card = f"{context.get_node_id()}/{ray.get_gpu_ids()}"
-            result["handle"] = ray.cloudpickle.dumps(ActorHandle(context.current_actor, os.getpid(), card))
+            actor = ray.get_runtime_context().current_actor
+            result["handle"] = ray.cloudpickle.dumps(ActorHandle(actor, os.getpid(), self._card))
         return result

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
-from tuner.cluster.pool.share import NodeResources, Share, describe
+from tuner.cluster.pool.share import NodeResources, Share, describe, node_and_devices
 from tuner.core.decisions import Decision
 from tuner.planning.attempts import Attempt
 
@@ -60,59 +59,37 @@ class Slot:
 
 
 class WorkerPool:
-    """Owns the number of workers and their share of the cluster. `resize` changes both while a search runs.
-
-    A change disturbs no attempt. A worker that no longer belongs closes when its attempt ends, and Ray starts the new
-    ones as the room becomes free.
+    """Keeps the slots, and knows how many the cluster has room for.
 
     Args:
-        share: What each worker holds.
+        share: What each worker holds, unless it is a guest on another's card.
         nodes: The resources of each live node, by its id.
         can_grow: Whether the cluster has an autoscaler.
 
     Attributes:
         slots: The workers, and those that are starting, by Tune's id of the trial.
-        max_workers: The most workers that there may be. The cluster's size and the work that is left limit them too.
         excluded_nodes: The nodes on which no worker may start.
+
+    Raises:
+        ValueError: If no worker could ever run.
     """
 
     def __init__(self, share: Share, nodes: Mapping[str, NodeResources], *, can_grow: bool = False) -> None:
         self.share = share
         self.nodes = nodes
         self.slots: dict[str, Slot] = {}
-        self.max_workers = math.inf
         self.excluded_nodes: set[str] = set()
         self._can_grow = can_grow
-        self._check_fits(share)
-
-    def resize(self, *, max_workers: float | None = None, cpu: float | None = None, gpu: float | None = None) -> None:
-        """Changes the number of workers, or what each holds. What is not given stays as it is.
-
-        Args:
-            max_workers: The most workers from now on, or `math.inf` for as many as fit.
-            cpu: The cores of each rank.
-            gpu: The GPUs of each rank.
-
-        Raises:
-            ValueError: If no worker could run. The pool is then unchanged.
-        """
-        changes = {name: value for name, value in {"cpu": cpu, "gpu": gpu}.items() if value is not None}
-        share = replace(self.share, **changes)  # type: ignore[arg-type]
-        if max_workers is None:
-            max_workers = self.max_workers
-        if max_workers < 1 or share.cpu <= 0 or share.gpu < 0:
-            raise ValueError(f"a pool needs a worker and some CPU, got {max_workers} with {share}.")
-        if share != self.share:
-            self._check_fits(share)
-        self.share = share
-        self.max_workers = max_workers
+        if not can_grow and not self.capacity:
+            raise ValueError(self.shortfall(share))
 
     # What the cluster has room for.
 
     @property
     def capacity(self) -> int:
         """How many workers fit on the nodes that are not excluded."""
-        return self._capacity_for(self.share)
+        ranks = sum(self.share.ranks_on(has) for node, has in self.nodes.items() if node not in self.excluded_nodes)
+        return ranks // self.share.ranks
 
     def usable_nodes(self) -> set[str]:
         """Returns the nodes that are not excluded, and have room for a rank."""
@@ -130,13 +107,20 @@ class WorkerPool:
     # Which slots there are.
 
     def has_room(self, useful_workers: float) -> bool:
-        """Returns whether another slot may open, in a search that could keep this many workers busy."""
+        """Returns whether a slot that is no guest may open, in a search that could keep this many workers busy."""
         room = self.capacity
         if self._can_grow:  # asking for more than fits is what makes an autoscaler grow
             room += max(1, room // 2)
-        # A slot that was asked for with an earlier share may never find room, so it does not hold a place.
-        taken = sum(bool(slot.worker) or slot.share == self.share for slot in self.slots.values())
-        return not taken or taken < min(room, self.max_workers, useful_workers)
+        # A slot that waits for a whole card among fractions may never find room, so it does not hold a place.
+        slots = [slot for slot in self.slots.values() if not slot.share.card]
+        taken = sum(bool(slot.worker) or slot.share == self.share for slot in slots)
+        return not taken or (taken < room and taken + self.guests < useful_workers)
+
+    @property
+    def guests(self) -> int:
+        """The number of slots on cards that others hold. One that was asked for on a lost node never starts."""
+        cards = [slot.share.card for slot in self.slots.values() if slot.share.card]
+        return sum(node_and_devices(card)[0] in self.nodes for card in cards)
 
     def open(self, key: str, share: Share) -> Slot:
         """Adds a slot that is about to start, with the lowest index that is free."""
@@ -148,18 +132,6 @@ class WorkerPool:
         """Removes a slot, and returns it unless it was gone already."""
         return self.slots.pop(key, None)
 
-    def is_surplus(self, slot: Slot) -> bool:
-        """Returns whether a free worker has to close, because it has another share or is one too many."""
-        return slot.share != self.share or len(self.workers()) > self.max_workers
-
     def workers(self) -> list[WorkerHandle]:
         """Returns the workers that have started."""
         return [slot.worker for slot in self.slots.values() if slot.worker]
-
-    def _capacity_for(self, share: Share) -> int:
-        ranks = sum(share.ranks_on(has) for node, has in self.nodes.items() if node not in self.excluded_nodes)
-        return ranks // share.ranks
-
-    def _check_fits(self, share: Share) -> None:
-        if not self._can_grow and not self._capacity_for(share):
-            raise ValueError(self.shortfall(share))
