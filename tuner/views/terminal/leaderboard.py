@@ -21,6 +21,7 @@ from tuner.record.text import (
     printable,
     score_text,
 )
+from tuner.views.analysis.idle_cards import why_idle
 from tuner.views.model.cards import card_text, gpu_hours_text
 from tuner.views.model.run import RunSummary, RunView
 from tuner.views.model.time_left import time_left_text
@@ -86,8 +87,8 @@ def _failure_lines(summary: RunSummary) -> list[str]:
 
 
 def _advice_lines(view: RunView) -> list[str]:
-    if view.summary.state is not SearchState.COMPLETED:
-        return []
+    if view.summary.state is not SearchState.COMPLETED:  # the rest is about results, which are not final yet
+        return _wrapped(filter(None, [why_idle(view.run.state)]))
     lines = []
     for advice in view.advice:
         lines += _wrapped([advice.text])
