@@ -294,4 +294,7 @@ def test_a_later_trial_trains_and_saves_without_moving_its_backbone(train):
     assert third.weights.shared
     saved = third.artifacts.read_weights(third.weights)["held"]["model"]
     assert torch.equal(saved["0.1.weight"], third.task.model[0][1].weight.cpu())
-    assert Training(place, replace(first.attempt, id="paused"), pause_at=4).resumed().scores == first.scores
+    paused = Training(place, replace(first.attempt, id="paused"), pause_at=4)
+    with Traffic() as traffic:
+        assert paused.resumed().scores == first.scores
+    assert max(traffic.up + traffic.down) < 100_000

@@ -163,7 +163,9 @@ class TaskAttempt(TrainerCallback):
         trainer = self.trainer
         self._checks.note_setup(trainer.task)
         if checkpoint := self._attempt.checkpoint:
-            saved = self.artifacts.read_weights(checkpoint)
+            # A resume may run `start_epoch` between two loads, and that could change the task's frozen weights.
+            runs_hook = trainer.components.training_state.epoch_hook.is_overridden()
+            saved = self.artifacts.read_weights(checkpoint, into=None if runs_hook else trainer.components.registry)
             if self._attempt.is_forked:
                 trainer.load_retuned(saved)
             else:
@@ -244,7 +246,8 @@ class TaskAttempt(TrainerCallback):
             return
         try:
             if self._weights_step != self.trainer.progress.steps:  # or else the task still is that model
-                self.trainer.load_weights(self.artifacts.read_weights(reporter.weights), reporter.scored_at)
+                saved = self.artifacts.read_weights(reporter.weights, into=self.trainer.components.registry)
+                self.trainer.load_weights(saved, reporter.scored_at)
             self.trainer.components.trial.is_final = True
             numbers, files = self._save_media(self.trainer.evaluate(), "final")
             reporter.record(FinalEvaluated, metrics=as_recorded(numbers), files=files)

@@ -21,7 +21,8 @@ from tuner.training.checkpoint.storages import (
 )
 from tuner.training.checkpoint.tensor_files import referred_to, shared_reference
 from tuner.training.checksums import checksum
-from tuner.training.introspection.kinds import Kind
+from tuner.training.introspection.kinds import Kind, only_trains
+from tuner.training.state.graph import Node
 from tuner.training.state.registry import StateRegistry
 from tuner.training.state.values import map_tensors
 
@@ -59,12 +60,18 @@ def _file_for(data: torch.Tensor, its_checksum: str) -> SharedFile:
     return SharedFile(_known_digests[its_checksum], len(data))
 
 
+def _is_about_training(node: Node | None) -> bool:
+    """Returns whether the node is an optimizer, a scheduler or a part of one."""
+    return node is not None and (node.scope.only_trains or only_trains(node.value))
+
+
 def fill_in_own(registry: StateRegistry, packed: dict[str, Any]) -> None:
     """Gives a packed state the task's own frozen weights, wherever they have the bytes of the shared file.
 
     Loading the state then neither reads them nor copies them to the device. Load it before the task runs again.
     """
-    if packed.get("changes") != {}:
+    changes = packed.get("changes")
+    if changes is None or not all(_is_about_training(registry.baseline.by_name.get(name)) for name in changes):
         return  # loading may move a layer to where another's values overwrite it
     files: dict[StorageKey, SharedFile] = {}
     for name, state in packed["held"].items():
