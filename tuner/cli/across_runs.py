@@ -97,8 +97,7 @@ def logs(
     if chunk.unfinished:
         say(chunk.unfinished)
     if not chunk.size:
-        label = one_line(run.trial(trial).label)
-        warn(f"{label} has no log. It printed nothing, or ran under --address inline, which prints to the terminal.")
+        warn(f"{one_line(run.trial(trial).label)} has printed nothing{f' in rank {rank}' if rank else ''}.")
 
 
 def _cleaning_lines(run: Run, cleaning: Cleaning) -> list[str]:

@@ -14,6 +14,7 @@ from tuner.core.usage import UsageMeter
 from tuner.engine.cards.monitor import CardMonitor
 from tuner.engine.interruption import SharedSignals
 from tuner.engine.loop import DirectLink, DriverLoop
+from tuner.engine.output import InlineLog
 from tuner.engine.provenance import declared_variables
 from tuner.errors import DeviceError, SearchFailed
 from tuner.planning.attempts import Attempt
@@ -25,7 +26,7 @@ from tuner.runners.factory import create_runner
 from tuner.runners.failures import outcome_of, users_traceback
 from tuner.runners.processes.leftovers import Leftovers
 from tuner.runners.reporter import INTERRUPTED, Reporter
-from tuner.secrets.redaction import redacted_streams
+from tuner.secrets.redaction import output_copied, redacted_streams
 from tuner.spec.search_file import SearchFile
 
 ADDRESS = "inline"
@@ -47,7 +48,8 @@ class _PollingLink(DirectLink):
         if report.cards:
             report.usage = self.usage.read()
         self._loop.cards.on_report(self._attempt, report)
-        super().deliver(report)
+        with output_copied(None):  # what the driver says is no part of the trial's log
+            super().deliver(report)
 
     @property
     def decision(self) -> Decision | None:
@@ -109,7 +111,11 @@ class InlineExecutor:
     def _run(self, runner: TrialRunner, attempt: Attempt, link: _PollingLink) -> Outcome:
         time.sleep(attempt.delay)
         try:
-            with runner.isolated(attempt):
+            with (
+                contextlib.closing(InlineLog(self._store, attempt)) as log,
+                output_copied(log.write),
+                runner.isolated(attempt),
+            ):
                 return runner.run(attempt, Reporter(attempt, self._settings, link, link.usage))
         except (Exception, SystemExit) as error:
             outcome = outcome_of(error)

@@ -17,6 +17,7 @@ from tuner.core.files import trial_folder
 from tuner.errors import StorageError
 from tuner.planning.attempts import Attempt
 from tuner.record.text import printable
+from tuner.secrets.redaction import LineRedactor
 from tuner.secrets.relay import Relay
 from tuner.storage.store import LocalStore, Store
 
@@ -101,6 +102,44 @@ class _LogUploader:
             self._store.write(f"{self._stem}-{self._parts:06d}.log", part)
             self._parts += 1
             self._uploaded_bytes += len(part)
+
+
+class InlineLog:
+    """The log of an attempt that prints to the user's own terminal. One that prints nothing leaves no file."""
+
+    def __init__(self, store: Store, attempt: Attempt) -> None:
+        self._store = store
+        self._stem = f"{trial_folder(attempt.number)}/output"
+        self._uploader = None if isinstance(store, LocalStore) else _LogUploader(store, f"{self._stem}-{attempt.id}")
+        self._redactor = LineRedactor()
+        self._file: BinaryIO | None = None
+        self._process = os.getpid()
+
+    def write(self, output: bytes) -> None:
+        """Adds output, without its secrets. A log that cannot be written does not fail its trial."""
+        self._append(self._redactor.feed(output), is_last=False)
+
+    def close(self) -> None:
+        """Writes what is left."""
+        self._append(self._redactor.finish(), is_last=True)
+        if self._file:
+            self._file.close()
+
+    def _append(self, output: bytes, *, is_last: bool) -> None:
+        with suppress(OSError, StorageError):
+            if output:
+                self._file = self._file or self._open()
+                self._file.write(output)
+            is_forked = os.getpid() != self._process  # as a loader's worker is, whose parts would clash
+            if self._file and self._uploader and not is_forked and (is_last or self._uploader.is_due()):
+                self._uploader.upload(self._file)
+
+    def _open(self) -> BinaryIO:
+        if not isinstance(self._store, LocalStore):
+            return tempfile.TemporaryFile(buffering=0)
+        file = self._store.root / f"{self._stem}.log"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return file.open("ab", buffering=0)
 
 
 class TrialOutput:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -126,6 +126,25 @@ def _redact_bytes(data: bytes) -> bytes:
     return redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
+_copiers: list[Callable[[bytes], None] | None] = [None]  # the last one is in force
+
+
+@contextmanager
+def output_copied(to: Callable[[bytes], None] | None) -> Iterator[None]:
+    """Within the block, hands what goes through `redacted_streams` to this function as well, or to none."""
+    _copiers.append(to)
+    try:
+        yield
+    finally:
+        _copiers.pop()
+
+
+def copy_output(output: bytes) -> None:
+    """Hands output to the function that `output_copied` was given, if any."""
+    if copier := _copiers[-1]:
+        copier(output)
+
+
 class _RedactingStream:
     """A text stream that redacts each write. It holds nothing back, so that a debugger's prompt shows."""
 
@@ -134,6 +153,8 @@ class _RedactingStream:
 
     def write(self, text: str) -> int:
         self._stream.write(redact(text) if isinstance(text, str) else text)
+        if isinstance(text, str):
+            copy_output(text.encode(errors="backslashreplace"))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:

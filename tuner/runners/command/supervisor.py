@@ -35,7 +35,7 @@ from tuner.runners.command.startup.tuner_hooks.probe import SAMPLE_SECONDS
 from tuner.runners.command.stopping import Stopper
 from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
-from tuner.secrets.redaction import LineRedactor
+from tuner.secrets.redaction import LineRedactor, copy_output
 from tuner.spec.settings.blocks import Settings
 
 MIN_FREE_BYTES = 1 << 16
@@ -43,6 +43,7 @@ STANDARD_OUTPUT = 1  # which the worker has pointed at the trial's log
 
 
 def _write_to_log(output: bytes) -> None:
+    copy_output(output)  # an inline search has the terminal there
     while output:
         output = output[os.write(STANDARD_OUTPUT, output) :]
 
