@@ -11,8 +11,8 @@ def tuner_command(project, monkeypatch):
     """Runs `tuner ...` in this process and in the project's folder, which saves starting Python."""
     monkeypatch.chdir(project.folder)
 
-    def call(*arguments, code=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    def call(*arguments, code=0, input=None):
+        result = CliRunner().invoke(app, list(map(str, arguments)), input, catch_exceptions=False)
         assert result.exit_code == code, result.output
         return result
 

@@ -132,11 +132,9 @@ class _Estimator:
     def _unrecorded(self, trial: TrialRecord) -> float:
         return self._seconds - trial.attempts[-1].until if trial.state is TrialState.RUNNING else 0.0
 
-    def _rest(self, trial: TrialRecord, share: float | None = None) -> float:
-        """Returns the time for this share of a trial's training, by default for as far as it is likely to get."""
-        if share is None:
-            share = self._survival.rest(trial.progress)
-        return max(0.0, share * self._whole(trial) - self._unrecorded(trial))
+    def _rest(self, trial: TrialRecord) -> float:
+        """Returns the time until a trial is as far as it is likely to get."""
+        return max(0.0, self._survival.rest(trial.progress) * self._whole(trial) - self._unrecorded(trial))
 
     def _shared_out(self, work: float, not_begun: float) -> float:
         return work / self._workers + (1 - 1 / self._workers) * min(self._idle_tail, not_begun)
@@ -184,11 +182,13 @@ class _Estimator:
         not_begun = []
         for number, finalist in finalists.items():
             end = finalist.progress if finalist.state.is_trained else statistics.fmean(trained or [1.0])
+            whole = self._whole(finalist) / seeds_of_a_trial
             begun = [other for other in state.retrainings.values() if other.origin.confirms == number]
             for retraining in begun:
                 if not retraining.state.is_finished:
-                    heapq.heapreplace(busy_for, busy_for[0] + self._rest(retraining, end - retraining.progress))
-            not_begun += [end * self._whole(finalist) / seeds_of_a_trial] * (confirm["seeds"] - len(begun))
+                    rest = max(0.0, (end - retraining.progress) * whole - self._unrecorded(retraining))
+                    heapq.heapreplace(busy_for, busy_for[0] + rest)
+            not_begun += [end * whole] * (confirm["seeds"] - len(begun))
         for seconds in not_begun:
             heapq.heapreplace(busy_for, busy_for[0] + seconds)
         leader = next(iter(finalists.values()))
