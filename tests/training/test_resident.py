@@ -93,6 +93,12 @@ def test_the_device_makes_the_batches_that_the_host_would(order, monkeypatch):
         assert 0 < sum(traffic.up) < whole.tensors[0][0].nbytes  # only indices, which take less than one example
 
 
+def test_a_sampler_may_give_pairs_of_indices():
+    pairs = [[[0, 1], [2, 3]], [[4, 5]]]
+    here, there = (loader_of(numbered(), device, batch_sampler=pairs) for device in (CPU, DEVICE))
+    assert listed(there.epoch(0)) == listed(here.epoch(0))
+
+
 def test_a_batch_needs_no_copy_and_no_wait_and_changing_it_leaves_the_data_alone():
     data = loader_of(numbered(), batch_size=2, shuffle=True)
     expected = listed(data.epoch(0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -48,7 +47,9 @@ def read_all(read: Callable[[Any], T], arrays: Sequence[Any]) -> list[T]:
 
 
 def _is_large_on_host(array: Any) -> bool:
-    return getattr(array, "is_cpu", True) and math.prod(array.shape) * array.itemsize >= CHUNK_BYTES
+    if isinstance(array, np.ndarray):
+        return array.nbytes >= CHUNK_BYTES
+    return bool(array.is_cpu and array.numel() * array.itemsize >= CHUNK_BYTES)
 
 
 def _hash_without_the_gil(data: memoryview) -> str:

@@ -103,7 +103,8 @@ class ResidentPass:
     def sampled(self, batches: Sequence[Any]) -> Iterator[Rows]:
         """Yields the rows of the batches that a batch sampler has given."""
         lists = [list(batch) for batch in batches]
-        return self._rows(np.fromiter(chain.from_iterable(lists), np.int64), list(accumulate(map(len, lists))))
+        indices = torch.as_tensor(list(chain.from_iterable(lists)), dtype=torch.int64, device="cpu")
+        return self._rows(indices.numpy(), list(accumulate(map(len, lists))))
 
     def draw(self, rows: Rows, is_last: bool) -> Drawn:
         """Returns this rank's share of a batch, in memory of its own. Nothing is copied from the host."""
