@@ -1,0 +1,1 @@
+"""Gives tuner and its rivals the same work on one GPU."""
