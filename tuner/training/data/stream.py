@@ -56,7 +56,7 @@ class BatchStream:
         counters: Counters,
         ranks: Ranks,
         accumulate: int,
-        usage: UsageMeter | None = None,
+        usage: UsageMeter,
     ) -> None:
         self.repeats_first_batch = False  # for `tuner train --overfit`
         self.repeated_batches: Batches | None = None
@@ -66,7 +66,7 @@ class BatchStream:
         self._counters = counters
         self._ranks = ranks
         self._accumulate = accumulate
-        self._usage = usage or UsageMeter()
+        self._usage = usage
         self._epoch: Iterator[Drawn] | None = None
 
     @property
