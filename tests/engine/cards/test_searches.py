@@ -73,6 +73,7 @@ def test_a_search_on_the_cpu_holds_no_card(project, cards):
     assert (status["gpu_hours"], status["cards"]) == (0, [])
 
 
+@pytest.mark.slow
 def test_a_resume_adds_its_hours_to_those_before_the_crash(project, cards, monkeypatch):
     monkeypatch.setattr(meter, "MIN_WINDOW_SECONDS", 0)
     project.write(ON_CARD, runs=runs_of({"size": 1}, {"size": 2}))
@@ -89,6 +90,9 @@ def test_a_resume_adds_its_hours_to_those_before_the_crash(project, cards, monke
 @pytest.mark.parametrize(
     ("task", "slow", "words"),
     [
+        ("Dawdling", "data", "The cause is data loading"),
+        ("Dawdling", "updates", "small batch: updates took"),
+        ("Dawdling", "evaluation", "The cause is evaluation"),
         ("Dawdling", "saving", "The cause is saving"),
         ("Dawdling", "setup", "The cause is setup"),
         ("train", "data", "The cause is data loading"),
@@ -99,8 +103,7 @@ def test_the_advice_names_what_an_idle_card_waited_for(project, cards, monkeypat
     monkeypatch.setenv("TUNER_DEVICE", "cpu")
     monkeypatch.setattr(idle_cards, "MIN_SECONDS", 0)
     project.write(QUEUE, task=f"dawdling.py:{task}", base={"slow": None}, runs=[{}], loop={"length": "1 epoch"})
-    if slow == "data":
-        project.inline(("name", "imports"))  # which would count as setup
+    project.inline(("name", "imports"))  # which would count as setup
     if slow == "saving":
         write = StateSaver._write
         monkeypatch.setattr(StateSaver, "_write", lambda *arguments: time.sleep(0.6) or write(*arguments))
@@ -108,6 +111,8 @@ def test_the_advice_names_what_an_idle_card_waited_for(project, cards, monkeypat
     (advice,) = RunView(run).advice
     assert "busy for only 0% of the time" in advice.text and words in advice.text
     assert ("gpu: shared" in advice.text) == (task == "train")
+    run.state.ending = None  # this advice does not wait for the search's end
+    assert advice.text in status_lines(run, top=1)
 
 
 @pytest.mark.parametrize("card", [{}, {"lacks": ["utilisation"]}])
@@ -144,26 +149,42 @@ def test_a_command_tells_torchs_last_peak_and_its_wait_for_data(project, cards):
     assert usage.peak_bytes == 5000 and usage.seconds["data"] >= 0.5
 
 
+HOLDING = """
+import os, time, pynvml
+
+def train(config):
+    pynvml.use(config["size"])
+    time.sleep(float(os.environ.get("HOLD_SECONDS", 600)))
+    pynvml.use(0)
+    return 1.0
+"""
+
+
 @pytest.mark.slow
-def test_on_ray_shared_cards_count_once_and_their_hours_outlive_a_kill(project, cards):
+def test_on_ray_a_shared_card_counts_once_and_its_hours_outlive_a_kill(project, cards, monkeypatch):
+    (project.folder / "holding.py").write_text(HOLDING)
     runs = runs_of({"size": GB}, {"size": 2 * GB})
-    resources = {"cpu": 0.5, "gpu": 0.5}
-    project.write(ON_CARD, base={"reports": 12, "sleep": 0.5}, runs=runs, resources=resources)
+    project.write(QUEUE, task="holding.py:train", base={"size": 0}, runs=runs, resources={"cpu": 0.5, "gpu": 0.5})
+
+    def held_once_shared():
+        status = project.status()
+        is_shared = [(card["most_trials"], card["peak_bytes"]) for card in status.get("cards", [])] == [(2, 3 * GB)]
+        return is_shared and status["gpu_hours"] * 3600
+
     with ray_cluster(num_cpus=1, num_gpus=1) as cluster:
-        began = time.monotonic()
         process = project.start_on(cluster, "--no-dashboard")
-        wait_for(lambda: any(card["most_trials"] == 2 for card in project.status().get("cards", [])))
-        seen = project.status()["gpu_hours"]
+        shared_at = wait_for(held_once_shared)
+        wait_for(lambda: held_once_shared() > shared_at + 5)
         process.send_signal(signal.SIGKILL)
         process.wait()
-        first = project.status()["gpu_hours"]
-        assert 0 < seen <= first < (time.monotonic() - began) / 3600
-        project.tune(cluster, "--no-dashboard")
-    status = project.status()
-    (card,) = status["cards"]
     state = Run(project.run).state
-    attempts = [trial.attempts[-1] for trial in state.trials.values()]
-    trained = max(attempt.until for attempt in attempts) - min(attempt.since for attempt in attempts)
-    assert 0.9 * trained < (status["gpu_hours"] - first) * 3600 < state.ending.time - state.drivers[-1].time
-    assert (card["most_trials"], card["peak_bytes"]) == (2, 3 * GB)
-    assert [trial["peak_bytes"] for trial in status["trials"]] == [GB, 2 * GB]
+    before = state.gpu_hours * 3600
+    first, *later = [sample for sample in next(iter(state.cards.values())).samples if sample.trials == 2]
+    assert sum(sample.seconds for sample in later) < 1.5 * (later[-1].until - first.until) + 1
+    assert [trial["peak_bytes"] for trial in project.status()["trials"]] == [GB, 2 * GB]
+
+    monkeypatch.setenv("HOLD_SECONDS", "0.2")
+    began = time.monotonic()
+    status = project.inline().status()
+    assert 0.4 <= status["gpu_hours"] * 3600 - before <= time.monotonic() - began
+    assert [card["most_trials"] for card in status["cards"]] == [2]
