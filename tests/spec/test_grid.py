@@ -6,6 +6,7 @@ from tuner.cli.check import samples
 from tuner.errors import InputError
 from tuner.spec.search_file import load_search
 from tuner.spec.space.configs import Configs
+from tuner.spec.space.constraints import Constraint
 from tuner.spec.space.grid import grid_points
 
 MIXED = {
@@ -76,6 +77,14 @@ def test_check_finds_the_first_points_of_a_million_without_building_them_all(pro
     found = samples(grid(project, MILLION, constraint), 3)
     assert [tuple(candidate.params.values()) for candidate in found] == first
     assert len(built) < 1000
+
+
+def test_a_constraint_on_the_last_key_is_tested_once_for_each_of_its_values(project, built, monkeypatch):
+    configs = grid(project, MILLION, "c == 7").configs
+    tested = []
+    monkeypatch.setattr(Constraint, "evaluator", lambda _: lambda values: tested.append(values) or values == [7])
+    assert len(list(grid_points(configs))) == 10_000
+    assert len(tested) == 100
 
 
 def test_a_grid_that_nothing_satisfies_is_an_error_without_building_it(project, built):

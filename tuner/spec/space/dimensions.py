@@ -71,7 +71,7 @@ class _Step(NamedTuple):
 
     point_before: Point
     dimension: Dimension
-    positions_left: Iterator[float]
+    positions_left: Iterator[float | None]
     later_dimensions: list[Dimension]
 
 
@@ -113,35 +113,44 @@ class Space:
 
     def every_point(self) -> Iterator[Point]:
         """Yields each point of a finite space, in the file's order with the last key changing fastest."""
-        return (point for point in self.walk(lambda *_: True) if point is not None)
+        return (
+            point
+            for point in self.walk(lambda _, dimension, __: dimension.distribution.positions())
+            if point is not None
+        )
 
-    def walk(self, is_viable: Callable[[Point, Dimension, Dimension | None], bool]) -> Iterator[Point | None]:
-        """Yields the points as `every_point` does, but one None for all that begin in a way that is not viable.
+    def walk(
+        self, positions_of: Callable[[Point, Dimension, Dimension | None], Iterator[float | None]]
+    ) -> Iterator[Point | None]:
+        """Yields the points as `every_point` does, but one None for all that begin in a way that is ruled out.
 
         Args:
-            is_viable: Gets the beginning of a point, the dimension that was set last, and the next one if any is left.
+            positions_of: Gets the beginning of a point, its next dimension, and the one that follows that and its
+                branches. It yields each position of the next dimension, or None in the place of one that is ruled out.
         """
         if not self.roots:
             yield {}
             return
+
+        def step_into(beginning: Point, waiting: list[Dimension]) -> _Step:
+            first, *later = waiting
+            return _Step(beginning, first, positions_of(beginning, first, later[0] if later else None), later)
+
         # An explicit stack, since a space may have more dimensions than Python allows nested calls.
-        first, *later = self.roots
-        stack = [_Step({}, first, first.distribution.positions(), later)]
+        stack = [step_into({}, self.roots)]
         while stack:
             step = stack[-1]
-            position = next(step.positions_left, None)
-            if position is None:
-                stack.pop()
-                continue
-            point = {**step.point_before, step.dimension.id: position}
-            waiting = step.dimension.opened_at(position) + step.later_dimensions
-            if not is_viable(point, step.dimension, waiting[0] if waiting else None):
-                yield None
-            elif waiting:
-                first, *later = waiting
-                stack.append(_Step(point, first, first.distribution.positions(), later))
-            else:
+            for position in step.positions_left:
+                if position is None:
+                    yield None
+                    continue
+                point = {**step.point_before, step.dimension.id: position}
+                if waiting := step.dimension.opened_at(position) + step.later_dimensions:
+                    stack.append(step_into(point, waiting))
+                    break
                 yield point
+            else:
+                stack.pop()
 
     def assignments(self, point: Point) -> list[Assignment]:
         """Returns the values that a point injects."""

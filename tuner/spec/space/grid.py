@@ -1,7 +1,8 @@
 """Walks a grid, and skips the points that the constraints rule out without building their configs.
 
 A constraint is tested as soon as the dimensions behind its names are set, so one test may rule out a whole part of the
-grid. Building a config takes far longer than a test, so the values of each name are remembered.
+grid. Building a config takes far longer than a test, so the values of each name are remembered. So are the
+verdicts on a dimension's positions, which repeat for as long as only dimensions change that no constraint names.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -98,11 +100,27 @@ def grid_points(configs: Configs, max_steps: int | None = None) -> Iterator[Poin
     screens = [_Screen(constraint, configs, references) for constraint in configs.constraints]
     # A name with more values than this is no quicker to screen than to build.
     screens = [screen for screen in screens if all(name.size <= MAX_DRAWS for name in screen.names)]
+    dimensions = configs.space.dimensions
+    deciding = {behind for screen in screens for name in screen.names for behind in name.dimensions}
+    deciding |= {dimension.id for dimension in dimensions.values() if dimension.branches}
 
-    def is_viable(beginning: Point, latest: Dimension, following: Dimension | None) -> bool:
-        return all(screen.is_viable(beginning, latest, following) for screen in screens)
+    def screened(beginning: Point, dimension: Dimension, later: Dimension | None) -> Iterator[float | None]:
+        for position in dimension.distribution.positions():
+            point = {**beginning, dimension.id: position}
+            following = next(iter(dimension.opened_at(position)), later)
+            yield position if all(screen.is_viable(point, dimension, following) for screen in screens) else None
 
-    return (point for point in islice(configs.space.walk(is_viable), max_steps) if point is not None)
+    @lru_cache(MAX_DRAWS)
+    def remembered(beginning: tuple[tuple[str, float], ...], dimension: str, later: str | None) -> list[float | None]:
+        return list(screened(dict(beginning), dimensions[dimension], dimensions[later] if later else None))
+
+    def positions_of(beginning: Point, dimension: Dimension, later: Dimension | None) -> Iterator[float | None]:
+        if dimension.distribution.size > MAX_DRAWS:
+            return screened(beginning, dimension, later)
+        what_matters = tuple((name, position) for name, position in beginning.items() if name in deciding)
+        return iter(remembered(what_matters, dimension.id, later.id if later else None))
+
+    return (point for point in islice(configs.space.walk(positions_of), max_steps) if point is not None)
 
 
 def preview_points(configs: Configs, wanted: int, rng: random.Random) -> Iterator[Point]:
