@@ -117,11 +117,15 @@ def _project_of(code: TaskCode) -> Path:
     return code.root.resolve()
 
 
-def _children(folder: str | Path) -> list[str]:
+def _names_in(folder: str | Path) -> list[str]:
     try:
-        return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
+        return os.listdir(folder)
     except OSError:  # such as /home on a shared machine
         return []
+
+
+def _children(folder: str | Path) -> list[str]:
+    return [os.path.join(folder, name) for name in sorted(_names_in(folder))]
 
 
 class _Entry(NamedTuple):
@@ -167,17 +171,17 @@ class _Freezer:
 
     def link_the_rest(self, folder: Path) -> None:
         """Links whatever a folder above the project holds that has not been added."""
-        paths = _children(folder)
+        names = _names_in(folder)
         way = folder
-        if len(paths) > MAX_NEIGHBOURS:
+        if len(names) > MAX_NEIGHBOURS:
             if folder != self._project.parent:
                 return
             way = self._image.with_name(CROWD_LINK)
             way.symlink_to(folder)
             os.utime(way, ns=(0, 0), follow_symlinks=False)  # so that its first use shows
-        for path in paths:
+        for name in names:
             with suppress(FileExistsError):
-                os.symlink(os.path.join(way, os.path.basename(path)), f"{self._image}{path}")
+                os.symlink(os.path.join(way, name), f"{self._image}{folder}/{name}")
 
     def _walk(self, path: str, parents: tuple[str, ...] = ()) -> Iterator[_Entry]:
         if not os.access(path, os.R_OK) or (os.path.islink(path) and self._stays_a_link(path, parents)):
