@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tuner.core.files import trial_folder, written_folder
+from tuner.core.files import FileStamp, file_stamp, trial_folder
 from tuner.record.events import FilesDeleted
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
@@ -31,7 +31,7 @@ class _Content(NamedTuple):
     """The bytes of a file. Hard links to one file have the same content."""
 
     size: int
-    identity: str
+    identity: FileStamp | str  # on an object store, the path
 
 
 def _listing(store: Store, folder: str) -> Iterator[tuple[str, _Content]]:
@@ -40,13 +40,12 @@ def _listing(store: Store, folder: str) -> Iterator[tuple[str, _Content]]:
         yield from ((path, _Content(size, path)) for path, size in store.sizes(folder).items())
         return
     for parent, _, names in os.walk(os.path.join(store.root, folder)):
+        within_run = os.path.relpath(parent, store.root)
         for name in names:
             with suppress(OSError):
                 status = os.lstat(os.path.join(parent, name))
                 if stat.S_ISREG(status.st_mode):
-                    # The time tells a new file from a deleted one whose inode it has taken.
-                    identity = f"{status.st_ino}:{status.st_mtime_ns}"
-                    yield f"{os.path.relpath(parent, store.root)}/{name}", _Content(status.st_size, identity)
+                    yield f"{within_run}/{name}", _Content(status.st_size, file_stamp(status))
 
 
 def stored_bytes(store: Store, without: Container[str] = ()) -> int:
@@ -83,10 +82,7 @@ class ScriptFiles:
         """Looks at the trial's files again."""
         for path in list(self._of_trial[trial.number]):
             self._remove(trial.number, path)
-        if "files" in self._folders or len(trial.attempts) > 1:
-            self._add_files_under(trial_folder(trial.number))
-        else:  # nothing is set aside yet, and looking for a folder that few trials have takes much less time
-            self._add_files_under(written_folder(trial.number, 0))
+        self._add_files_under(trial_folder(trial.number))
 
     def free(self, excess: int, spared: Callable[[int], bool], negligible: float) -> list[FilesDeleted]:
         """Picks files to delete, largest first, and counts them as gone.
