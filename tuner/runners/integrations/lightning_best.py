@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tuner.runners.working_folder.changes import stamp_of
+
 CHECKPOINT = "checkpoint.ckpt"
 
 
@@ -19,10 +21,8 @@ def _keepers(trainer: Any) -> list[Any]:
 
 
 def _stamp(path: str) -> list[int] | None:
-    if not os.path.isfile(path):
-        return None
-    status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns]
+    """Returns the stamp that a file keeps when a resumed trial gets its working folder back, if it exists."""
+    return list(stamp_of(os.stat(path))) if os.path.isfile(path) else None
 
 
 def best_models(trainer: Any) -> list[tuple[str, Any]]:

@@ -23,7 +23,10 @@ _EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length 
 
 
 class Stamp(NamedTuple):
-    """What tells two versions of a file or a link apart. `shutil.copy2` preserves it, and all folders have the same."""
+    """What tells two versions of a file or a link apart. All folders have the same.
+
+    Unlike a `FileStamp` it has no inode, so that a file and its copy by `shutil.copy2` have the same.
+    """
 
     mode: int
     size: int = 0
