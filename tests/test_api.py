@@ -108,7 +108,7 @@ def test_functions_on_ray_pause_and_survive_a_dead_worker_without_torch(project,
     assert best["scores"] == pytest.approx([best["params"]["x"] * (1 - 0.9**epoch) for epoch in range(1, 13)])
     assert (project.folder / ".died").exists()
     trials = tuner.open_run(project.run).state.trials.values()
-    assert not any(each.metrics["torch"] for trial in trials for each in trial.repeats[0].evaluations)
+    assert not any(evaluation.metrics["torch"] for trial in trials for evaluation in trial.repeats[0].evaluations)
     assert sum(len(trial.attempts) for trial in trials) > len(trials) + 1
     assert sum(file.is_file() for file in project.run.glob("trials/*/checkpoint-*")) <= 3
 

@@ -29,15 +29,15 @@ FREE_FORM = {"params", "config", "final", "landings"}
 def arguments(name, function):
     """A call stays valid if each argument keeps its name, its position and its default."""
     yield name
-    for position, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            yield f"{name} takes {each.kind.description} arguments"
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            yield f"{name} takes {parameter.kind.description} arguments"
             continue
-        yield f"{name} takes {each.name}"
-        if each.kind != each.KEYWORD_ONLY:
-            yield f"{name} takes {each.name} at position {position}"
-        if each.default is not each.empty:
-            yield f"{name} takes {each.name} with default {each.default!r}"
+        yield f"{name} takes {parameter.name}"
+        if parameter.kind != parameter.KEYWORD_ONLY:
+            yield f"{name} takes {parameter.name} at position {position}"
+        if parameter.default is not parameter.empty:
+            yield f"{name} takes {parameter.name} with default {parameter.default!r}"
 
 
 def members(name, cls):
@@ -67,11 +67,11 @@ def python_names():
 
 
 def flags():
-    commands = {f"tuner {name}": each for name, each in typer.main.get_command(main.app).commands.items()}
+    commands = {f"tuner {name}": command for name, command in typer.main.get_command(main.app).commands.items()}
     commands["tune-run"] = typer.main.get_command(run.app)
     for name, command in commands.items():
         yield f"command: {name}"
-        positional = [each for each in command.params if each.param_type_name == "argument"]
+        positional = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
         yield from (f"command: {name} takes argument {position + 1}" for position in range(len(positional)))
         for option in command.params:
             if option not in positional:

@@ -161,7 +161,9 @@ def test_auto_pauses_for_real_and_resumes_exactly(project):
     changes = {"search": {"trials": 9, "verify": False}, "loop": {"length": "9 epochs", "seed": 5}}
     paused = project.write(NOISY | changes).inline()
     resumed = [
-        trial for trial in paused.state.trials.values() if sum(each.kind == "train" for each in trial.attempts) > 1
+        trial
+        for trial in paused.state.trials.values()
+        if sum(attempt.kind == "train" for attempt in trial.attempts) > 1
     ]
     assert resumed
     steps = [step["step"] for step in project.notes("steps") if step["trial"] == resumed[0].number]

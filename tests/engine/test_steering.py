@@ -64,7 +64,7 @@ def test_a_stopped_retraining_that_cannot_resume_is_replayed_and_its_early_score
             time.sleep(5)  # the longest that the driver goes without looking for requests
 
     stopped = project.inline(spy=stop_in_the_last_retraining)
-    assert [each["state"] for each in stopped.status()["retrainings"]] == ["completed", "paused"]
+    assert [retraining["state"] for retraining in stopped.status()["retrainings"]] == ["completed", "paused"]
     assert "confirmed" not in stopped.best()
     assert project.inline().best()["confirmed"] == expected
 

@@ -26,7 +26,7 @@ def curves(tmp_path):
 
 
 def test_development_and_reporting_share_no_task_and_no_seed(curves):
-    development, reporting = (load_suite("arlbench", curves, None, is_reporting=each) for each in (False, True))
+    development, reporting = (load_suite("arlbench", curves, None, is_reporting=flag) for flag in (False, True))
     assert [problem.name for problem in development.problems + reporting.problems] == ["first", "second"]
     assert not {seed for _, seed in development.searches(100)} & {seed for _, seed in reporting.searches(100)}
 

@@ -42,7 +42,7 @@ def test_the_best_mean_wins_with_its_interval_and_its_gain(tmp_path, sign):
     assert confirmed["gain"] == {"mean": 4, "interval": [4, 4]}
     assert confirmed["tied_with"] == []
     assert len(result["trials"]) == 4
-    assert [(each["confirms"], each["seed"]) for each in result["retrainings"]] == [
+    assert [(retraining["confirms"], retraining["seed"]) for retraining in result["retrainings"]] == [
         (number, seed) for seed in confirmed["seeds"] for number in (1, 2, 0)
     ]
 
@@ -80,14 +80,14 @@ def test_a_limit_keeps_room_for_the_retrainings_which_are_never_pruned(tmp_path,
 
     search = {"method": method, "trials": None, "confirm": True, **limit}
     result = simulate(tmp_path, score, search=search, loop={"length": "9 epochs"}, runs=runs_of({"x": 0}))
-    assert [len(each["scores"]) for each in result["retrainings"]] == [9] * 12
+    assert [len(retraining["scores"]) for retraining in result["retrainings"]] == [9] * 12
     assert 270 <= len(epochs) <= 305
 
 
 def test_each_seed_gets_every_fold(tmp_path):
     search = {"confirm": {"top": 1, "seeds": 2}}
     result = simulate(tmp_path, lambda _, config, epoch: config["x"], search=search, repeats={"folds": 3})
-    assert [len(each["repeats"]) for each in result["retrainings"]] == [3, 3]
+    assert [len(retraining["repeats"]) for retraining in result["retrainings"]] == [3, 3]
 
 
 @pytest.mark.slow

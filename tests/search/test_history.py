@@ -39,7 +39,7 @@ def state(tmp_path):
 def test_a_trial_has_its_curve_with_higher_being_better(tmp_path, state):
     first = history_of(search_over(tmp_path, 0, 4), state)[0]
     x = first.params["x"]
-    assert [(each.progress, each.value) for each in first.curve] == [(0.05, -x), (0.15, -x / 3), (0.45, -x / 9)]
+    assert [(result.progress, result.value) for result in first.curve] == [(0.05, -x), (0.15, -x / 3), (0.45, -x / 9)]
     assert (first.value, first.is_finished) == (-x / 20, True)
 
 
@@ -47,5 +47,5 @@ def test_a_trial_keeps_its_values_when_the_bounds_change(tmp_path, state):
     inside = [trial.params["x"] for trial in state.trials.values() if trial.params["x"] >= 2]
     moved = history_of(search_over(tmp_path, 2, 10), state)
     assert 0 < len(inside) < 12
-    assert [2 + 8 * each.point["x"] for each in moved if each.params["x"] >= 2] == pytest.approx(inside)
-    assert all(each.point["x"] <= 1e-6 for each in moved if each.params["x"] < 2)
+    assert [2 + 8 * trial.point["x"] for trial in moved if trial.params["x"] >= 2] == pytest.approx(inside)
+    assert all(trial.point["x"] <= 1e-6 for trial in moved if trial.params["x"] < 2)

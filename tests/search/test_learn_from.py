@@ -17,7 +17,7 @@ def read(folder, text, space=SPACE, **changes):
     (folder / "past.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     file = search_file(folder, search={"learn_from": "past.csv"}, **changes)
     (earlier,) = load_search(file, [("space", space)], open_task=False).earlier
-    return [(each.params, each.value) for each in earlier.results]
+    return [(result.params, result.value) for result in earlier.results]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_related_past_is_followed_and_a_misleading_one_is_dropped(tmp_path):
     def distances(scale):
         rng = random.Random(0)
         configs = [{"x": rng.random(), "y": rng.random()} for _ in range(30)]
-        rows = [f"{each['x']},{each['y']},{scale * distance(each)}" for each in configs]
+        rows = [f"{config['x']},{config['y']},{scale * distance(config)}" for config in configs]
         (tmp_path / "past.csv").write_text("\n".join(["x,y,score", *rows]))
         search = {"method": "auto", "trials": 24, "seed": 1, "learn_from": "past.csv"}
         result = simulate(tmp_path, lambda _, config, epoch: -distance(config), 1, search=search)

@@ -211,7 +211,7 @@ def test_a_confirmation_trains_to_its_full_length(project):
     search = {"halving": False, "confirm": {"top": 2, "seeds": 1}}
     run = searched(project, "{'score': x - 0.5**n}", [0.5, 0.4], reports=60, search=search)
     assert endings(run)[1][0] == "plateaued"
-    assert [len(each["scores"]) for each in run.status()["retrainings"]] == [60, 60]
+    assert [len(retraining["scores"]) for retraining in run.status()["retrainings"]] == [60, 60]
 
 
 def scheduled(project, schedule=None, own=None, **changes):

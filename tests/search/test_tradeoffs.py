@@ -63,7 +63,9 @@ def test_the_front_is_what_nothing_dominates(points):
     def is_beaten(point):
         return any(other != point and min(a - b for a, b in zip(other, point, strict=True)) >= 0 for other in points)
 
-    assert sorted(pareto_front(dict(enumerate(points)))) == [i for i, each in enumerate(points) if not is_beaten(each)]
+    assert sorted(pareto_front(dict(enumerate(points)))) == [
+        i for i, point in enumerate(points) if not is_beaten(point)
+    ]
 
 
 def test_a_trial_that_breaks_a_condition_neither_wins_nor_reaches_the_target(tmp_path):

@@ -11,7 +11,7 @@ def points(project, run, *overrides):
     history = History(load_search(project.file, overrides).configs, run.state)
     for trial in run.state.trials.values():
         history.observe(trial)
-    return {each.number: each.point for each in history}
+    return {trial.number: trial.point for trial in history}
 
 
 def test_a_wider_range_continues_the_run_and_the_sampler_follows_the_trend(project):

@@ -37,7 +37,7 @@ def counting_waits(counts):
         warnings.simplefilter("always")
         yield
     torch.cuda.set_sync_debug_mode("default")
-    counts.append(sum("synchronizing" in str(each.message) for each in caught))
+    counts.append(sum("synchronizing" in str(warning.message) for warning in caught))
 
 
 class Average:

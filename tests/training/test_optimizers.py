@@ -50,9 +50,9 @@ def test_groups_and_freezing_by_pattern(train):
     ).task
     names = {parameter: name for name, parameter in task.model.named_parameters()}
     found = {
-        names[each]: (group["lr"], group["weight_decay"])
+        names[parameter]: (group["lr"], group["weight_decay"])
         for group in task.optimizers[0].param_groups
-        for each in group["params"]
+        for parameter in group["params"]
     }
     assert found == {"0.bias": (0.5, 0), "2.weight": (0.05, 0.01), "2.bias": (0.05, 0)}
     assert task.model[0].weight.equal(network()[0].weight)

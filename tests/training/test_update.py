@@ -106,7 +106,10 @@ def test_sparse_and_dense_parameters_split_and_clip_together(train):
     # The gradients are 3 and 4, so the norm is 5.
     model = train(Sparse, {"name": "SGD", "lr": 1, "weight_decay": 0.5}, length="1 step", clip_norm=1).task.model
     assert [*model["table"].weight.flatten().tolist(), model.bias.item()] == pytest.approx([0, -0.6, 0, -0.8])
-    assert [type(each).__name__ for each in train(Sparse, {"name": "adamw"}).task.optimizers] == ["AdamW", "SparseAdam"]
+    assert [type(optimizer).__name__ for optimizer in train(Sparse, {"name": "adamw"}).task.optimizers] == [
+        "AdamW",
+        "SparseAdam",
+    ]
 
 
 def test_an_update_touches_its_own_optimizers_alone(train):
@@ -122,7 +125,8 @@ def test_an_update_touches_its_own_optimizers_alone(train):
         def train_step(self, trial):
             batches = trial.next_batches()
             self.terms = [
-                trial.update(self.loss, each, batches=batches) for each in (self.optimizer, self.other_optimizer)
+                trial.update(self.loss, optimizer, batches=batches)
+                for optimizer in (self.optimizer, self.other_optimizer)
             ]
 
     done = train(Game, {"gradients": [2.0]}, length="1 step")
@@ -155,6 +159,7 @@ def test_kernel_settings_reach_torch_and_do_not_outlast_their_trial(train):
             return {"loss": torch.are_deterministic_algorithms_enabled() + 2 * torch.backends.cudnn.benchmark}
 
     scores = [
-        train(Reports, {"gradients": [1.0]}, kernels=each).best for each in ("deterministic", "benchmark", "default")
+        train(Reports, {"gradients": [1.0]}, kernels=kernels).best
+        for kernels in ("deterministic", "benchmark", "default")
     ]
     assert scores == [1, 2, 0]
