@@ -210,7 +210,8 @@ class RunState(Standings):
             case events.PassedOver():
                 trial.passed_over = event.reason
             case _:
-                if trial.attempts:
+                is_without_worker = isinstance(event, events.StateChanged) and trial.state is TrialState.PAUSED
+                if trial.attempts and not is_without_worker:
                     trial.attempts[-1].until = self.seconds
                 self._apply_report(trial, event)
 
