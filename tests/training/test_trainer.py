@@ -51,11 +51,16 @@ def test_it_saves_between_evaluations_and_another_goes_on_exactly(tmp_path, task
     assert (second.progress.steps, to_the_end(second)) == (8, straight[1:])
 
 
+CYCLED = {"initial_lr": 1.0, "momentum": 0.9}  # a group whose momentum a scheduler moves
+
+
 @pytest.mark.parametrize(
     ("saved", "old", "new", "expected"),
     [
         ({"betas": (0.9, 0.99)}, {"betas": (0.9, 0.99)}, {"betas": (0.5, 0.99)}, {"betas": (0.5, 0.99)}),
-        ({"momentum": 0.7}, {"momentum": 0.9}, {"momentum": 0.5}, {"momentum": 0.7}),  # a scheduler has moved it
+        (CYCLED | {"momentum": 0.7}, CYCLED, CYCLED | {"momentum": 0.5}, CYCLED | {"momentum": 0.7}),
+        ({"epsilon": 0.25}, {"epsilon": 1.0}, {"epsilon": 0.5}, {"epsilon": 0.125}),
+        ({"weights": [0.25]}, {"weights": [1.0]}, {"weights": [0.5]}, {"weights": [0.25]}),
         ({"milestones": {3: 1}}, {"milestones": {3: 1}}, {"milestones": {5: 1}}, {"milestones": {5: 1}}),
         ([{"lr": 0.5}, {"lr": 7.0}], [{"lr": 1.0}], [{"lr": 4.0}], [{"lr": 2.0}, {"lr": 7.0}]),  # a later group
         ({"lr": torch.tensor(0.5)}, {"lr": 1.0}, {"lr": 4.0}, {"lr": 2.0}),
