@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tuner.core.progress import START, Progress
@@ -74,6 +75,11 @@ class RunningScore:
     def is_mean(self) -> bool:
         """Whether the score is a mean over evaluations, and so belongs to no single one."""
         return self._latest is not None and not self.has_returned
+
+    def inherit(self, objective: Objective, values: Iterable[float | None]) -> None:
+        """Takes the evaluations before a fork. They give it no score, but fill the window of a mean."""
+        if objective.window > 1 and (finite := [value for value in values if value is not None]):
+            self._latest = deque(finite, maxlen=objective.window)
 
     def add(
         self, objective: Objective, value: float | None, at: Progress = START, *, is_returned: bool = False

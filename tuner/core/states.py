@@ -89,6 +89,7 @@ class AttemptKind(StrEnum):
     TRAIN = "train"
     FINAL = "final"  # the final evaluation alone
     CHECK = "check"  # the safety net's check of the winner
+    PROBE = "probe"  # finds out which keys a fork may change
 
 
 class CheckKind(StrEnum):

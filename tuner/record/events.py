@@ -317,6 +317,14 @@ class SnapshotSaved(RepeatEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KeysProbed(RepeatEvent):
+    """The trial's checkpoint was loaded under other values, to see which keys a fork may change."""
+
+    why_fixed: dict[str, str | None]  # by the id of each dimension; None if a fork may change it
+    noisy_paths: list[str] = field(default_factory=list)  # of the plain values in which two equal setups differ
+
+
+@dataclass(frozen=True, kw_only=True)
 class Checked(RepeatEvent):
     """The safety net made one of its checks."""
 

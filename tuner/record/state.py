@@ -17,7 +17,7 @@ from tuner.record.cards import CardRecord
 from tuner.record.lengths import LengthEstimate, with_fraction
 from tuner.record.results import move_result
 from tuner.record.standings import Standings
-from tuner.record.trials import AttemptRecord, KeptFile, Repeat, RestartRecord, TrialRecord
+from tuner.record.trials import Ancestor, AttemptRecord, KeptFile, Repeat, RestartRecord, TrialRecord
 from tuner.record.values import copied, with_changes
 
 Positioned = events.Evaluated | events.StateChanged | events.CheckpointSaved
@@ -66,6 +66,8 @@ class RunState(Standings):
         self.length = LengthEstimate()  # of a function or a command
         self.first_share: float | None = None  # of the length, at the run's first evaluation after some training
         self.rungs: events.RungsChanged | None = None  # the latest
+        self.why_fixed: dict[str, str | None] = {}  # by each dimension that was probed; None if a fork may change it
+        self.noisy_paths: set[str] = set()  # in the code's variables, at which two equal setups differ
         self.unknown_kinds: Counter[str] = Counter()  # events that this release cannot read
         self.released: list[KeptFile] = []  # files that the record has let go of, for the recorder to delete
         self.claims: dict[int, frozenset[SharedFile]] = {}  # of running attempts, by trial; only the driver knows them
@@ -173,6 +175,10 @@ class RunState(Standings):
         earlier = [evaluation for evaluation in theirs.evaluations if not evaluation.at.is_ahead_of(checkpoint.at)]
         own.evaluations = [replace(evaluation, trial=trial.number, weights=None) for evaluation in earlier]
         own.inherited = len(earlier)
+        own.ancestors = theirs.ancestors
+        if not own.ancestors or own.ancestors[-1].until != checkpoint.at:  # or else the parent has only passed it on
+            own.ancestors += (Ancestor(parent.number, checkpoint.at),)
+        own.running.inherit(self.objective, own.scores)
         own.scores_so_far = theirs.scores_so_far[: own.inherited]
         own.untrained = theirs.untrained
         own.source = theirs.source
@@ -248,6 +254,9 @@ class RunState(Standings):
                 trial.repeats[event.repeat].final = event
             case events.Checked():
                 self._on_checked(trial, event)
+            case events.KeysProbed():
+                self.why_fixed |= event.why_fixed
+                self.noisy_paths.update(event.noisy_paths)
 
     def _advance(self, repeat: Repeat, at: Progress) -> None:
         """Moves the repeat on. Training that is replayed after a resume is not counted twice."""
@@ -278,6 +287,8 @@ class RunState(Standings):
     def _on_driver_started(self, event: events.DriverStarted) -> None:
         if self.series and self.drivers and not _keeps_to(self.series, self.drivers[-1], event):
             self.series = None
+        if self.drivers and self.drivers[-1].source != event.source:  # edited code may use its keys in other ways
+            self.why_fixed = {}
         self.drivers.append(event)
         self.ending = None
         self._clock_read_at = None

@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.files import SavedFile
 from tuner.core.objective import RunningScore
@@ -79,6 +79,13 @@ class RestartRecord:
     scores: list[float | None]
 
 
+class Ancestor(NamedTuple):
+    """A trial that trained a fork's model before it, and how far."""
+
+    trial: int
+    until: Progress
+
+
 @dataclass(slots=True)
 class Repeat:
     """One training of a trial's config. A search without `repeats` has one for each trial."""
@@ -88,6 +95,7 @@ class Repeat:
     running: RunningScore = field(default_factory=RunningScore, compare=False)
     scores_so_far: list[float | None] = field(default_factory=list)  # the score as of each evaluation
     inherited: int = 0  # how many of them are its parent's, and give it no score
+    ancestors: tuple[Ancestor, ...] = ()  # of a fork, with the earliest first
     untrained: int = 0  # how many evaluations came first at step 0
     scored: Evaluated | None = None  # the evaluation that gives the result
     weights: KeptFile | None = None

@@ -42,6 +42,7 @@ _KINDS: dict[str, type[Event]] = {
     "saved": events.ModelSaved,
     "snapshot": events.SnapshotSaved,
     "check": events.Checked,
+    "probed": events.KeysProbed,
     "card": events.CardUsed,
     "packing": events.PackingChanged,
     "usage": events.AttemptMeasured,
