@@ -16,7 +16,7 @@ from tuner.api import load
 from tuner.cli.check import samples
 from tuner.core.decisions import Outcome
 from tuner.core.seeds import derived_seed
-from tuner.engine.rerun import Rerun, RerunRecorder, default_folder, with_overrides
+from tuner.engine.rerun import Rerun, RerunRecorder, Stages, default_folder, with_overrides
 from tuner.errors import InputError, SearchFailed, TaskError
 from tuner.planning.attempts import Attempt
 from tuner.record.events import Evaluated, EvaluatedBefore, Event, FinalEvaluated, Logged, Measured, ModelBuilt
@@ -25,7 +25,7 @@ from tuner.record.text import duration_text, params_text, score_text
 from tuner.record.trials import TrialRecord
 from tuner.record.values import copied, dotted
 from tuner.runners.base import WorkerContext
-from tuner.runners.code.recorded import code_and_settings, recorded_attempt
+from tuner.runners.code.recorded import code_and_settings, earlier_stages, recorded_attempt
 from tuner.runners.code.task_code import TaskCode
 from tuner.runners.failures import users_traceback
 from tuner.runners.working_folder.folder import WorkingFolder
@@ -65,6 +65,7 @@ class _Job:
     code: TaskCode
     settings: Settings
     attempt: Attempt
+    earlier: tuple[Attempt, ...] = ()  # the stages of its schedule that come before the attempt's own
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _recorded_job(run: Run, trial: TrialRecord, repeat: int) -> _Job:
     """Returns the trial as it was trained, with the run's copy of the code."""
     _check_repeat(repeat, len(trial.repeats))
     code, settings = code_and_settings(run, trial)
-    return _Job(code, settings, replace(recorded_attempt(run, trial, repeat), snapshots=()))
+    return _Job(code, settings, replace(recorded_attempt(run, trial, repeat), snapshots=()), earlier_stages(run, trial))
 
 
 def _job_of_file(file: str, overrides: list[str], options: Options) -> _Job:
@@ -98,7 +99,9 @@ def _job_of_file(file: str, overrides: list[str], options: Options) -> _Job:
         run = Run(spec.location)
         trial = run.trial(options.trial)
         job = _recorded_job(run, trial, options.repeat)
-        return _Job(code, job.settings, replace(job.attempt, config=run.state.config(trial)))
+        attempts = (*job.earlier, job.attempt)
+        *earlier, own = (replace(stage, config=run.state.config(run.state.trial(stage.number))) for stage in attempts)
+        return _Job(code, job.settings, own, tuple(earlier))
 
     base = spec.configs.assign([])
     if not base.config and (drawn := spec.runs or samples(spec, 1)) and drawn[0].params:
@@ -150,18 +153,36 @@ def _train_task(job: _Job, folder: Path, options: Options, show: Callable[[Event
         raise InputError(f"task: {job.code.task} cannot be imported. Fix it:\n{users_traceback(error)}") from error
     aids = Aids(overfit=options.overfit, anomalies=options.anomalies, unused=options.unused, profile=options.profile)
     result = train_here(worker, working, task_class, job.attempt, aids, show)
-    if options.unused:
+    if options.unused and not job.attempt.pauses_at:
         say(f"Parameters that got no gradient: {', '.join(result.unused) or 'none'}")
-    if options.profile:
+    if options.profile and not job.attempt.pauses_at:
         say(f"Trace: {options.profile} (open it in Perfetto or chrome://tracing)")
     return _Result(result.outcome, result.score)
 
 
-def _train_into(folder: Path, job: _Job, options: Options, show: Callable[[Event], None]) -> _Result:
+def _train_into(folder: Path, job: _Job, options: Options, recorder: RerunRecorder | None = None) -> _Result:
     train_it = _train_own_loop if job.code.is_function else _train_task
+    stages = Stages(LocalStore(str(folder.absolute())))
+    results = []
+
+    def hear(event: Event) -> None:
+        _show(event)
+        stages.hear(event)
+        if recorder:
+            recorder.record(event)
+
+    def run(attempt: Attempt) -> Outcome:
+        if job.earlier:
+            say(f"Stage {len(results) + 1} of {len(job.earlier) + 1}: {params_text(attempt.params)}")
+        if recorder:
+            recorder.start(attempt)
+        results.append(train_it(replace(job, attempt=attempt), folder.absolute(), options, hear))
+        return results[-1].outcome
+
     try:
         with redacted_streams():
-            return train_it(job, folder.absolute(), options, show)
+            stages.train([*job.earlier, job.attempt], run)
+            return results[-1]
     except TaskError as error:
         raise SearchFailed(users_traceback(error).replace("tuner.errors.TaskError: ", "").rstrip()) from error
 
@@ -178,13 +199,13 @@ def _train_for_debugging(job: _Job, options: Options) -> None:
     """Keeps what the training writes only if there is an `--output`, or if it made figures or other files."""
     folder = options.output or Path(tempfile.mkdtemp(prefix="tuner-train-"))
     try:
-        result = _train_into(folder, job, options, _show)
+        result = _train_into(folder, job, options)
     finally:
         is_kept = options.output is not None or any([*folder.glob("trials/*/files/*"), *folder.glob("trials/*/work")])
         if not is_kept:
             shutil.rmtree(folder, ignore_errors=True)
     if is_kept:
-        say(f"Weights and files: {next(folder.absolute().glob('trials/*'), folder)}")
+        say(f"Weights and files: {max(folder.absolute().glob('trials/*'), default=folder)}")
     _conclude(job, result)
 
 
@@ -194,16 +215,15 @@ def _retrain(run: Run, trial: TrialRecord, overrides: list[str], options: Option
     rerun = Rerun(job.attempt, job.settings)
     if overrides:
         rerun = with_overrides(run, trial, job.attempt, job.settings, overrides)
-    job = _Job(job.code, rerun.settings, rerun.attempt)
+        changed = (
+            with_overrides(run, run.trial(stage.number), stage, job.settings, overrides) for stage in job.earlier
+        )
+        job = replace(job, earlier=tuple(stage.attempt for stage in changed))
+    job = replace(job, settings=rerun.settings, attempt=rerun.attempt)
     folder = options.output or default_folder(run)
-    say(f"Training {trial.label} with {params_text(rerun.attempt.params)}")
+    say(f"Training {trial.label} with {'its schedule' if job.earlier else params_text(rerun.attempt.params)}")
     with contextlib.closing(RerunRecorder(folder, run, trial, rerun)) as recorder:
-
-        def show_and_record(event: Event) -> None:
-            _show(event)
-            recorder.record(event)
-
-        result = _train_into(folder, job, options, show_and_record)
+        result = _train_into(folder, job, options, recorder)
         recorder.finish(result.outcome)
     _conclude(job, result)
     location = Run(folder).short_location

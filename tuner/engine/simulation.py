@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any
 
 from tuner.core.decisions import COMPLETED, Decision, Outcome
-from tuner.core.files import SavedFile
+from tuner.core.files import SavedFile, trial_folder
 from tuner.core.progress import Progress
 from tuner.core.states import AttemptKind, TrialState
 from tuner.core.steps import rate_name
@@ -22,7 +22,7 @@ from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Report
 from tuner.planning.planner import Planner
 from tuner.planning.resume_compatibility import driver_event
-from tuner.record.events import Event, FinalEvaluated
+from tuner.record.events import Event, FinalEvaluated, KeysProbed
 from tuner.record.state import RunState
 from tuner.record.values import copied
 from tuner.runners.reporter import Reporter
@@ -87,7 +87,9 @@ class SimulatedExecutor:
         outcome = COMPLETED
         if attempt.kind is AttemptKind.TRAIN:
             outcome = yield from self._train(attempt, reporter)
-        if outcome.state not in (TrialState.PAUSED, TrialState.DIVERGED):
+        if attempt.kind is AttemptKind.PROBE:  # there is no model for a key to shape
+            reporter.record(KeysProbed, why_fixed=dict.fromkeys(attempt.variants))
+        elif outcome.state not in (TrialState.PAUSED, TrialState.DIVERGED):
             reporter.record(FinalEvaluated, metrics={})
         link.deliver(Report(outcome=outcome))
 
@@ -107,7 +109,10 @@ class SimulatedExecutor:
             if length.has_passed(at):
                 at = replace(at, fraction=1.0)
             rate = metrics.get(rate_name(metrics) or "")
-            if decision := reporter.report(metrics, at, save_weights=lambda: weights, rate=rate):
+            checkpoint = None
+            if self._spec.settings.search.method == "pbt":
+                checkpoint = SavedFile(f"{trial_folder(attempt.number)}/{reporter.evaluations}", size=0)
+            if decision := reporter.report(metrics, at, save_weights=lambda: weights, checkpoint=checkpoint, rate=rate):
                 return _as_simulated(decision, reporter.latest_score)
             if at.is_complete:
                 return COMPLETED
@@ -128,6 +133,7 @@ class SimulatedExecutor:
         amounts = {
             ("loop", "evaluate_every"): attempt.loop.evaluate_every,
             ("search", "budget"): search.budget,
+            ("search", "exploit_every"): search.exploit_every,
             ("search", "halving", "first"): search.halving and search.halving.first,
             ("search", "halving", "last"): search.halving and search.halving.last,
             ("plateau", "after"): plateau and plateau.after,

@@ -12,6 +12,8 @@ from tuner.methods.reference import Reference
 from tuner.methods.samplers.base import GridSampler, RandomSampler, Sampler
 from tuner.methods.schedulers.asha import StoppingAsha
 from tuner.methods.schedulers.base import FifoScheduler, Scheduler
+from tuner.methods.schedulers.mutation import Mutator
+from tuner.methods.schedulers.pbt import PopulationBasedTraining
 from tuner.methods.schedulers.promotion import PromotionAsha
 from tuner.methods.schedulers.rungs import Rungs
 from tuner.record.state import RunState
@@ -69,6 +71,8 @@ def _plain_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live:
     scheduler: Scheduler = FifoScheduler()
     if rungs:
         scheduler = PromotionAsha(rungs, state, limits) if search.method == "auto" else StoppingAsha(rungs)
+    if search.method == "pbt":
+        scheduler = PopulationBasedTraining(state, limits, Mutator(spec.configs, state))
     sampler: Sampler
     surrogate = None
     # NumPy, SciPy and Optuna take a second to import, so only the methods that use them do.

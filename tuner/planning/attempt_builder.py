@@ -8,7 +8,7 @@ from tuner.core.states import AttemptKind, Cause
 from tuner.methods.plateau import has_default_plateau
 from tuner.methods.schedulers.base import Scheduler
 from tuner.methods.schedulers.rungs import first_share_for
-from tuner.planning.attempts import Attempt, RecordedScore
+from tuner.planning.attempts import Attempt, RecordedScore, Variant
 from tuner.planning.safety_net import SafetyNet
 from tuner.planning.work import Work
 from tuner.record.state import RunState
@@ -68,6 +68,10 @@ class AttemptBuilder:
         repeat = trial.repeats[index]
         checkpoint = self.checkpoint_for(work)
         is_forked = checkpoint is not None and not checkpoint.path.startswith(f"{trial_folder(trial.number)}/")
+        forked_from = None
+        if is_forked or kind is AttemptKind.PROBE:  # which forks the trial's own checkpoint
+            parent = self._state.trial(repeat.ancestors[-1].trial) if is_forked else trial
+            forked_from = Variant(parent.params, self._state.config(parent), loop_of(self._spec, parent))
         driver = None
         if kind is AttemptKind.CHECK and repeat.weights:
             driver = self._state.drivers[repeat.weights.driver]
@@ -90,7 +94,9 @@ class AttemptBuilder:
             snapshots=tuple(snapshot.saved for snapshot in repeat.snapshots),
             checkpoint=checkpoint.saved if checkpoint else None,
             checkpoint_at=checkpoint.at if checkpoint else START,
-            is_forked=is_forked,
+            forked_from=forked_from,
+            noisy_paths=frozenset(self._state.noisy_paths),
+            variants=work.variants,
             source=repeat.source,
             series=self._state.series,
             seconds_left=self._seconds_left(trial, kind),
@@ -102,7 +108,7 @@ class AttemptBuilder:
             asks_at_every_result=self._asks_at_every_result,
             delay=delay,
             follows_crash=trial.faults[Cause.LOST_WORKER] > 0,
-            checks_restore=checkpoint is not None and not is_forked and self._safety_net.can_compare(checkpoint),
+            checks_restore=checkpoint is not None and not forked_from and self._safety_net.can_compare(checkpoint),
             driver=driver,
             check_seconds=self._safety_net.seconds_for_check(trial),
         )
@@ -110,7 +116,7 @@ class AttemptBuilder:
     def _seconds_left(self, trial: TrialRecord, kind: AttemptKind) -> float | None:
         """Training shares one time limit since the trial's last restart. A final evaluation has it all to itself."""
         limit = self._spec.settings.search.trial_timeout
-        if limit is None or kind is AttemptKind.CHECK:
+        if limit is None or kind in (AttemptKind.CHECK, AttemptKind.PROBE):
             return None
         if kind is AttemptKind.FINAL:
             return limit.value

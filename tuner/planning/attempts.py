@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tuner.core.files import SavedFile
@@ -24,6 +24,14 @@ class RecordedScore(NamedTuple):
     @classmethod
     def of(cls, evaluation: Evaluated) -> RecordedScore:
         return cls(evaluation.score, evaluation.at, evaluation.is_returned)
+
+
+class Variant(NamedTuple):
+    """Other values than an attempt's own."""
+
+    params: dict[str, Any]
+    config: dict[str, Any]
+    loop: Loop
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,8 @@ class Attempt:
     snapshots: tuple[SavedFile, ...] = ()
     checkpoint: SavedFile | None = None
     checkpoint_at: Progress = START
-    is_forked: bool = False  # the checkpoint is another trial's, so this config's values have to replace those in it
+    forked_from: Variant | None = None  # the checkpoint is of these values, which the attempt's own have to replace
+    noisy_paths: frozenset[str] = frozenset()  # in the code's variables, at which two equal setups differ
     source: SeriesChosen | None = None  # of a command's recorded scores
 
     # How to go about it.
@@ -62,8 +71,23 @@ class Attempt:
     has_default_plateau: bool = False  # the file has no `plateau` key, so a flat score ends nothing by itself
     runs_to_its_end: bool = False  # no plateau stops it, since it trains again to reach its save
     asks_at_every_result: bool = False  # since the scheduler may act at any, and not only at rungs
+    pauses_at: Progress | None = None  # where a replayed schedule goes on with other values
+    variants: dict[str, list[Variant]] = field(default_factory=dict)  # that a probe tries, by the dimension's id
     delay: float = 0.0  # seconds to wait first, so that a transient fault can pass
     follows_crash: bool = False
     checks_restore: bool = False  # whether to compare the restored task with the checkpoint's fingerprint
     driver: DriverStarted | None = None  # whose code loads the weights, where that happens outside the worker
     check_seconds: float = 0.0  # the time limit of the winner check
+
+    @property
+    def is_forked(self) -> bool:
+        return self.forked_from is not None
+
+    @property
+    def variant(self) -> Variant:
+        """The attempt's own values."""
+        return Variant(self.params, self.config, self.loop)
+
+    def with_values(self, variant: Variant) -> Attempt:
+        """Returns the same attempt with other values."""
+        return replace(self, params=variant.params, config=variant.config, loop=variant.loop)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.states import AttemptKind, Cause, SearchState, TrialState
+from tuner.methods.schedulers.pbt import PopulationBasedTraining
 from tuner.planning import endings, faults
 from tuner.planning.attempt_builder import AttemptBuilder
 from tuner.planning.attempts import Attempt
@@ -18,6 +19,7 @@ from tuner.planning.safety_net import SafetyNet
 from tuner.planning.sources.confirmation import Confirmer
 from tuner.planning.sources.finals import FinalEvaluations, WinnerChecks
 from tuner.planning.sources.lost_models import LostModels
+from tuner.planning.sources.probes import Probes
 from tuner.planning.sources.training import EndOfTraining, Training
 from tuner.planning.sources.winner_model import WinnerModel
 from tuner.planning.status import SearchStatus
@@ -78,9 +80,14 @@ class Planner:
         self._training = Training(spec, trials, self._proposer, self._safety_net)
         lost_models = LostModels(trials)
         self._winner_model = WinnerModel(spec, trials, lost_models, store)
+        scheduler = trials.method.scheduler
+        self._probes = (
+            Probes(spec, trials, scheduler.mutator) if isinstance(scheduler, PopulationBasedTraining) else None
+        )
         self._sources: list[WorkSource] = [
             FinalEvaluations(trials),
             lost_models,
+            *filter(None, [self._probes]),
             self._training,
             EndOfTraining(self._training),
             Confirmer(spec.settings, trials),
@@ -116,7 +123,10 @@ class Planner:
             return len(trials.running)
         unfinished = len(trials.running) + len(trials.waiting) + len(trials.at_rungs) + len(trials.awaiting_final)
         useful = max(1, self._training.max_new_trials() + unfinished, trials.limits.reserve.retrainings)
-        return min(useful, self._spec.settings.search.concurrency or useful)
+        search = self._spec.settings.search
+        if self._probes:
+            useful = min(useful, max(search.population, unfinished))
+        return min(useful, search.concurrency or useful)
 
     def look_ahead(self) -> None:
         """Samples the next config now, so that no worker waits for it. The sampler then sees fewer results."""
@@ -308,6 +318,8 @@ class Planner:
         trials.requeue(trial)
         trials.retention.free_script_files(after=trial)
         self._training.after_attempt(outcome)
+        if self._probes and (reason := self._probes.after_attempt(trial, running.attempt.kind, outcome)):
+            self.halt(SearchState.FAILED, reason)
         if reason := self._fail_fast.reason_to_give_up(trial, owes_final=trial.number in trials.awaiting_final):
             self.halt(SearchState.FAILED, reason)
 

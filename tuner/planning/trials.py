@@ -108,9 +108,9 @@ class Trials:
         self.requeue(trial)
         return trial
 
-    def prune(self, trial: TrialRecord) -> None:
+    def prune(self, trial: TrialRecord, reason: str | None = None) -> None:
         """Ends a trial that the scheduler has paused."""
-        reason = self.method.scheduler.reason_to_prune(trial)
+        reason = reason or self.method.scheduler.reason_to_prune(trial)
         self.write(StateChanged(trial=trial.number, state=TrialState.PRUNED, reason=reason, cause=Cause.RUNG))
         self.requeue(trial)
 

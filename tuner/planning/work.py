@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tuner.core.decisions import Decision
 from tuner.core.states import AttemptKind
+from tuner.planning.attempts import Variant
 from tuner.record.trials import TrialRecord
 
 
@@ -18,6 +19,7 @@ class Work:
     trial: TrialRecord
     kind: AttemptKind
     repeat: int
+    variants: dict[str, list[Variant]] = field(default_factory=dict)  # that a probe tries, by the dimension's id
 
     @classmethod
     def training(cls, trial: TrialRecord) -> Work:

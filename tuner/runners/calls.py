@@ -156,7 +156,8 @@ def get_checkpoint() -> Path | None:
         return None
     folder = _checkpoint_folder()
     if resumer().loop is None and (is_first_rank() or not has_other_ranks()):
-        resumer().loop = TrainingLoop(read_resume_state(folder) if folder else {}, sys._getframe(1), _send_next_pass)
+        saved = read_resume_state(folder) if folder else {}
+        resumer().loop = TrainingLoop(saved, sys._getframe(1), _send_next_pass, resumer().takeover)
     return folder
 
 

@@ -16,9 +16,10 @@ from tuner.runners.reporter import Reporter
 
 def call_here(context: WorkerContext, attempt: Attempt, show: Callable[[Event], None]) -> tuple[Outcome, float | None]:
     """Runs the attempt, and returns how it ended and its score. Exceptions propagate."""
-    link = LocalLink(show, context.store)
+    link = LocalLink(show, context.store, attempt.pauses_at)
     reporter = Reporter(attempt, context.settings, link)
     with contextlib.chdir(context.code.working_folder):
         outcome = create_runner(context).run(attempt, reporter)
-    link.delete_checkpoint()
+    if not link.decision:  # or else the next stage of a schedule starts from it
+        link.delete_checkpoint()
     return outcome, reporter.score

@@ -77,6 +77,7 @@ class Reporter:
         self._rung = 0
         self._owes_a_question = False
         self._running = RunningScore()
+        self._running.inherit(self._objective, (recorded.score for recorded in attempt.recorded[: attempt.inherited]))
         for recorded in attempt.recorded[attempt.inherited :]:  # a fork earns its own score
             self._running.add(self._objective, recorded.score, recorded.at, is_returned=recorded.is_returned)
         self._curve: list[float] = []  # the finite scores, signed so that higher is better

@@ -51,10 +51,12 @@ class Fork:
     Attributes:
         parent: A trial whose `can_fork` is true.
         candidate: The new values, as `Configs.allowed_at` gives them for a point.
+        replaces: A paused trial that is pruned to make room for it.
     """
 
     parent: TrialRecord
     candidate: Candidate
+    replaces: TrialRecord | None = None
 
 
 Action = Resume | StartTrial | Fork
@@ -68,9 +70,11 @@ class Scheduler:
 
     Attributes:
         acts_only_at_rungs: Whether workers may go on without an answer between rungs, which saves them a wait.
+        needs_pauses: Whether the search has to stop if trials cannot be paused.
     """
 
     acts_only_at_rungs = False
+    needs_pauses = False
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""

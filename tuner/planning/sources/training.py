@@ -17,6 +17,10 @@ from tuner.record.trials import TrialRecord
 from tuner.spec.search_file import SearchFile
 
 
+def _replaced(number: int, fork: Fork) -> str:
+    return f"replaced by trial {number}, which starts from {fork.parent.label}"
+
+
 class Training(WorkSource):
     """Starts, pauses, resumes and prunes the search's trials.
 
@@ -88,6 +92,13 @@ class Training(WorkSource):
         """Returns why there is nothing more to train."""
         if reason := self._limits.reason_to_stop_now():
             return reason
+        if (
+            self._search.method == "pbt"
+            and not self._trials.waiting
+            and not self._trials.at_rungs
+            and self._may_train()
+        ):
+            return "the population has trained to its end"
         if not self._proposer.is_exhausted or self._trials.waiting or self._trials.at_rungs:
             return f"reached {self._limits.nearest()}"
         if self._search.method == "queue":
@@ -133,6 +144,8 @@ class Training(WorkSource):
         return Work.training(self._state.trials[created.trial])
 
     def _fork(self, fork: Fork) -> TrialRecord:
+        if fork.replaces:  # first, so that a kill in between leaves a vacancy and not a trial too many
+            self._trials.prune(fork.replaces, _replaced(self._state.next_number, fork))
         return self._trials.add(self._proposer.fork(fork.parent, fork.candidate))
 
     def _may_train(self) -> bool:
@@ -158,18 +171,27 @@ class Training(WorkSource):
         return SchedulingContext(workers=workers, can_pause=can_pause, room_for_pauses=room)
 
     def _ask_scheduler(self, trial: TrialRecord) -> Decision | None:
+        if self._scheduler.needs_pauses and (obstacle := self._obstacle_to_pauses(trial)):
+            reason = f"`method: {self._search.method}` starts trials from others' checkpoints, but {obstacle}"
+            return Decision(TrialState.FAILED, reason, Cause.BAD_SETUP)
         context = self._context(can_pause=self._can_pause_now(trial))
         decision = self._scheduler.on_result(trial, context)
         if isinstance(decision, Fork):
             if self._limits.trials_left <= 0:
                 return None
-            reason = f"replaced by {self._fork(decision).label}, which starts from {decision.parent.label}"
-            return Decision(TrialState.PRUNED, reason)
+            return Decision(TrialState.PRUNED, _replaced(self._fork(decision).number, decision))
         if decision is None or not decision.is_pause:
             return decision
         if not context.can_pause:
             return replace(decision, state=TrialState.PRUNED)
         return replace(decision, checks_resume=self._safety_net.claim_resume_check(trial))
+
+    def _obstacle_to_pauses(self, trial: TrialRecord) -> str | None:
+        if not self._safety_net.allows_pauses:
+            return "the resume check has failed. Fix what its warning names, or set search.verify to false"
+        if not self._can_always_pause and not self._reads_checkpoints and trial.current.at.steps:
+            return "this code reads none. Load it from tuner.get_checkpoint(), and pass one to tuner.report"
+        return None
 
     def _can_pause_now(self, trial: TrialRecord) -> bool:
         """Returns whether the trial could resume from its latest evaluation."""

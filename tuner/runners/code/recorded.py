@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tuner.planning.attempts import Attempt
 from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
@@ -20,7 +22,16 @@ def recorded_attempt(run: Run, trial: TrialRecord, repeat: int) -> Attempt:
         seed=own.seed,
         repeat=repeat,
         snapshots=tuple(snapshot.saved for snapshot in own.snapshots),
+        noisy_paths=frozenset(run.state.noisy_paths),
         has_default_plateau=trial.origin.has_default_plateau,
+    )
+
+
+def earlier_stages(run: Run, trial: TrialRecord) -> tuple[Attempt, ...]:
+    """Returns an attempt at each of a fork's ancestors, which pauses where the next took over."""
+    return tuple(
+        replace(recorded_attempt(run, run.state.trial(number), 0), snapshots=(), pauses_at=until)
+        for number, until in trial.current.ancestors
     )
 
 

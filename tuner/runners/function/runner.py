@@ -9,19 +9,23 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from tuner.core.decisions import Outcome
-from tuner.core.states import TrialState
+from tuner.core.decisions import COMPLETED, Outcome
+from tuner.core.states import AttemptKind, TrialState
 from tuner.errors import ReportError, suggest
 from tuner.planning.attempts import Attempt
+from tuner.record.events import KeysProbed
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.code.fresh_modules import FreshCode
+from tuner.runners.function.forks import NO_LOOP, SetupCalls
 from tuner.runners.processes.state import numeric_settings_kept, process_state_kept, seed_everything
 from tuner.runners.reporter import INTERRUPTED, Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.reports.metrics import as_metrics, as_number
+from tuner.runners.resume.forks import Retuning, probe_keys
 from tuner.runners.resume.resuming import Resumer
 from tuner.runners.resume.state import NOT_EXACT, ResumeState
+from tuner.runners.resume.training_loop import Takeover
 from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.secrets.placeholders import reveal
 
@@ -75,11 +79,12 @@ class _Call:
                 self._error = error
         raise TrialStopped
 
-    def run(self, function: Function, config: dict[str, Any]) -> Outcome:
+    def run(self, function: Function, config: dict[str, Any], takeover: Takeover | None) -> Outcome:
         returned = None
         try:
             with listening(self):
                 self._resumer = resumer()
+                self._resumer.takeover = takeover
                 returned = function(config)
         except (Exception, SystemExit) as raised:
             # Once the trial has been told to end, an error while the function unwinds does not change how it ended.
@@ -154,10 +159,22 @@ class FunctionRunner:
         return self._folder.run(attempt, reporter, lambda: self._call(attempt, reporter))
 
     def _call(self, attempt: Attempt, reporter: Reporter) -> Outcome:
-        with self._code.for_a_trial() as function, ReportedAttempt(self._context, attempt, reporter) as reported:
-            seed_everything(attempt.seed)
-            with numeric_settings_kept():
-                return _Call(reported, self._context).run(function, reveal(attempt.config))
+        with ReportedAttempt(self._context, attempt, reporter) as reported:
+            takeover = None
+            if attempt.forked_from and (folder := reported.resume()):
+                calls = SetupCalls(self._code, folder)
+                if attempt.kind is AttemptKind.PROBE:
+                    if not calls.has_loop:
+                        return Outcome(TrialState.FAILED, NO_LOOP)
+                    reporter.record(KeysProbed, **probe_keys(attempt, calls.set_up, calls.load))
+                    return COMPLETED
+                if calls.has_loop:
+                    old = calls.set_up(attempt.with_values(attempt.forked_from))
+                    takeover = Takeover(Retuning(attempt, old, calls.set_up(attempt)))
+            with self._code.for_a_trial() as function:
+                seed_everything(attempt.seed)
+                with numeric_settings_kept():
+                    return _Call(reported, self._context).run(function, reveal(attempt.config), takeover)
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return process_state_kept()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.runners.resume.state import ResumeState, read_resume_state
-from tuner.runners.resume.training_loop import TrainingLoop
+from tuner.runners.resume.training_loop import Takeover, TrainingLoop
 
 MAX_MARKS = 16  # for each evaluation
 
@@ -82,6 +82,7 @@ class Resumer:
         # Saves into a folder the model of a callback's training that has ended without giving the objective.
         self.save_unscored_model: Callable[[Path], object] | None = None
         self.loop: TrainingLoop | None = None  # once the code itself has called `get_checkpoint`
+        self.takeover: Takeover | None = None  # in a function's first attempt as a fork
         self._trainings = 0
         self._resumed_training = 0
 

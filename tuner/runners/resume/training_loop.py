@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.runners.resume.generators import (
     States,
@@ -28,7 +28,10 @@ from tuner.runners.resume.generators import (
 from tuner.runners.resume.gradients import watch_steps
 from tuner.runners.resume.loops import Loop, LoopTracer, callers, find_loop, loops_of, spent_variables
 from tuner.runners.resume.state import AWAITS_NEXT_PASS, NOT_EXACT, ResumeState
-from tuner.runners.resume.variables import MAX_NAMED, Scopes, Snapshot, Variables
+from tuner.runners.resume.variables import Scopes, Snapshot, Variables, named, parts_of
+
+if TYPE_CHECKING:  # a script that reports imports this module, and should start quickly
+    from tuner.runners.resume.forks import Retuning
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ class Entry:
 
     variables: Snapshot
     setup: Snapshot
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """How a fork goes on from its parent's state, once its loop has arrived there."""
+
+    retuning: Retuning
+    then: Callable[[Loop, FrameType], None] = lambda loop, frame: None  # may raise to end the call
 
 
 def has_other_ranks() -> bool:
@@ -70,9 +81,10 @@ def _users_frames(frame: FrameType) -> list[FrameType]:
     return [caller for caller in callers(frame) if not is_library(caller.f_code.co_filename)]
 
 
-def _variables(loop: Loop, frame: FrameType) -> Variables:
+def variables_of(loop: Loop, frame: FrameType, *, is_thorough: bool = False) -> Variables:
+    """Returns what one pass of the loop leaves to the next."""
     overwritten = {_prefix(frame) + name for name in loop.overwritten}
-    return Variables(_scopes(_users_frames(frame)), lambda path, _: path in overwritten)
+    return Variables(_scopes(_users_frames(frame)), lambda path, _: path in overwritten, is_thorough=is_thorough)
 
 
 def _generators(frame: FrameType) -> dict[str, Any]:
@@ -82,7 +94,11 @@ def _generators(frame: FrameType) -> dict[str, Any]:
 
 
 def _restore(saved: Snapshot, loop: Loop, frame: FrameType) -> None:
-    _variables(loop, frame).restore(saved)
+    variables_of(loop, frame).restore(saved)
+    _write_back(frame)
+
+
+def _write_back(frame: FrameType) -> None:
     if sys.version_info < (3, 13):  # where a function's `f_locals` is a copy
         for caller in _users_frames(frame):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(caller), ctypes.c_int(0))
@@ -92,19 +108,7 @@ def _setup_to_check(saved: Snapshot, now: Snapshot, frame: FrameType) -> Snapsho
     """Returns the part of the first setup that this one has too, and that the code may still read."""
     spent = {_prefix(caller) + name for caller in _users_frames(frame) for name in spent_variables(caller)}
     shared = set(saved.digests) & set(now.digests) | set(saved.values) & set(now.values)
-    return saved.only({path for path in shared if f"{path.partition(':')[0]}:{_parts(path)[0]}" not in spent})
-
-
-def _parts(path: str) -> list[str]:
-    """Returns the variable that a path starts at, and the attributes and keys that it follows."""
-    return path.split(":", 1)[-1].split(".")
-
-
-def _listed(paths: list[str]) -> str:
-    """Names the variables and their attributes, without what lies deeper."""
-    shown = [[name, *(part for part in rest if not part.startswith("_"))] for name, *rest in map(_parts, paths)]
-    names = list(dict.fromkeys(f"`{'.'.join(parts[:2])}`" for parts in shown))
-    return ", ".join(names[:MAX_NAMED]) + (" and more" if len(names) > MAX_NAMED else "")
+    return saved.only({path for path in shared if f"{path.partition(':')[0]}:{parts_of(path)[0]}" not in spent})
 
 
 class TrainingLoop:
@@ -114,9 +118,17 @@ class TrainingLoop:
         saved: What came with the checkpoint that the code has just been given. It is empty on a fresh start.
         frame: Where the code has asked for that.
         on_next_pass: Takes the state for the latest report's checkpoint, and may raise to end the trial.
+        takeover: What follows the resume, if the checkpoint is another trial's.
     """
 
-    def __init__(self, saved: ResumeState, frame: FrameType, on_next_pass: Callable[[ResumeState], None]) -> None:
+    def __init__(
+        self,
+        saved: ResumeState,
+        frame: FrameType,
+        on_next_pass: Callable[[ResumeState], None],
+        takeover: Takeover | None = None,
+    ) -> None:
+        self._takeover = takeover
         self._on_next_pass = on_next_pass
         self._asked_at = {caller.f_code: caller.f_lasti for caller in callers(frame)}
         self._thread = threading.get_ident()
@@ -128,6 +140,7 @@ class TrainingLoop:
         self._entries: dict[str, Entry] = {}  # of each loop that may turn out to be the one, by its name
         self._start: Entry | None = None
         self._first_setup = Snapshot(**saved["setup"]) if "setup" in saved else None
+        self._own_setup: Snapshot | None = None  # of a fork, whose checkpoint came with another config's
         self._latest: tuple[Moment, Moment] | None = None  # a report, and the top of the pass after it
         self._repeats_its_report = False
         self._awaiting_site: object = None  # of the report after which the loop has not come round yet
@@ -181,7 +194,7 @@ class TrainingLoop:
 
     def _on_entry(self, loop: Loop, frame: FrameType) -> None:
         watch_steps()
-        variables = _variables(loop, frame)
+        variables = variables_of(loop, frame)
         self._entries[str(loop.name)] = Entry(variables.snapshot, variables.setup())
         if loop.calls_report:
             self.close()
@@ -220,7 +233,7 @@ class TrainingLoop:
         if self._bounds(loop) != saved.get("bounds"):  # as in `for _ in range(epochs - done)`, which counts anew
             expected = expected.only(set(expected.paths) - {_prefix(frame) + name for name in loop.unread_targets})
         self._changed |= set(expected.paths)
-        variables = _variables(loop, frame)
+        variables = variables_of(loop, frame)
         missed = expected.only({*expected.digests, *self._counters}).differences(variables.snapshot)
         if self._first_setup:
             setup_now = variables.setup()
@@ -235,36 +248,48 @@ class TrainingLoop:
             set_states(_generators(frame), expected_generators)
         # The right pass gets its values even if something else differs, so that it lives to make its report.
         is_right_pass = not missed or (self._counters and set(missed).isdisjoint(self._counters))
-        if is_right_pass and not saved.get("is_forked"):  # a fork's plain values follow from its own config
+        if is_right_pass and (self._takeover or not saved.get("is_forked")):  # or else a fork's follow from its config
             if not has_other_ranks():
                 _restore(expected, loop, frame)
-            missed = missed or expected.differences(_variables(loop, frame).snapshot)
+            missed = missed or expected.differences(variables_of(loop, frame).snapshot)
+            if self._takeover:
+                self._take_over(self._takeover, expected, loop, frame)
         return missed
+
+    def _take_over(self, takeover: Takeover, inherited: Snapshot, loop: Loop, frame: FrameType) -> None:
+        """Gives a fork its own values, and the setup that it would have had if it had started afresh."""
+        setup = takeover.retuning.new.setup
+        self._own_setup = setup.only(set(setup.paths) - set(inherited.paths))
+        floats = _setup_to_check(self._own_setup, variables_of(loop, frame).setup(), frame).values
+        _restore(Snapshot(floats), loop, frame)
+        takeover.retuning.apply(variables_of(loop, frame), trained=inherited.values)
+        _write_back(frame)
+        takeover.then(loop, frame)
 
     def _bounds(self, loop: Loop) -> dict[str, Any]:
         """Returns the values from which a `for` has worked out its passes, if its own counter is never read."""
         entry = self._entries.get(str(loop.name), self._start)
         if not (entry and loop.unread_targets):
             return {}
-        return {path: value for path, value in entry.variables.values.items() if loop.bounds.issuperset(_parts(path))}
+        return {path: value for path, value in entry.variables.values.items() if loop.bounds.issuperset(parts_of(path))}
 
     def _difference(self) -> str:
         if not self._missed:
             return "A resumed trial reports before it enters its training loop. Make that report only on a fresh start."
         if counters := [path for path in self._missed if path in self._counters]:
             return (
-                f"A resumed loop does not start at the pass after its checkpoint, to judge by {_listed(counters)}. "
+                f"A resumed loop does not start at the pass after its checkpoint, to judge by {named(counters)}. "
                 "Save the number of the next pass, and start the loop's range there. Do not skip passes in the loop's "
                 "body, or train in the generator that it runs over."
             )
         if self._first_setup and (data := [path for path in self._missed if path in self._first_setup.digests]):
             return (
-                f"The code before the loop gives a resumed trial other values in {_listed(data)}. Make them in the "
+                f"The code before the loop gives a resumed trial other values in {named(data)}. Make them in the "
                 "same way with and without a checkpoint, from the same random numbers, or save them in it."
             )
         generators = " With several ranks, that goes for each one's random generators too." if has_other_ranks() else ""
         return (
-            f"A resumed trial differs from an undisturbed one in {_listed(self._missed)}. Save that in the checkpoint "
+            f"A resumed trial differs from an undisturbed one in {named(self._missed)}. Save that in the checkpoint "
             f"and load it, and do not change it between the save and the loop's next pass.{generators}"
         )
 
@@ -292,7 +317,7 @@ class TrainingLoop:
         at_report = self._moment(loop, loop_frame)
         if iterators := at_report.variables.iterators:
             obstacle = (
-                f"The training loop keeps its place in {_listed(iterators)}, which no checkpoint holds. Make a new "
+                f"The training loop keeps its place in {named(iterators)}, which no checkpoint holds. Make a new "
                 "iterator for each pass, and do without persistent_workers."
             )
             return NOT_EXACT | {"obstacle": obstacle}
@@ -332,7 +357,7 @@ class TrainingLoop:
         self._on_next_pass(self._state(loop, **places))
 
     def _moment(self, loop: Loop, frame: FrameType) -> Moment:
-        now = _variables(loop, frame).snapshot
+        now = variables_of(loop, frame).snapshot
         # A library's loop has no known start. Its plain values are then the library's business.
         self._changed.update(now.differences(self._start.variables) if self._start else now.digests)
         return Moment(now, states_of(_generators(frame)))
@@ -343,7 +368,7 @@ class TrainingLoop:
     def _state(self, loop: Loop, **moments: Moment) -> ResumeState:
         state: ResumeState = {"loop": loop.name, "counters": self._counters, "first_generators": {}}
         state["bounds"] = self._bounds(loop)
-        if setup := self._first_setup or (self._start and self._start.setup):
+        if setup := self._first_setup or self._own_setup or (self._start and self._start.setup):
             unchanged = setup.only(set(setup.paths) - self._changed)
             state["setup"] = {"values": unchanged.values, "digests": unchanged.digests}
         for place, moment in moments.items():

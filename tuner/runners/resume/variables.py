@@ -22,7 +22,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
-from types import FunctionType, GeneratorType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tuner.runners.resume.generators import MAX_ITEMS, generator_types, is_library, members_of
@@ -70,6 +70,18 @@ class Snapshot:
             or (value != other.values[path] and json.dumps(value) != json.dumps(other.values[path]))
         ]
         return values + [path for path, digest in self.digests.items() if digest != other.digests.get(path)]
+
+
+def parts_of(path: str) -> list[str]:
+    """Returns the variable that a path starts at, and the attributes and keys that it follows."""
+    return path.split(":", 1)[-1].split(".")
+
+
+def named(paths: list[str]) -> str:
+    """Names the variables and their attributes, without what lies deeper."""
+    shown = [[name, *(part for part in rest if not part.startswith("_"))] for name, *rest in map(parts_of, paths)]
+    names = list(dict.fromkeys(f"`{'.'.join(parts[:2])}`" for parts in shown))
+    return ", ".join(names[:MAX_NAMED]) + (" and more" if len(names) > MAX_NAMED else "")
 
 
 class _Access(Enum):
@@ -122,6 +134,13 @@ def _array_digest(value: Any) -> int | None:
     if sample.dtype.hasobject:
         return _digest([value.shape, *(item for item in sample if isinstance(item, int | float | str))])
     return zlib.crc32(sample.tobytes())
+
+
+def _shape(value: Any) -> list[Any]:
+    """Returns the shape of an array, or of lists within lists. It is empty for anything else."""
+    if type(value) in (list, tuple):
+        return [len(value), *(_shape(value[0]) if value else ())]
+    return list(value.shape) if _is_array(value) else []
 
 
 def _digest(value: Any) -> int:
@@ -241,10 +260,12 @@ class Variables:
     Args:
         scopes: The variables.
         skips: Takes a path and its value, and returns whether that does not matter.
+        is_thorough: Whether to add digests of every number that a library's objects hold, and of each value's shape.
     """
 
-    def __init__(self, scopes: Scopes, skips: Callable[[str, Any], bool]) -> None:
+    def __init__(self, scopes: Scopes, skips: Callable[[str, Any], bool], *, is_thorough: bool = False) -> None:
         self.snapshot = Snapshot()
+        self._is_thorough = is_thorough
         self._scopes = scopes
         self._skips = skips
         self._places: dict[str, _Place] = {}
@@ -270,6 +291,29 @@ class Variables:
             if lists := [encode(member) for member in members if isinstance(member, Sized) and type(member) is not str]:
                 setup.digests[path] = _digest(lists)
         return setup
+
+    def layout(self) -> dict[str, Any]:
+        """Returns the classes, whole numbers, flags and names of torch's optimizers and modules with weights."""
+        layout: dict[str, Any] = {}
+        for path, place in self._places.items():
+            members = members_of(place.value)
+            if "_parameters" in members and any(True for _ in place.value.parameters()):
+                layout[f"{path}._modules"] = [
+                    (name, type(child).__name__) for name, child in members["_modules"].items()
+                ]
+            elif "param_groups" in members and "defaults" in members:
+                members = members["defaults"]
+            else:
+                continue
+            layout[path] = type(place.value).__name__
+            for name, member in members.items():
+                if isinstance(member, int | str | FunctionType | BuiltinFunctionType):
+                    layout[f"{path}.{name}"] = getattr(member, "__name__", member)
+        return layout
+
+    def is_scheduler(self, path: str) -> bool:
+        """Returns whether the value at a path is one of torch's schedulers."""
+        return path in self._places and "base_lrs" in members_of(self._places[path].value)
 
     def restore(self, saved: Snapshot) -> None:
         """Puts back the plain values that differ, as far as they have a place."""
@@ -325,6 +369,10 @@ class Variables:
         if _is_under_way(value, access):
             self.snapshot.iterators.append(path)
             return True
+        if self._is_thorough and (shape := _shape(value)):
+            self.snapshot.digests[f"{path}.shape"] = _digest(shape)
+        if self._is_thorough and access is _Access.IGNORE and type(value) in (int, float, bool):
+            self.snapshot.digests[path] = _digest(value)
         if access is not _Access.IGNORE:
             self._places[path] = place
             with suppress(NotPlain):

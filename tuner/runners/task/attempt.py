@@ -14,11 +14,21 @@ from tuner.core.states import AttemptKind, Cause, Phase, TrialState
 from tuner.core.usage import Activity
 from tuner.errors import DamagedFile
 from tuner.planning.attempts import Attempt
-from tuner.record.events import CheckpointSaved, EvaluatedBefore, FinalEvaluated, Logged, ModelBuilt, SnapshotSaved
+from tuner.record.events import (
+    CheckpointSaved,
+    EvaluatedBefore,
+    FinalEvaluated,
+    KeysProbed,
+    Logged,
+    ModelBuilt,
+    SnapshotSaved,
+)
 from tuner.runners.failures import outcome_of
 from tuner.runners.reporter import INCOMPLETE, Reporter, as_recorded
+from tuner.runners.resume.forks import Retuning, probe_keys
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
+from tuner.runners.task.forks import Setups, sighting_of, take_over
 from tuner.runners.task.saving import StateSaver
 from tuner.runners.task.verification.checks import AttemptChecks
 from tuner.training.counters import Requests
@@ -82,6 +92,10 @@ class TaskAttempt(TrainerCallback):
     ) -> None:
         self._clock = SharedClock(reporter, context.ranks)
         self.artifacts = TrialArtifacts(context.store, attempt)
+        self._setups = Setups(context, self.artifacts)
+        self._parents_setup = None
+        if attempt.forked_from and attempt.kind is AttemptKind.TRAIN:  # first, since making a trainer seeds its setup
+            self._parents_setup = self._setups.set_up(attempt.with_values(attempt.forked_from))
         self.trainer = context.trainer_for(attempt, self.artifacts, callback=self, usage=reporter.usage)
         self._checks = AttemptChecks(context, attempt, reporter, self.artifacts)
         self._saver = StateSaver(context, attempt, reporter)
@@ -96,11 +110,15 @@ class TaskAttempt(TrainerCallback):
         self._saved_step: float = 0
         self._saved_elapsed = 0.0
         self._save_seconds = 0.0
+        self._saved_generation = 0
 
     def run(self) -> Outcome:
         """Does what the attempt's kind asks for."""
         if self._attempt.kind is AttemptKind.CHECK:
             return self._checks.check_winner()
+        if self._attempt.kind is AttemptKind.PROBE:
+            self._reporter.record(KeysProbed, **probe_keys(self._attempt, self._setups.set_up, self._setups.set_up))
+            return COMPLETED
         is_final = self._attempt.kind is AttemptKind.FINAL
         try:
             self.trainer.set_up(will_load=is_final or self._attempt.checkpoint is not None)
@@ -156,7 +174,8 @@ class TaskAttempt(TrainerCallback):
         return reporter.latest_score
 
     def should_interrupt(self, before: Progress, at: Progress) -> bool:
-        return self._clock.decision is not None or self._is_out_of_time() or self._is_checkpoint_due(before, at)
+        has_to_end = self._clock.decision is not None or self._is_out_of_time() or self._ends_a_stage(at)
+        return has_to_end or self._is_checkpoint_due(before, at)
 
     def _start(self) -> Outcome | None:
         """Restores or introduces the trial. Returns an outcome if it cannot train."""
@@ -166,14 +185,15 @@ class TaskAttempt(TrainerCallback):
             # A resume may run `start_epoch` between two loads, and that could change the task's frozen weights.
             runs_hook = trainer.components.training_state.epoch_hook.is_overridden()
             saved = self.artifacts.read_weights(checkpoint, into=None if runs_hook else trainer.components.registry)
-            if self._attempt.is_forked:
-                trainer.load_retuned(saved)
+            if self._parents_setup:
+                take_over(trainer, saved, Retuning(self._attempt, self._parents_setup, sighting_of(trainer)))
             else:
                 trainer.load_state_dict(saved)
             if self._checks.has_lost_state(trainer, checkpoint, saved):
                 return INCOMPLETE
             self._reporter.skip_to(trainer.components.counters.evaluations)
             self._saved_step = trainer.progress.steps
+            self._saved_generation = self._generation()
         else:
             parameters = trainer.components.registry.parameters().values()
             trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
@@ -207,7 +227,10 @@ class TaskAttempt(TrainerCallback):
             if self._is_out_of_time():
                 reason = f"it passed its time limit of {self._settings.search.trial_timeout} (search.trial_timeout)"
                 return Outcome(TrialState.FAILED, reason, Cause.TIME_LIMIT)
-            if not self._clock.decision and self._is_checkpoint_due(before, trainer.progress):
+            if self._ends_a_stage(trainer.progress):
+                return Outcome(TrialState.PAUSED)
+            may_be_forked = self._generation() > self._saved_generation
+            if not self._clock.decision and (may_be_forked or self._is_checkpoint_due(before, trainer.progress)):
                 self._checkpoint()
         if trainer.divergence:
             return Outcome(TrialState.DIVERGED, trainer.divergence)
@@ -266,6 +289,16 @@ class TaskAttempt(TrainerCallback):
     def _is_out_of_time(self) -> bool:
         return self._attempt.seconds_left is not None and self._clock.elapsed > self._attempt.seconds_left
 
+    def _ends_a_stage(self, at: Progress) -> bool:
+        return self._attempt.pauses_at is not None and at.steps >= self._attempt.pauses_at.steps
+
+    def _generation(self) -> int:
+        """Returns how many generations of population-based training the trial has finished."""
+        search = self._settings.search
+        if search.method != "pbt":
+            return 0
+        return search.generation(self.trainer.progress, self.trainer.components.counters.evaluations)
+
     def _is_checkpoint_due(self, before: Progress, at: Progress) -> bool:
         if self._loop.checkpoint_every:
             return self._loop.checkpoint_every.is_crossed(before, at)
@@ -287,6 +320,7 @@ class TaskAttempt(TrainerCallback):
                 self._reporter.record(CheckpointSaved, file=file, at=at)
         self._synchronize()
         self._saved_step = at.steps
+        self._saved_generation = self._generation()
         self._saved_elapsed = self._clock.elapsed
         self._save_seconds = self._clock.elapsed - began
 

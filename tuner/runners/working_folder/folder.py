@@ -158,7 +158,8 @@ class WorkingFolder:
             if not self._is_shared:
                 self._copy.reset()  # what the last trial's processes and other ranks wrote after its end
                 stack.callback(self._copy.reset)
-                if attempt.kind is not AttemptKind.CHECK:  # which loads the winner as a user would, in another copy
+                # A check loads the winner as a user would, in another copy. A probe, like a fork, gets no files.
+                if attempt.kind not in (AttemptKind.CHECK, AttemptKind.PROBE):
                     stack.enter_context(self._keeping(attempt, reporter))
             if self._gather:
                 self._gather(self.root)  # no rank starts before the files are back

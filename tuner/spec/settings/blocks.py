@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from tuner.core import objective
+from tuner.core.progress import Progress
 from tuner.spec.settings.amounts import Amount
 from tuner.spec.settings.types import (
     Bytes,
@@ -98,7 +99,7 @@ LIMITS = ("trials", "budget", "timeout", "target")  # the settings that end a se
 class Search(Block):
     """How configs are chosen, and when the search ends."""
 
-    method: Literal["auto", "tpe", "gp", "random", "grid", "queue"] = "auto"
+    method: Literal["auto", "tpe", "gp", "random", "grid", "queue", "pbt"] = "auto"
     trials: Count | None = _about("The most trials, over the run's whole life")
     budget: Span | None = _about("Training summed over trials")
     timeout: Time | None = _about("Time spent searching, summed over resumes")
@@ -114,6 +115,12 @@ class Search(Block):
     learn_from: Annotated[list[Text], BeforeValidator(as_list)] = _about(
         "Earlier runs, or CSV files of results, that guide the sampler", []
     )
+    population: Annotated[int, Field(ge=2, le=10_000)] = _about("Under pbt: how many models train side by side", 8)
+    exploit_every: Span | None = _about("Under pbt: how often the worst are replaced; by default at each evaluation")
+
+    def generation(self, at: Progress, evaluations: int) -> int:
+        """Returns how many intervals of `exploit_every` a trial has finished at its evaluation of this number."""
+        return self.exploit_every.times_passed(at) if self.exploit_every else evaluations
 
 
 class Loop(Block):

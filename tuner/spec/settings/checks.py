@@ -14,12 +14,13 @@ from tuner.spec.settings.blocks import EXHAUSTIVE, LIMITS, Loop, Resources, Sett
 from tuner.spec.settings.validation import validated
 
 OWN_LOOP_KEYS = ("length", "seed")  # the others steer the built-in loop
+ENDS_BY_ITSELF = (*EXHAUSTIVE, "pbt")  # the methods that need no limit
 
 
 def _add_method_defaults(blocks: dict[str, Any]) -> None:
-    """Fills in the defaults that depend on `search.method`. A grid or a queue trains each config to its end."""
+    """Fills in the defaults that depend on `search.method`. A grid, a queue or a population trains to the end."""
     method = blocks["search"].get("method")
-    stops_early = method not in EXHAUSTIVE
+    stops_early = method not in ENDS_BY_ITSELF
     defaults: dict[str, Any] = {"halving": stops_early}
     if method == "queue":
         defaults["retries"] = 2
@@ -29,10 +30,33 @@ def _add_method_defaults(blocks: dict[str, Any]) -> None:
 
 def _check_search_can_run(document: Document, search: dict[str, Any]) -> None:
     method = search.get("method")
-    if method not in EXHAUSTIVE and all(search.get(limit) is None for limit in LIMITS):
+    if method not in ENDS_BY_ITSELF and all(search.get(limit) is None for limit in LIMITS):
         document.fault(("search",), f"a limit is required: {', '.join(LIMITS)}. Add `search: {{trials: 40}}`.")
     if method == "queue" and not document.data.get("runs"):
         document.fault(("search", "method"), "a queue runs the entries of `runs`, and there are none. Add some.")
+
+
+def _check_population(document: Document, settings: Settings) -> None:
+    """Reports the settings that need `method: pbt`, or that it cannot honour."""
+    search = settings.search
+    if search.method != "pbt":
+        for key in sorted({"population", "exploit_every"} & search.model_fields_set):
+            document.warn(("search", key), "this has no effect without `method: pbt`. Add that, or remove this.")
+        return
+    refused = {
+        ("command",): (document.data.get("command"), "cannot give a command's checkpoint new values"),
+        ("repeats",): (settings.repeats.count > 1, "forks one model, and not one for each repeat"),
+        ("search", "halving"): (search.halving, "replaces the trials that trail, so none is left to halve"),
+        ("search", "confirm"): (search.confirm, "finds a schedule, and this would retrain only its last values"),
+        ("objective", "also"): (settings.objective.also, "ranks its population by one objective"),
+    }
+    for path, (is_set, why) in refused.items():
+        if is_set:
+            fix = "Tune a function or a Task" if path == ("command",) else "Remove this"
+            document.fault(path, f"`method: pbt` {why}. {fix}, or choose another method.")
+    if search.trials and search.trials <= search.population:
+        message = f"each fork is a trial, so this leaves none for a population of {search.population}."
+        document.fault(("search", "trials"), f"{message} Remove it, or raise it.")
 
 
 def parse_settings(document: Document, folder: Path) -> Settings | None:
@@ -49,6 +73,7 @@ def parse_settings(document: Document, folder: Path) -> Settings | None:
     if settings is None:
         return None
 
+    _check_population(document, settings)
     if settings.objective.pattern and document.data.get("command") is None:
         document.fault(("objective", "pattern"), "only a command's output is read by a pattern. Remove this.")
     if settings.repeats.folds and settings.repeats.seeds:
@@ -84,6 +109,13 @@ def check_against_loop(
     document: Document, capabilities: Capabilities, settings: Settings, loop: dict[str, Any]
 ) -> None:
     """Reports the settings that the task's loop cannot honour, be it the built-in loop or its own."""
+    every = settings.search.exploit_every
+    with suppress(ValueError):  # no length, or one that the dry run checks
+        length = parse_amount(loop.get("length"))
+        if settings.search.method == "pbt" and every and every.unit == length.unit and every.value >= length.value:
+            document.fault(
+                ("search", "exploit_every"), f"training ends at {length}, so none would be forked. Lower it."
+            )
     if capabilities is BUILT_IN_LOOP:
         _check_gpus(document, settings.resources)
     else:
@@ -96,6 +128,7 @@ def _check_own_loop(document: Document, settings: Settings, loop: dict[str, Any]
     amounts = {
         ("loop", "length"): loop["length"],
         ("search", "budget"): search.budget,
+        ("search", "exploit_every"): search.exploit_every,
         ("search", "halving", "first"): search.halving and search.halving.first,
         ("search", "halving", "last"): search.halving and search.halving.last,
         ("plateau", "after"): settings.plateau and settings.plateau.after,

@@ -112,12 +112,11 @@ class Configs:
     def allowed_at(self, point: Point) -> Candidate | None:
         """Returns the candidate at a point, or None if it breaks a constraint or its loop settings are invalid."""
         candidate = self.at(point)
-        if self.violation(candidate):
-            return None
-        loop, _ = validated(Loop, candidate.written_loop)
-        if loop is None:
-            return None
-        return candidate
+        return candidate if self.allows(candidate) else None
+
+    def allows(self, candidate: Candidate) -> bool:
+        """Returns whether a candidate meets the constraints, and has valid loop settings."""
+        return not self.violation(candidate) and validated(Loop, candidate.written_loop)[0] is not None
 
     def value_of(self, candidate: Candidate, name: str) -> Any:
         """Returns the value of a name in a constraint: a full path, a key of the space, or a loop setting."""

@@ -15,6 +15,7 @@ from tuner.record.text import printable
 from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json
 from tuner.views.model.cards import CardRow
+from tuner.views.model.population import has_population, schedule_of, schedule_unit
 from tuner.views.model.run import RunSummary, RunView
 from tuner.views.model.trials import FreshSeedScores, TrialTable
 
@@ -141,6 +142,11 @@ def _model_json(table: TrialTable, trial: TrialRecord) -> Json:
     if model is not trial:
         fields |= _trial_json(table, model)
         fields |= {"number": trial.number, "name": trial.name, "weights_from": model.number}
+    if has_population(table.state):
+        stages = schedule_of(table.state, trial)
+        fields["schedule"] = [{"at": stage.at, "params": as_json(stage.params)} for stage in stages]
+        fields["schedule_unit"] = schedule_unit(table.state)
+        fields["lineage"] = [stage.trial for stage in stages]
     return fields
 
 

@@ -15,6 +15,7 @@ from tuner.record.text import (
     trained_text,
 )
 from tuner.record.trials import TrialRecord
+from tuner.views.model.population import has_population, population_sentences
 from tuner.views.model.trials import are_level
 
 
@@ -53,7 +54,7 @@ def _first_trained(state: RunState) -> TrialRecord | None:
 def gain_over_baseline(state: RunState) -> float | None:
     """Returns the winner's score less the baseline's, on fresh seeds if it was confirmed, or None if unknown."""
     winner = state.winner()
-    if winner is None:
+    if winner is None or has_population(state):
         return None
     confirmation = state.confirmation
     if confirmation and confirmation.winner and confirmation.baseline:
@@ -133,6 +134,8 @@ def outcome_sentences(state: RunState) -> list[str]:
     winner = state.winner()
     if winner is None:
         return _tradeoffs(state)
+    if has_population(state):  # which has no baseline, since any trial may be replaced
+        return [*_tie(state, winner), *population_sentences(state, winner), *_tradeoffs(state)]
     rungs = [rungs_text(state.rungs)] if state.rungs and state.rungs.dropped else []
     if confirmation := state.confirmation:
         return [*_confirmed(state, confirmation), *_tradeoffs(state), *rungs]

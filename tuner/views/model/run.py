@@ -19,6 +19,7 @@ from tuner.views.analysis.advice import Advice, advice
 from tuner.views.analysis.summary import Analysis
 from tuner.views.model.cards import CardRow, card_rows
 from tuner.views.model.outcome import outcome_sentences
+from tuner.views.model.population import Population, population_of
 from tuner.views.model.time_left import forecast_now
 from tuner.views.model.trials import TrialRow, TrialTable
 
@@ -110,6 +111,11 @@ class RunView:
             warnings=run.warnings,
             damage=run.damage,
         )
+
+    @cached_property
+    def population(self) -> Population | None:
+        """The family tree and the winner's schedule, under `method: pbt`."""
+        return population_of(self.run.state)
 
     @cached_property
     def advice(self) -> list[Advice]:

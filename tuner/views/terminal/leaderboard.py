@@ -23,6 +23,7 @@ from tuner.record.text import (
 )
 from tuner.views.analysis.idle_cards import why_idle
 from tuner.views.model.cards import card_text, gpu_hours_text
+from tuner.views.model.population import schedule_of, schedule_unit
 from tuner.views.model.run import RunSummary, RunView
 from tuner.views.model.time_left import time_left_text
 from tuner.views.model.trials import TrialTable
@@ -137,7 +138,11 @@ def winner_lines(run: Run) -> list[str]:
     if row.confirmed is not None:
         score = f"{score_text(row.confirmed)} on fresh seeds"
     lines = _wrapped([f"Best: {one_line(row.label)}, {_results_text(table, score, row.metrics)}"])
-    if row.values:
+    if winner.current.ancestors:
+        unit = schedule_unit(run.state)
+        stages = [f"from {stage.at:g} {unit}: {params_text(stage.params)}" for stage in schedule_of(run.state, winner)]
+        lines += _wrapped(stages, indent="  ")
+    elif row.values:
         lines += _wrapped([params_text(row.values)], indent="  ")
     lines += repeat_lines(run, winner)
     if commands := model_commands(run, winner):

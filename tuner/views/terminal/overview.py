@@ -13,6 +13,8 @@ def headline(spec: SearchFile) -> str:
     objective = spec.settings.objective
     direction = {"max": "maximise", "min": "minimise"}[objective.mode]
     settings = [f"method {search.method}"]
+    if search.method == "pbt":
+        settings.append(f"population {search.population}")
     for key in LIMITS:
         limit = getattr(search, key)
         if limit is not None:

@@ -1,0 +1,57 @@
+"""Functions without torch for population-based training. Each report says which values its pass has really used."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+
+import tuner
+
+
+def train(config):
+    """It keeps a decaying rate in its own checkpoint, and leaves a decaying noise to tuner."""
+    state = {"epoch": 0, "rate": config["rate"], "weights": [config["start"]] * config["width"]}
+    noise = config["noise"]
+    if folder := tuner.get_checkpoint():
+        state = json.loads((folder / "state.json").read_text())
+    for epoch in range(state["epoch"], 6):
+        used = {"rate": state["rate"] / 0.9**epoch, "noise": noise / 0.5**epoch}
+        state["weights"] = [w + state["rate"] * (1 - w) + random.gauss(0, noise) for w in state["weights"]]
+        state["rate"] *= 0.9
+        state["epoch"] = epoch + 1
+        noise *= 0.5
+        Path("state.json").write_text(json.dumps(state))
+        tuner.report({"score": -abs(1 - state["weights"][0]), **used}, checkpoint="state.json")
+
+
+def unseeded(config):
+    """Its first weights differ from one setup to the next, which must not pass for the work of a key."""
+    rng = np.random.default_rng()
+    weights = rng.random(config["width"])
+    bias = float(rng.random())
+    first = 0
+    if folder := tuner.get_checkpoint():
+        with np.load(folder / "state.npz") as saved:
+            weights, first = saved["weights"], int(saved["epoch"])
+    for epoch in range(first, 4):
+        weights = weights + config["rate"]
+        bias += 1
+        np.savez("state.npz", weights=weights, epoch=epoch + 1)
+        tuner.report({"score": config["rate"], "bias": bias - epoch}, checkpoint="state.npz")
+
+
+def reads_none(config):
+    for _ in range(3):
+        tuner.report({"score": config["rate"]})
+
+
+def saves_none(config):
+    tuner.get_checkpoint()
+    reads_none(config)
+
+
+def skips_a_pass(config):
+    for epoch in range(2 if tuner.get_checkpoint() else 0, 3):
+        Path("state.json").write_text("{}")
+        tuner.report({"score": epoch * config["rate"]}, checkpoint="state.json")
