@@ -7,34 +7,27 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
 
 import tuner
-from scripts.gpu_check.task import BATCHES, Perceptron, examples, network
+from scripts.gpu_benchmark.updates import update_milliseconds
 from tuner.errors import DeviceError
-from tuner.runners.task.isolation import isolated
-from tuner.runners.task.standalone import LocalFiles
-from tuner.spec.settings.blocks import Loop, Objective
 from tuner.training.devices import choose_device, describe
-from tuner.training.interfaces import TrainerConfig
-from tuner.training.trainer import Trainer
 
 HERE = Path(__file__).parent
 SMALL = {"lr": 0.003, "width": 64, "depth": 1, "batch_size": 64}
-LARGE = {"lr": 0.0001, "width": 4096, "depth": 8, "batch_size": 4096}  # about 3.3 TFLOP in an update
-MAX_OVERHEAD = 0.02
-ROUNDS = 5
+PACKED_TRIALS = 40
+ALONE_TRIALS = 8
+MIN_GAIN_OF_GRAPH = 3
 
 
 class CheckFailed(Exception):
@@ -49,7 +42,7 @@ def expect(condition: bool, finding: str) -> str:
 
 def marked_tests(device: torch.device, folder: Path) -> str:
     """Runs the tests marked `gpu`."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/training"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/training", "tests/engine/cards"]
     done = subprocess.run(command, cwd=HERE.parents[1], check=False)
     return expect(done.returncode == 0, f"pytest exited with {done.returncode}")
 
@@ -91,50 +84,39 @@ def shared_card(device: torch.device, folder: Path) -> str:
     return expect(len(cards) == 1, f"two trials ran at once, with CUDA_VISIBLE_DEVICES {', '.join(cards)}")
 
 
-def seconds_for(epoch: Callable[[], None], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    began = time.perf_counter()
-    epoch()
-    synchronize()
-    return time.perf_counter() - began
+def packed_card(device: torch.device, folder: Path) -> str:
+    """Lets a card fill itself, with some trials that suddenly take most of its memory, and compares the scores."""
+    runs = [{"name": f"run{number}", "set": {"lr": 0.001 + number / 1e4}} for number in range(PACKED_TRIALS)]
+    blocks = {
+        "space": {},
+        "objective": {"metric": "loss", "mode": "min"},
+        "loop": {"length": "12 epochs", "kernels": "deterministic"},
+        "search": {"halving": False},
+        "plateau": False,
+    }
+    packed = run_search("Greedy", folder / "packed", runs=runs, **blocks).status()
+    states = Counter(trial["state"] for trial in packed["trials"])
+    expect(states == {"completed": PACKED_TRIALS}, f"the trials ended as {dict(states)}")
+    whole_card = {"gpu": int(device.type == "cuda")}
+    alone = run_search("Greedy", folder / "alone", runs=runs[:ALONE_TRIALS], resources=whole_card, **blocks).status()
+    scores = {trial["number"]: trial["score"] for trial in packed["trials"]}
+    expect(all(scores[trial["number"]] == trial["score"] for trial in alone["trials"]), "sharing has changed a score")
+    most = max((card["most_trials"] for card in packed["cards"]), default=0)
+    return expect(
+        most > 1 or device.type != "cuda", f"up to {most} trials shared the card, with the same scores"
+    )
 
 
-def update_overhead(device: torch.device, folder: Path) -> str:
-    """Times the built-in update beside a plain loop that does the same work and never waits for the device."""
-    config: dict[str, Any] = LARGE if device.type == "cuda" else SMALL
-    is_cuda = device.type == "cuda"
-    loop = Loop.model_validate({"length": "1000 epochs"})
-    settings = TrainerConfig(config, loop, Objective(metric="loss", mode="min"), seed=0)
-    data = examples(BATCHES * config["batch_size"])
-    model = network(config["width"], config["depth"]).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=config["lr"])
-
-    def plain_epoch() -> None:
-        for rows in torch.randperm(len(data)).split(config["batch_size"]):
-            batch = [tensor.pin_memory() if is_cuda else tensor for tensor in data[rows]]
-            inputs, labels = (tensor.to(device, non_blocking=True) for tensor in batch)
-            optimizer.zero_grad()
-            logits = model(inputs)
-            (logits.argmax(1) == labels).float().mean()  # the task's loss works this out too
-            cross_entropy(logits, labels).backward()
-            optimizer.step()
-
-    def own_epoch() -> None:
-        for _ in range(BATCHES):
-            trainer.train_step(lambda seconds: seconds)
-
-    with isolated(loop):
-        trainer = Trainer(Perceptron, settings, files=LocalFiles(folder), device=device)
-        trainer.set_up()
-        rounds = [(seconds_for(own_epoch, device), seconds_for(plain_epoch, device)) for _ in range(1 + ROUNDS)]
-    own, plain = map(statistics.median, zip(*rounds[1:], strict=True))  # the first round warms up
-    finding = f"an update took {own / BATCHES * 1e3:.2f} ms, {own / plain:.3f} times a plain loop's"
-    return expect(own / plain <= 1 + MAX_OVERHEAD or not is_cuda, finding)
+def update_speed(device: torch.device, folder: Path) -> str:
+    """Times the smallest workload's update beside a plain loop's, with a graph and without."""
+    times = update_milliseconds("tabular", device)
+    eager, graphed = times["plain"] / times["tuner"], times["plain"] / times["graph"]
+    finding = f"an update is {eager:.2f} times as fast as a plain loop's, and {graphed:.1f} times with loop.graph"
+    return expect((eager >= 1 and graphed >= MIN_GAIN_OF_GRAPH) or device.type != "cuda", finding)
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (marked_tests, real_search, shared_card, update_overhead)}
+    parts = {part.__name__: part for part in (marked_tests, real_search, shared_card, packed_card, update_speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(parts), help="run this part alone")
     parser.add_argument(

@@ -17,6 +17,7 @@ import tuner
 FEATURES = 64
 CLASSES = 4
 BATCHES = 16  # in an epoch
+GREEDY_TRIALS = (24, 25, 26)
 
 
 def examples(count: int) -> TensorDataset:
@@ -56,3 +57,13 @@ class Neighbour(Perceptron):
             if time.monotonic() > deadline:
                 raise RuntimeError("no second trial ran beside this one")
             time.sleep(0.1)
+
+
+class Greedy(Perceptron):
+    """Some trials take most of the card's memory for a moment, which nothing in their configs foretells."""
+
+    def start_epoch(self, trial: tuner.Trial) -> None:
+        time.sleep(0.2)  # as if it waited for data, so that the search lasts while more workers start
+        if trial.device.type == "cuda" and trial.number in GREEDY_TRIALS and trial.epochs == 6:
+            total = torch.cuda.get_device_properties(trial.device).total_memory
+            torch.empty(int(0.6 * total), dtype=torch.uint8, device=trial.device)
