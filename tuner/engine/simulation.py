@@ -98,6 +98,9 @@ class SimulatedExecutor:
         interval = attempt.loop.evaluate_every.value
         pace = self._seconds_per_unit(attempt)
         weights = SavedFile(str(attempt.repeat), size=0)
+        keeps_checkpoints = self._spec.settings.search.method == "pbt"
+        if keeps_checkpoints:
+            reporter.can_resume()
         reporter.skip_to(len(attempt.recorded))
         while True:
             before = reporter.evaluations * interval
@@ -110,7 +113,7 @@ class SimulatedExecutor:
                 at = replace(at, fraction=1.0)
             rate = metrics.get(rate_name(metrics) or "")
             checkpoint = None
-            if self._spec.settings.search.method == "pbt":
+            if keeps_checkpoints:
                 checkpoint = SavedFile(f"{trial_folder(attempt.number)}/{reporter.evaluations}", size=0)
             if decision := reporter.report(metrics, at, save_weights=lambda: weights, checkpoint=checkpoint, rate=rate):
                 return _as_simulated(decision, reporter.latest_score)

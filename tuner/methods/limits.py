@@ -181,6 +181,8 @@ class Limits:
     def share_used(self) -> float | None:
         """Returns how far the search is by its nearest limit, or None if it has only a target."""
         shares = self.shares_used()
+        if self.search.method == "pbt" and (progress := self.state.population_progress()):
+            shares["population"] = progress / self.search.population
         if not shares:
             return None
         return min(1.0, max(shares.values()))

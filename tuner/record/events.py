@@ -29,7 +29,7 @@ E = TypeVar("E", bound=Event)
 
 def redacted(event: E) -> E:
     """Returns the event without the secrets in its free text. Its configs have had placeholders since loading."""
-    free_text = ("reason", "traceback", "error", "message", "warm_starts")
+    free_text = ("reason", "traceback", "error", "message", "warm_starts", "why_fixed")
     texts = {name: map_texts(value, redact) for name in free_text if (value := getattr(event, name, None))}
     return replace(event, **texts) if texts else event
 

@@ -88,6 +88,11 @@ class Standings:
             return None
         return best
 
+    def population_progress(self) -> float:
+        """Returns the shares of a whole training, added up over the trials that have not crashed or been pruned."""
+        members = (trial for trial in self.trials.values() if trial.state.is_trained or not trial.state.is_finished)
+        return sum(trial.progress for trial in members)
+
     def baseline(self) -> TrialRecord | None:
         """Returns the trial named `baseline`, or else the first that the user listed."""
         listed = [trial for trial in self.trials.values() if trial.may_be_baseline]

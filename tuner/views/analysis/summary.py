@@ -42,6 +42,9 @@ class Analysis:
 
     @cached_property
     def importance(self) -> Importance:
-        from tuner.views.analysis.importance import importance_of
+        from tuner.views.analysis.importance import Importance, importance_of
 
+        if any(trial.origin.parent is not None for trial in self.state.trials.values()):
+            why = "a fork owes its score to its ancestors' values too"
+            return Importance(why_unknown=f"These trials cannot tell which parameters matter: {why}.")
         return importance_of(self.parameters, self.final_scores)
