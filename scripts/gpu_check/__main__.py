@@ -86,7 +86,7 @@ def shared_card(device: torch.device, folder: Path) -> str:
 
 def packed_card(device: torch.device, folder: Path) -> str:
     """Lets a card fill itself, with some trials that suddenly take most of its memory, and compares the scores."""
-    runs = [{"name": f"run{number}", "set": {"lr": 0.001 + number / 1e4}} for number in range(PACKED_TRIALS)]
+    runs = [{"name": f"run{number}", "allocate|lr": 0.001 + number / 1e4} for number in range(PACKED_TRIALS)]
     blocks = {
         "space": {},
         "objective": {"metric": "loss", "mode": "min"},
