@@ -86,25 +86,23 @@ def shared_card(device: torch.device, folder: Path) -> str:
 
 def packed_card(device: torch.device, folder: Path) -> str:
     """Lets a card fill itself, with some trials that suddenly take most of its memory, and compares the scores."""
-    runs = [{"name": f"run{number}", "allocate|lr": 0.001 + number / 1e4} for number in range(PACKED_TRIALS)]
+    search = {"method": "random", "halving": False}
     blocks = {
-        "space": {},
         "objective": {"metric": "loss", "mode": "min"},
         "loop": {"length": "12 epochs", "kernels": "deterministic"},
-        "search": {"halving": False},
         "plateau": False,
     }
-    packed = run_search("Greedy", folder / "packed", runs=runs, **blocks).status()
+    packed = run_search("Greedy", folder / "packed", search=search | {"trials": PACKED_TRIALS}, **blocks).status()
     states = Counter(trial["state"] for trial in packed["trials"])
     expect(states == {"completed": PACKED_TRIALS}, f"the trials ended as {dict(states)}")
     whole_card = {"gpu": int(device.type == "cuda")}
-    alone = run_search("Greedy", folder / "alone", runs=runs[:ALONE_TRIALS], resources=whole_card, **blocks).status()
+    alone = run_search(
+        "Greedy", folder / "alone", search=search | {"trials": ALONE_TRIALS}, resources=whole_card, **blocks
+    ).status()
     scores = {trial["number"]: trial["score"] for trial in packed["trials"]}
     expect(all(scores[trial["number"]] == trial["score"] for trial in alone["trials"]), "sharing has changed a score")
     most = max((card["most_trials"] for card in packed["cards"]), default=0)
-    return expect(
-        most > 1 or device.type != "cuda", f"up to {most} trials shared the card, with the same scores"
-    )
+    return expect(most > 1 or device.type != "cuda", f"up to {most} trials shared the card, with the same scores")
 
 
 def update_speed(device: torch.device, folder: Path) -> str:
