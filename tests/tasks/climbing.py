@@ -55,3 +55,10 @@ def skips_a_pass(config):
     for epoch in range(2 if tuner.get_checkpoint() else 0, 3):
         Path("state.json").write_text("{}")
         tuner.report({"score": epoch * config["rate"]}, checkpoint="state.json")
+
+
+def has_no_loop(config):
+    tuner.get_checkpoint()
+    Path("state.json").write_text("{}")
+    tuner.report({"score": 0}, checkpoint="state.json")
+    tuner.report({"score": 1}, checkpoint="state.json")

@@ -116,6 +116,8 @@ def probe_keys(
     noisy_paths = noise & fresh.snapshot.values.keys()
     attempt = replace(attempt, noisy_paths=frozenset(noisy_paths))
     loaded = load(attempt, Retuning(attempt, fresh, fresh))
+    # A rate that its schedule has at zero just now is the same under any factor.
+    at_zero = {path for path, value in loaded.snapshot.values.items() if path.endswith(".lr") and value == 0}
 
     def why_fixed(fork: Attempt) -> str | None:
         try:
@@ -125,7 +127,9 @@ def probe_keys(
             kept = loaded.differences(load(fork, Retuning(fork, fresh, other)))
         except Exception as error:  # the trial's own values have just worked
             return f"a fork with another value raises {type(error).__name__}: {str(error).strip():.150}".rstrip(".")
-        if lost := sorted(fresh.differences(other) - noise - kept):
+        # A path that only one has may hold an id, as a hook's does. A missing layer shows in its container's length.
+        changed = fresh.differences(other).intersection(fresh.snapshot.paths, other.snapshot.paths)
+        if lost := sorted(changed - noise - at_zero - kept):
             return f"a checkpoint would overwrite what it sets in {named(lost)}"
         return None
 

@@ -21,7 +21,8 @@ def _variables(trainer: Trainer, *, with_optimizers: bool = True) -> Variables:
     def skips(path: str, value: Any) -> bool:
         return id(value) in left_out or type(value).__module__.startswith("tuner.")
 
-    return Variables({"task:": vars(trainer.task), "trainer:": owners}, skips, is_thorough=True)
+    named = {name.replace("trial.", "optimizers.", 1): owner for name, owner in owners.items()}  # for messages
+    return Variables({"task:": vars(trainer.task), "trainer:": named}, skips, is_thorough=True)
 
 
 def sighting_of(trainer: Trainer) -> Sighting:

@@ -10,6 +10,9 @@ from tuner.core.states import TrialState
 from tuner.record.state import RunState
 from tuner.record.text import counted, listed, one_line
 from tuner.record.trials import TrialRecord
+from tuner.spec.files.references import MISSING
+from tuner.spec.settings.amounts import parse_length
+from tuner.views.analysis.values import TrialValues
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,6 @@ def has_population(state: RunState) -> bool:
 
 def schedule_unit(state: RunState) -> str:
     """Returns the unit of `search.exploit_every`, or else that of the length."""
-    from tuner.spec.settings.amounts import parse_length  # only these runs need wait for the import
-
     every = state.drivers[-1].settings["search"].get("exploit_every")
     length = next((trial.origin.loop["length"] for trial in state.trials.values()), None)
     return parse_length(every or length).unit
@@ -63,7 +64,13 @@ def schedule_of(state: RunState, trial: TrialRecord) -> list[Stage]:
     ancestors = trial.current.ancestors
     numbers = [*(ancestor.trial for ancestor in ancestors), trial.number]
     starts = [START, *(ancestor.until for ancestor in ancestors)]
-    return [Stage(number, at[unit], state.trial(number).params) for number, at in zip(numbers, starts, strict=True)]
+    values = TrialValues(state)
+    stages = []
+    for number, at in zip(numbers, starts, strict=True):
+        # An entry of `runs` leaves to the base some keys that its forks have set.
+        params = {key: values.get(state.trial(number), key) for key in trial.params}
+        stages.append(Stage(number, at[unit], {key: value for key, value in params.items() if value is not MISSING}))
+    return stages
 
 
 def _branch(trial: TrialRecord, unit: str) -> Branch:
