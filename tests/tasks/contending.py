@@ -1,6 +1,7 @@
 """A function that contends with others for a card of the stand-in for NVML."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pynvml
@@ -30,8 +31,6 @@ def train(config):
 def _is_greedy(gates, config):
     """The first trial that finds the file `greedy` is so from then on."""
     own = gates / f"greedy-{config['x']}"
-    try:
+    with suppress(FileNotFoundError):
         (gates / "greedy").rename(own)
-    except FileNotFoundError:
-        pass
     return own.exists()

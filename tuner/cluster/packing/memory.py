@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,8 @@ MARGIN = 1.1  # on every peak, for the allocator's fragments
 KEPT_TRIALS = 200
 LEAST_BYTES = 1 << 26  # below this, peaks differ by large factors that do not matter
 # Standard deviations of the logarithm of a peak, as they are assumed until the data show them.
-UNEXPLAINED = 0.05
-BY_INTEGER = 0.7  # for a factor of e in it, since sizes and counts are integers
+UNEXPLAINED = 0.02
+BY_INTEGER = 0.5  # for a factor of e in it, since sizes and counts are integers
 BY_FRACTION = 0.1  # likewise, since most of them are rates
 BY_CHOICE = 0.3
 
@@ -46,12 +45,18 @@ class MemoryModel:
         if len(self._seen) > KEPT_TRIALS:
             del self._seen[next(iter(self._seen))]
 
-    def typical_need(self) -> float:
-        """Returns the bytes that a usual trial needs, or 0 before any has been seen."""
-        return MARGIN * statistics.median([peak for _, peak in self._seen.values()] or [0])
+    def least_need(self) -> float:
+        """Returns the bytes that the smallest trial needs, or 0 before any has been seen."""
+        return MARGIN * min((peak for _, peak in self._seen.values()), default=0)
 
-    def need(self, trial: int, params: Mapping[str, Any]) -> float:
-        """Returns the bytes to set aside for a trial, which are infinite before any has been seen."""
+    def need(self, trial: int, params: Mapping[str, Any], deviations: float = 2) -> float:
+        """Returns the bytes to set aside for a trial, which are infinite before any has been seen.
+
+        Args:
+            trial: Its number. If it has run before, its own peak counts.
+            params: Its values.
+            deviations: How far above the prediction the margin reaches.
+        """
         if trial in self._seen:
             return MARGIN * self._seen[trial][1]
         if not self._seen:
@@ -69,4 +74,4 @@ class MemoryModel:
             coefficients = covariance @ seen.T @ centred / noise
             noise = max(noise, np.mean((centred - seen @ coefficients) ** 2))
         deviation = math.sqrt(new @ covariance @ new + noise)
-        return MARGIN * float(np.exp(peaks.mean() + new @ coefficients + 2 * deviation))
+        return MARGIN * float(np.exp(peaks.mean() + new @ coefficients + deviations * deviation))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
@@ -39,6 +40,7 @@ class _Run:
     is_alone: bool  # it has to have the card to itself
     has_shared: bool = False  # another worker has been on the card meanwhile
     peak: float = 0
+    early_peak: float = 0  # at its first pace, which is often before its first evaluation
     setup_seconds: float = 0
     has_pace: bool = False
     # What it has done since its last pace.
@@ -46,6 +48,11 @@ class _Run:
     work_seconds: float = 0
     seconds: float = 0
     trial_seconds: float = 0  # of all the card's trials meanwhile
+
+    @property
+    def growth(self) -> float:
+        """The factor by which its peak has grown since its first pace."""
+        return self.peak / self.early_peak if self.early_peak else 1
 
 
 class CardPolicy:
@@ -70,7 +77,8 @@ class CardPolicy:
         self._curve = ThroughputCurve()
         self._runs: dict[int, _Run] = {}  # by worker, with the oldest first
         self._began = self._now = self._within_limit_at = now
-        self._verdict: tuple[int, str] | None = None
+        self._reasons: set[str] = set()  # that have been given for the limit
+        self._refused_at = -math.inf  # when a trial last did not fit
         self._total = 0.0
         self._knows_peaks = False
         self._first_overheads: deque[float] | None = deque(maxlen=KEPT)  # while the first worker is alone
@@ -79,6 +87,7 @@ class CardPolicy:
         self._settled: dict[int, float] = {}  # the same without noise, by the second
         self._neighbours = used_before  # the bytes that are left to other processes
         self._saturations: deque[float] = deque(maxlen=KEPT)  # numbers of trials that would keep the card busy
+        self._growths: deque[float] = deque(maxlen=KEPT)  # of the peaks of ended runs
 
     # What happens on the card.
 
@@ -130,6 +139,7 @@ class CardPolicy:
             if run:
                 run.peak = max(run.peak, (load.used - self._neighbours) / len(self._runs))
         if run and run.has_pace:
+            run.early_peak = run.early_peak or run.peak
             self._memory.observe(run.trial, run.params, run.peak)
 
     def end(self, key: int, now: float, *, has_trained: bool) -> None:
@@ -146,6 +156,8 @@ class CardPolicy:
             self._memory.observe(run.trial, run.params, run.peak)
         if run.has_pace and is_warm and training > 0:
             self._curve.add_setup(run.setup_seconds / (training * self.speed(key)))
+        if has_trained:
+            self._growths.append(run.growth)
         del self._runs[key]
         self._first_overheads = None
 
@@ -165,13 +177,15 @@ class CardPolicy:
         """
         self._pass_time(now)
         bounds = dict(bounds)
-        if need := self._memory.typical_need():
+        if self._total and (need := self._memory.least_need()):
             bounds["the card's memory holds no more"] = self._room() / (self._overhead + need)
         tightest = min(bounds, key=bounds.__getitem__)
         most = self.most_workers = max(1, int(bounds[tightest]))
         choice = self._curve.choose(now - self._began, most, usefulness)
         if choice.trials >= most:
             choice = choice._replace(trials=most, reason=tightest)
+        if choice.trials != self.limit:
+            self._reasons.clear()
         self.limit = self.workers_wanted = choice.trials
         if self._curve.is_growing() and self._saturations:
             # A worker takes longer to start than a level takes to judge, so all that the card may need start at once.
@@ -179,9 +193,11 @@ class CardPolicy:
             while ahead > self.limit and ahead * usefulness(ahead) <= (ahead - 1) * usefulness(ahead - 1):
                 ahead -= 1
             self.workers_wanted = max(self.limit, min(ahead, most))
-        if self._verdict == (choice.trials, choice.reason):
+        if now - self._refused_at < LONG_SECONDS:  # an idle worker's context then takes memory that trials need
+            self.workers_wanted = min(self.workers_wanted, 2 * self.running + 1)
+        if choice.reason in self._reasons:
             return None
-        self._verdict = choice.trials, choice.reason
+        self._reasons.add(choice.reason)
         return choice
 
     @property
@@ -193,12 +209,20 @@ class CardPolicy:
         """Returns whether the card may run one more trial, if that fits."""
         return self.running < self.limit and not any(run.is_alone for run in self._runs.values())
 
-    def fits(self, trial: int, params: Mapping[str, Any]) -> bool:
-        """Returns whether the card has the memory for this trial. A lone worker always has."""
+    def fits(self, trial: int, params: Mapping[str, Any], waited: float = 0) -> bool:
+        """Returns whether the card has the memory for a trial that has waited this long. A lone worker always has."""
         if len(self.workers) == 1:
             return True
-        claims = sum(max(MARGIN * run.peak, 0 if run.has_pace else run.granted) for run in self._runs.values())
-        return len(self.workers) * self._overhead + claims + self._memory.need(trial, params) <= self._room()
+        # Beside long trials, a lack of memory costs less than waiting until the config is sure to fit.
+        need = self._memory.need(trial, params, deviations=2 if waited < LONG_SECONDS else 0)
+        runs = self._runs.values()
+        growth = statistics.median_high(self._growths or [max((run.growth for run in runs), default=1)])
+        for run in runs:
+            need += max(MARGIN * run.peak, MARGIN * growth * run.early_peak or run.granted)
+        fits = len(self.workers) * self._overhead + need <= self._room()
+        if not fits:
+            self._refused_at = self._now
+        return fits
 
     def has_shared(self, key: int) -> bool:
         """Returns whether another worker has been on the card during this one's attempt."""
@@ -210,8 +234,10 @@ class CardPolicy:
 
     def greediest(self) -> int | None:
         """Returns the worker whose trial is furthest above the memory that was set aside for it, if any is."""
-        excess = {key: run.peak - run.granted for key, run in self._runs.items() if run.peak > run.granted}
-        return max(excess, key=excess.__getitem__, default=None)
+        excess = {
+            key: run.peak - min(run.granted, MARGIN * run.early_peak or math.inf) for key, run in self._runs.items()
+        }
+        return max((key for key in excess if excess[key] > 0), key=excess.__getitem__, default=None)
 
     def must_yield(self, now: float) -> dict[int, str]:
         """Returns the workers whose trials should pause, with the reason."""

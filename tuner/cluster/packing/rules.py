@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.core.tradeoffs import Tradeoffs
+from tuner.planning.status import SearchStatus
 from tuner.spec.search_file import SearchFile
-from tuner.spec.settings.blocks import EXHAUSTIVE, Loop, Settings
+from tuner.spec.settings.blocks import Loop, Search, Settings
 
-WASTED_TRIALS = 1.0  # for each trial that runs beside the first
+MODEL_BASED = ("auto", "tpe", "gp")
+MOST_AT_ONCE = 0.25  # of the trials that a search with a model can afford
+ASSUMED_TRIALS = 32  # of a search whose limits do not show yet how many it will have
 # Nothing marks a metric as a timing, so its name has to tell. A wrong match only costs throughput.
 _SPEED = re.compile(
     r"latency|throughput|speed|duration|elapsed|flops|(?<![a-z])(run|wall|step)?time(?![a-z])"
@@ -44,14 +48,24 @@ def reason_not_to_share(settings: Settings, loop: Loop) -> str | None:
     return None
 
 
-def usefulness(settings: Settings, at_once: float, trials: float) -> float:
+def informed_trials(search: Search, status: SearchStatus) -> float:
+    """Returns the number of trials that the search is on course for, or infinity if no trial learns from another."""
+    if search.method not in MODEL_BASED:
+        return math.inf
+    started = len(status.state.trials)
+    if started and status.share_used:
+        return min(search.trials or math.inf, started / status.share_used)
+    return search.trials or max(ASSUMED_TRIALS, 2 * started)
+
+
+def usefulness(at_once: int, trials: float) -> float:
     """Returns what a trial is worth among this many at once, where one that knows all earlier results is worth 1.
 
-    Args:
-        settings: The search's settings.
-        at_once: The trials that run at once, on all cards.
-        trials: How many trials the search is expected to have in all.
+    In simulations, each trial that runs beside the first wastes about one of a search's `informed_trials`.
     """
-    if settings.search.method in (*EXHAUSTIVE, "random"):
-        return 1.0
-    return 1 / (1 + WASTED_TRIALS * (at_once - 1) / trials)
+    return 1 / (1 + (at_once - 1) / trials)
+
+
+def most_at_once(search: Search, trials: float) -> float:
+    """Returns how many may run at once in a search that cannot make up for wasted trials, since it has a fixed cost."""
+    return 1 + MOST_AT_ONCE * trials if search.trials or search.budget else math.inf

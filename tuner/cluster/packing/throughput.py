@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 import statistics
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # the numbers of trials that are tried
+_BORDERS = [math.sqrt(lower * higher) for lower, higher in pairwise(LEVELS)]
 MIN_GAIN = 0.05  # that twice the trials have to bring, since each of them then takes longer
 MIN_SECONDS = 1.0  # for which a level is watched before it is judged
+MAX_UNFITTED_SECONDS = 5  # a fit takes a millisecond, and a driver may have hundreds of cards
 KEPT = 32  # trials at a level, and paces of a trial there
 # Standard deviations of the logarithm of a pace. The first two are only assumed until the data show them.
 BETWEEN_CONFIGS = 0.3
@@ -23,7 +27,7 @@ DRIFT = 0.02  # which no averaging removes
 
 def level_of(trials: float) -> int:
     """Returns the level that is nearest to a number of trials."""
-    return min(LEVELS, key=lambda level: abs(math.log(level / trials)))
+    return LEVELS[bisect(_BORDERS, trials)]
 
 
 class Choice(NamedTuple):
@@ -74,6 +78,7 @@ class ThroughputCurve:
         self._covariances: dict[tuple[int, int], float] = {}
         self._choice = _FIRST_CHOICE
         self._held_until = 0.0
+        self._fit_at = 0.0
 
     def add_pace(self, trial: int, work: float, seconds: float, trials: float, now: float) -> None:
         """Takes the work that a trial did in some seconds, during which the card held this many trials on average."""
@@ -98,7 +103,7 @@ class ThroughputCurve:
 
     def is_growing(self) -> bool:
         """Returns whether no level as high as the chosen one has been judged yet."""
-        return all(level < self._choice.trials for level in self._means) or not self._means
+        return all(level < self._choice.trials for level in self._means)
 
     def choose(self, now: float, most: int, usefulness: Callable[[int], float]) -> Choice:
         """Returns the level to run now: the best one so far, or one beside it that could be better.
@@ -108,8 +113,11 @@ class ThroughputCurve:
             most: The most trials that the card may hold. The level may be the next above that.
             usefulness: Gives what a trial is worth to the search among this many, where one alone is worth 1.
         """
-        self._fit(now)
         levels = [level for level in LEVELS if level <= level_of(most)]
+        if now < self._fit_at and self._choice.trials in levels:
+            return self._choice
+        self._fit_at = now + min(now / 50, MAX_UNFITTED_SECONDS)
+        self._fit(now)
         judged = [level for level in levels if level in self._means]
         if not judged:
             self._choice = _FIRST_CHOICE

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tuner.cluster.pool.retries import Retries, is_out_of_gpu_memory
+from tuner.cluster.pool.retries import Retries, is_out_of_gpu_memory, may_stem_from_sharing
 from tuner.cluster.pool.share import Share
 from tuner.cluster.pool.worker_pool import Slot, WorkerHandle, WorkerPool
 from tuner.core.decisions import Outcome
@@ -35,6 +35,7 @@ IDLE_SECONDS = 30  # after which a worker with no work is given back
 WAITING_NOTE_SECONDS = 20
 SHORT_ATTEMPT_SECONDS = 2
 OVERTIME_SECONDS = 120  # that trials get to save, once they have been told to stop
+_ENDED_BY_MONITOR = "Ray's memory monitor ended its worker"
 
 
 class Dispatcher:
@@ -202,17 +203,13 @@ class Dispatcher:
 
     def _next_attempt_for(self, slot: Slot) -> Attempt | None:
         """Returns a free slot's next attempt. If another kind of worker is needed, the slot closes to make room."""
-        assert slot.worker
         packer = self._packer
-        is_shared = slot.share.shares_gpu or (packer is not None and not slot.is_new)
-        is_in_the_way = is_shared and self._retries.needs_card(slot.worker.card)
-        is_surplus = packer.is_surplus(slot) if packer else slot.share != self.pool.share and not slot.is_new
-        if is_in_the_way or is_surplus or self._is_retry_shut_out(slot):
+        if self._is_in_the_way(slot):
             slot.must_close = True
             return None
         attempt = packer.take_waiting(slot) if packer else None
-        if attempt is None and slot.is_new and not slot.share.card:
-            attempt = self._retries.take(slot)  # one that needs the card to itself has it cleared
+        if attempt is None and self._retries.is_clearing_a_card and not slot.share.shares_gpu:
+            attempt = self._retries.take(slot)  # it needs no place, since it will have the whole card
         if attempt is None and self._has_place(slot):
             attempt = self._retries.take(slot) or self._new_attempt(slot)
         if attempt and not self._retries.suits(slot, attempt):
@@ -223,17 +220,28 @@ class Dispatcher:
             return None
         return attempt
 
+    def _is_in_the_way(self, slot: Slot) -> bool:
+        """Returns whether a free worker has to close, since its card is being cleared or has too many."""
+        assert slot.worker
+        is_shared = slot.share.shares_gpu or (self._packer is not None and not slot.is_new)
+        if is_shared and self._retries.needs_card(slot.worker.card):
+            return True
+        return self._packer is not None and self._packer.is_surplus(slot)
+
     def _new_attempt(self, slot: Slot) -> Attempt | None:
-        if not self._packer and slot.share != self.pool.share:  # the retry that it was to take has ended meanwhile
+        """Returns the planner's next attempt, unless the slot has to leave its place to another kind of worker."""
+        assert slot.worker
+        if not self._packer and slot.share != self.pool.share:  # it was opened for a retry with a whole card
             slot.must_close = True
             return None
+        if self._retries.held and not self._retries.is_clearing_a_card:  # an attempt waits for a new worker
+            new = [other for other in self.pool.slots.values() if other.is_new]
+            if any(other.worker and other.worker.card == slot.worker.card for other in new):
+                return None
+            if not new and self._share_to_open() is None:
+                slot.must_close = True
+                return None
         return self.planner.next_attempt(slot.index)
-
-    def _is_retry_shut_out(self, slot: Slot) -> bool:
-        """Returns whether a used worker has to make way for a new one, which an attempt waits for."""
-        if slot.is_new or not self._retries.held or self._retries.is_clearing_a_card:
-            return False
-        return all(other.worker for other in self.pool.slots.values()) and self._share_to_open() is None
 
     def _take_attempt(self, slot: Slot) -> None:
         attempt = self._next_attempt_for(slot)
@@ -259,14 +267,16 @@ class Dispatcher:
         """Passes the report to the planner, and the planner's decision back to the worker."""
         assert slot.worker
         outcome = report.outcome
-        has_shared = self._packer.has_shared(slot) if self._packer else slot.share.shares_gpu
-        is_crowded_out = outcome is not None and has_shared and is_out_of_gpu_memory(outcome)
+        is_crowded_out = False
+        if outcome and self._packer:
+            is_crowded_out = self._packer.has_shared(slot) and may_stem_from_sharing(outcome)
+            self._packer.on_end(slot, outcome, is_crowded_out=is_crowded_out)
+        elif outcome:
+            is_crowded_out = slot.share.shares_gpu and is_out_of_gpu_memory(outcome)
         if outcome:
-            if self._packer:
-                self._packer.on_end(slot, outcome, is_crowded_out=is_crowded_out)
             slot.attempt = None
-        if is_crowded_out:
-            report.outcome = self._retries.on_whole_gpu(attempt.number, slot.worker.card)
+        if outcome and is_crowded_out:
+            report.outcome = self._retries.on_whole_gpu(attempt.number, slot.worker.card, outcome.reason)
             self._retry_on_new_worker(slot, attempt, report)
         elif outcome and outcome.may_be_workers_fault and slot.was_used:
             report.outcome = self._retries.on_new_worker(attempt.number, outcome.reason)
@@ -306,11 +316,11 @@ class Dispatcher:
         is_in_doubt = slot.was_used or not self._retries.was_retried(attempt.number)
         if cause is Cause.OUT_OF_MEMORY and has_shared and not is_in_doubt and self._packer:
             self._packer.run_alone(attempt.number)
-            paused = self._retries.on_whole_gpu(attempt.number, slot.worker.card)
+            paused = self._retries.on_whole_gpu(attempt.number, slot.worker.card, _ENDED_BY_MONITOR)
             self._retry_on_new_worker(slot, attempt, Report(outcome=paused))
             return
         if cause is Cause.OUT_OF_MEMORY and is_in_doubt:
-            paused = self._retries.on_new_worker(attempt.number, "Ray's memory monitor ended its worker")
+            paused = self._retries.on_new_worker(attempt.number, _ENDED_BY_MONITOR)
             self._retry_on_new_worker(slot, attempt, Report(outcome=paused))
             return
         if slot.was_used and cause is Cause.LOST_WORKER:

@@ -11,7 +11,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from tuner.cluster.packing import rules
 from tuner.cluster.packing.memory import MemoryModel
@@ -31,7 +30,7 @@ from tuner.spec.search_file import SearchFile
 logger = logging.getLogger(__name__)
 
 DECIDE_SECONDS = 0.25
-PATIENCE_SECONDS = 60  # that guests wait for a new holder of their card, and a card for another try of a failed guest
+PATIENCE_SECONDS = 60  # that guests wait for a new holder of their card, and for which a card first backs off
 SPARE_HOST_WORKERS = 2  # the host keeps the memory of this many free
 
 
@@ -43,10 +42,13 @@ class _Card:
     node: str
     policy: CardPolicy
     held_at: float  # when its holder last reported
+    started: set[int] = field(default_factory=set)  # the indices of its slots that have a worker
     waiting: list[Attempt] = field(default_factory=list)  # for its memory
-    bounds: dict[str, float] = field(default_factory=dict)  # that it has shown by itself
-    failed_at: float = -math.inf  # when a guest last failed to start
-    failures: int = 0
+    waiting_since: float = 0.0
+    admitted: Attempt | None = None  # the last whose wait has ended
+    back_off: dict[str, float] = field(default_factory=dict)  # the most trials for now, by the reason
+    backs_off_until: float = -math.inf
+    setbacks: int = 0
 
 
 def _with_lost_time(message: Message, stamp: Callable[[Progress], Progress]) -> Message:
@@ -105,14 +107,14 @@ class Packer:
         """Takes a slot that has closed."""
         self._host_bytes.pop(slot.index, None)
         if card := self._card_of(slot):
+            card.started.discard(slot.index)
             card.policy.remove_worker(slot.index, self._clock())
 
     def on_failed_guest(self, slot: Slot, error: str) -> None:
         """Stops a card from growing for a while. It may be full, or take only one process."""
         logger.debug("A guest could not start: %s", error)
         if card := self._card_of(slot):
-            card.failed_at = self._clock()
-            card.failures += 1
+            self._back_off(card, len(card.started), "a further worker could not start")
             card.policy.workers_wanted = 1
 
     def on_report(self, slot: Slot, report: WorkerReport) -> None:
@@ -122,6 +124,7 @@ class Packer:
         card = self._card_of(slot) or self._add_card(slot.worker.card, report)
         policy = card.policy
         policy.add_worker(slot.index)
+        card.started.add(slot.index)
         if not slot.share.card:
             card.held_at = now
         if report.host_memory:
@@ -143,11 +146,12 @@ class Packer:
             policy.on_load(slot.index, Load(total, reading.used_bytes, reading.utilisation, peak), now)
 
     def on_end(self, slot: Slot, outcome: Outcome, *, is_crowded_out: bool) -> None:
-        """Takes the end of a slot's attempt. `is_crowded_out` says that it ran out of memory beside others."""
+        """Takes the end of a slot's attempt. `is_crowded_out` says that sharing may have made it fail."""
         card = self._card_of(slot)
         assert card and slot.attempt
         if is_crowded_out:
             self._alone_until[slot.attempt.number] = outcome.at or START
+            self._back_off(card, card.policy.running - 1, "a trial has failed beside the others")
             if (greediest := card.policy.greediest()) not in (None, slot.index):
                 self._pause({greediest: "it took more memory than expected, and another trial ran out"})
         has_trained = slot.attempt.kind is AttemptKind.TRAIN and outcome.state.is_trained
@@ -164,14 +168,18 @@ class Packer:
             return []
         self._decided_at = now
         stranded: list[Attempt] = []
-        cards = [card for card in self._cards.values() if self._slots_on(card)]
+        cards = [card for card in self._cards.values() if card.started]
         for card in self._cards.values():
-            if card not in cards:
+            if not card.started:
                 stranded += card.waiting
                 card.waiting.clear()
-        usefulness = partial(self._usefulness, len(cards), self._expected_trials())
+        informed = rules.informed_trials(self._settings.search, self._planner.status())
+
+        def usefulness(trials: int) -> float:
+            return rules.usefulness(trials * len(cards), informed)
+
         for card in cards:
-            if choice := card.policy.decide(now, self._bounds(card, cards), usefulness):
+            if choice := card.policy.decide(now, self._bounds(card, cards, informed), usefulness):
                 logger.debug("Card %s runs %d at once: %s; gains %s", card.key, *choice)
                 gains = {str(level): gain for level, gain in choice.gains.items()}
                 self._planner.on_packing(
@@ -207,7 +215,7 @@ class Packer:
         """Returns whether a worker stays though it has long been idle, as a card's holder or ahead of its need."""
         card = self._card_of(slot)
         assert card
-        if not slot.share.card and (card.waiting or len(self._slots_on(card)) > 1):
+        if not slot.share.card and (card.waiting or len(card.started) > 1):
             return True
         return len(card.policy.workers) <= card.policy.workers_wanted and self._planner.can_start()
 
@@ -234,8 +242,9 @@ class Packer:
     def take_waiting(self, slot: Slot) -> Attempt | None:
         """Returns the attempt that has waited for the card of this free worker, if it can run now."""
         card = self._card_of(slot)
-        if card and card.waiting and self._can_run(card, card.waiting[0]):
-            return card.waiting.pop(0)
+        if card and card.waiting and self._can_run(card, card.waiting[0], self._clock() - card.waiting_since):
+            card.admitted = card.waiting.pop(0)
+            return card.admitted
         return None
 
     def admit(self, slot: Slot, attempt: Attempt) -> bool:
@@ -246,8 +255,9 @@ class Packer:
             self._reason_not_to_share = reason
             if self._settings.resources.gpu == "shared":
                 self._warn(f"Each trial gets a whole card despite `gpu: shared`, since {reason}.")
-        if not self._can_run(card, attempt):
+        if attempt is not card.admitted and not self._can_run(card, attempt, 0):
             card.waiting.append(attempt)
+            card.waiting_since = self._clock()
             return False
         self._positions[slot.index] = attempt.checkpoint_at
         is_alone = self._must_be_alone(attempt)
@@ -266,9 +276,6 @@ class Packer:
     def _card_of(self, slot: Slot) -> _Card | None:
         return self._cards.get(slot.worker.card if slot.worker else slot.share.card or "")
 
-    def _slots_on(self, card: _Card) -> list[Slot]:
-        return [slot for slot in self._pool.slots.values() if slot.worker and self._card_of(slot) is card]
-
     def _add_card(self, name: str, report: WorkerReport) -> _Card:
         """Takes the first report from a card, whose first reading was made before the worker took any memory."""
         before = report.cards[0] if report.cards else None
@@ -277,7 +284,8 @@ class Packer:
         policy = CardPolicy(self._memory, used or 0, now)
         card = self._cards[name] = _Card(before.card.key if before else name, node_and_devices(name)[0], policy, now)
         if used is None:
-            card.bounds["NVML cannot read the card's memory"] = 1
+            card.back_off = {"NVML cannot read the card's memory": 1}
+            card.backs_off_until = math.inf
         return card
 
     def _must_be_alone(self, attempt: Attempt) -> bool:
@@ -288,13 +296,13 @@ class Packer:
         failed_at = self._alone_until.get(evaluation.trial)
         return failed_at is not None and evaluation.at.is_ahead_of(failed_at)
 
-    def _can_run(self, card: _Card, attempt: Attempt) -> bool:
+    def _can_run(self, card: _Card, attempt: Attempt, waited: float) -> bool:
         policy = card.policy
         if self._must_be_alone(attempt):
-            return len(self._slots_on(card)) == 1
-        return policy.has_place() and policy.fits(attempt.number, attempt.params)
+            return len(card.started) == 1
+        return policy.has_place() and policy.fits(attempt.number, attempt.params, waited)
 
-    def _bounds(self, card: _Card, cards: list[_Card]) -> dict[str, float]:
+    def _bounds(self, card: _Card, cards: list[_Card], informed_trials: float) -> dict[str, float]:
         """Returns the most trials that the node and the search file allow on a card, by the words for it."""
         node = self._pool.nodes.get(card.node, {})
         concurrency = self._settings.search.concurrency or math.inf
@@ -302,28 +310,31 @@ class Packer:
         # Each card of the node keeps its part of the cores, unless the search will not use them all.
         parts = on_node if len(cards) >= concurrency else max(on_node, node.get("GPU", 0))
         bounds = {self._reason_not_to_share: 1.0} if self._reason_not_to_share else {}
-        bounds |= card.bounds
+        if self._clock() < card.backs_off_until:
+            bounds |= card.back_off
         bounds["the node's cores allow no more"] = Share(self._pool.share.cpu, 0).ranks_on(node) / parts
         bounds["the host's memory holds no more"] = self._host_capacity.get(card.node, math.inf) / on_node
         bounds["search.concurrency allows no more"] = (concurrency + len(cards) - 1) / len(cards)
-        if self._clock() - card.failed_at < PATIENCE_SECONDS * 2**card.failures:
-            bounds["a further worker could not start"] = len(self._slots_on(card))
+        most_informed = rules.most_at_once(self._settings.search, informed_trials)
+        bounds["more would leave the sampler too few results"] = most_informed / len(cards)
         return bounds
 
-    def _expected_trials(self) -> float:
-        """Returns the number of trials that the search is on course for."""
-        status = self._planner.status()
-        by_pace = len(status.state.trials) / status.share_used if status.share_used else math.inf
-        return max(1, min(self._settings.search.trials or math.inf, by_pace))
-
-    def _usefulness(self, cards: int, expected_trials: float, trials: int) -> float:
-        return rules.usefulness(self._settings, cards * trials, expected_trials)
+    def _back_off(self, card: _Card, trials: int, reason: str) -> None:
+        """Limits a card after a failure that its readings did not foretell, for twice as long as the last time."""
+        now = self._clock()
+        if now >= card.backs_off_until:
+            card.backs_off_until = now + PATIENCE_SECONDS * 2**card.setbacks
+            card.setbacks += 1
+            card.back_off = {}
+        card.back_off[reason] = min(trials, card.back_off.get(reason, trials))
+        self._decided_at = -math.inf
 
     def _note_host(self, slot: Slot, node: str, own_bytes: int, free_bytes: int) -> None:
         self._host_bytes[slot.index] = max(own_bytes, self._host_bytes.get(slot.index, 0))
-        slots = [other for card in self._cards.values() if card.node == node for other in self._slots_on(card)]
-        sizes = [self._host_bytes.get(other.index, 0) for other in slots]
-        self._host_capacity[node] = (free_bytes + sum(sizes)) / max(sizes) - SPARE_HOST_WORKERS
+        cards = [card for card in self._cards.values() if card.node == node]
+        sizes = [self._host_bytes.get(index, 0) for card in cards for index in card.policy.workers]
+        if all(sizes) or free_bytes < max(sizes):  # a worker that is starting holds an unknown part of its memory
+            self._host_capacity[node] = (free_bytes + sum(sizes)) / max(sizes) - SPARE_HOST_WORKERS
 
     def _mark_lost_time(self, slot: Slot, report: WorkerReport, speed: float) -> None:
         earlier = self._positions[slot.index]

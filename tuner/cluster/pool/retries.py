@@ -19,11 +19,18 @@ from tuner.planning.attempts import Attempt
 LOSSES_BEFORE_NEW_WORKER = 2  # one lost worker is usually a lost node, and a restart costs seconds
 MAX_WAIT_SECONDS = 60  # for a worker on a card that has been cleared; after that, the other cards are cleared too
 _GPU_WORDS = re.compile(r"cuda|cublas|cudnn|\bhip\b|\bgpu\b", re.IGNORECASE)
+_FULL_CARD_WORDS = re.compile(r"\bOOM\b|(?i:resource_?exhausted)|unable to find an engine")
 
 
 def is_out_of_gpu_memory(outcome: Outcome) -> bool:
     """Returns whether the attempt failed for lack of memory on a GPU, and not on the host."""
     return outcome.cause is Cause.OUT_OF_MEMORY and _GPU_WORDS.search(outcome.reason or "") is not None
+
+
+def may_stem_from_sharing(outcome: Outcome) -> bool:
+    """Returns whether others on its card could have made the attempt fail. Libraries word a full card in many ways."""
+    is_suspect = _GPU_WORDS.search(outcome.reason or "") or _FULL_CARD_WORDS.search(outcome.reason or "")
+    return outcome.state is TrialState.FAILED and (outcome.cause is Cause.OUT_OF_MEMORY or is_suspect is not None)
 
 
 class Retries:
@@ -48,14 +55,14 @@ class Retries:
         self._retried.add(trial)
         return Outcome(TrialState.PAUSED, f"it is tried again on a fresh worker, after {reason}", Cause.FAULTY_WORKER)
 
-    def on_whole_gpu(self, trial: int, card: str) -> Outcome:
+    def on_whole_gpu(self, trial: int, card: str, failure: str | None) -> Outcome:
         """Orders a retry for which this card is cleared, and returns the outcome to record in place of the failure."""
         if not self._need_whole_gpu:
             self._card_to_clear = card
             self._in_use_at = time.monotonic()
         self._need_new_worker.add(trial)
         self._need_whole_gpu.add(trial)
-        reason = "it ran out of memory on a shared GPU, and is tried again with a card to itself"
+        reason = f"it is tried again with a card to itself, after {failure}"
         return Outcome(TrialState.PAUSED, reason, Cause.FAULTY_WORKER)
 
     def count_loss(self, trial: int) -> None:
