@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count
 from types import SimpleNamespace
 from unittest import mock
@@ -93,6 +94,7 @@ class Simulation:
         file = search_file(folder, base={"width": 2, "lr": 0.01}, space=space, search=search, loop=loop, **blocks)
         spec = load_search(file, open_task=False)
         self.world = world
+        self.best = max(map(world.curve, range(1, 17)))  # the throughput of the best fixed packing
         self.now = 0.0
         self.state = RunState()
         self.state.apply(driver_event(spec))
@@ -109,6 +111,7 @@ class Simulation:
         self.work = 0.0  # in seconds of training alone
         self.history = []  # the time, and the trials on each card
         self.out_of_memory = []  # the trial, and the workers that were on its card
+        self.paused = []  # the trials that were told to
         self.shortfall = 0  # the most memory that a neighbour could not get
         self.started = 0
         self._seed = seed
@@ -138,7 +141,7 @@ class Simulation:
 
     def seconds_of(self, trial):
         """Returns the time that a trial trains alone."""
-        return self.world.seconds * math.exp(random.Random(f"{self._seed} {trial}").gauss(0, self.world.spread))
+        return self.world.seconds * math.exp(self.world.spread * _deviation(self._seed, trial))
 
     def most_trials(self, since=0):
         return max(max(trials.values(), default=0) for now, trials in self.history if now >= since)
@@ -202,7 +205,7 @@ class Simulation:
             return CardReading(card)
         used = self._used(worker.card)
         trials = sum(other.held > 0 for other in self._on(worker.card))
-        utilisation = self.world.curve(trials) / max(map(self.world.curve, range(1, 17))) if trials else 0
+        utilisation = self.world.curve(trials) / self.best if trials else 0
         return CardReading(card, utilisation=utilisation, used_bytes=used, free_bytes=self.world.total - used)
 
     def _with_readings(self, worker, report):
@@ -241,9 +244,15 @@ class Simulation:
         if at.is_complete:
             report.outcome = Outcome(TrialState.COMPLETED, at=at)
         elif worker.decision:
+            self.paused.append(attempt.number)
             report.messages.append(CheckpointSaved(**ids, file=SavedFile(f"trials/{attempt.id}", size=0)))
             report.outcome = worker.decision.outcome(at)
         return report
+
+
+@cache
+def _deviation(seed, trial):
+    return random.Random(f"{seed} {trial}").gauss()
 
 
 def _ignore(*arguments):
