@@ -45,6 +45,7 @@ def forecasts(tmp_path, search, workers=2, **settings):
         ({"trials": 100, "budget": "120 epochs"}, {}),
         ({"budget": "240 epochs", "confirm": True}, {}),
         ({"trials": 100, "timeout": "90 s"}, {}),
+        ({"method": "pbt", "population": 6, "exploit_every": "2 epochs"}, {}),
         ({"method": "grid"}, {"space": {"allocate|x": list(range(12))}}),
         ({"method": "queue"}, {"space": {}, "runs": [{"allocate|x": x} for x in range(12)]}),
     ],

@@ -170,5 +170,7 @@ def apply_values(run: Run, number: int | None, file: Path, say: Callable[[str], 
         warn(fault)
     if others := _untuned_differences(config, base, values):
         warn(f"{file}: the run also had other values for {one_line(first_few(others))}, which it did not tune.")
+    if trial.origin.parent is not None:
+        warn(f"{one_line(trial.label)} is a fork, so these values are only its last. `tuner best` shows its schedule.")
     if diff and _is_part_of_the_search(run, file):
         say("A run resumes only with the base that it began with. To search on from these values, add --name NEW.")

@@ -112,7 +112,7 @@ class _Estimator:
         confirming, reserved = self._confirmation()
         if any(not retraining.state.is_finished for retraining in self._state.retrainings.values()):
             return confirming
-        searching = self._until_last_trial()
+        searching = self._until_population_ends() if self._search["method"] == "pbt" else self._until_last_trial()
         if self._search["budget"]:
             budget = parse_amount(self._search["budget"])
             if spent := self._state.spent[budget.unit]:
@@ -159,6 +159,13 @@ class _Estimator:
         not_begun = min(new, sys.maxsize) * self._share_of_new_trial() * self._usual_whole
         rests = [self._rest(trial) for trial in self._going_on]
         return max([self._shared_out(sum(rests) + not_begun, not_begun), *rests])
+
+    def _until_population_ends(self) -> float:
+        """Every member trains to its length, by itself or as the fork that takes its place."""
+        members = [trial for trial in self._state.trials.values() if not trial.state.is_finished]
+        rests = [(1 - trial.progress) * self._whole(trial) - self._unrecorded(trial) for trial in members]
+        not_begun = max(0, self._search["population"] - len(self._state.trials)) * self._usual_whole
+        return float(max([(sum(rests) + not_begun) / self._workers, *rests]))
 
     def _until_spent(self, work: float) -> float:
         running = [trial for trial in self._going_on if trial.state is TrialState.RUNNING]
