@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from tuner.core.files import SHARED_FOLDER
-from tuner.errors import InputError
+from tuner.errors import InputError, StorageError
 from tuner.record.events import Cleaned, FilesDeleted, FilesReleased
 from tuner.record.recorder import SAVED_STATE, Recorder, with_companion
 from tuner.record.retention.script_files import ScriptFiles, stored_bytes
@@ -107,6 +107,14 @@ def plan_cleaning(run: Run) -> Cleaning:
     return Cleaning(model, trials, script_files, paths, size, size - stored_bytes(run.store, without=paths))
 
 
+@contextmanager
+def _as_storage_error(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"{error.filename or run.store}: {error.strerror}. Fix that, and clean again.") from None
+
+
 def clean(run: Run, cleaning: Cleaning, say: Callable[[str], None]) -> None:
     """Records the cleaning in the ledger and then deletes its files, so one that is cut short can be run again.
 
@@ -115,7 +123,7 @@ def clean(run: Run, cleaning: Cleaning, say: Callable[[str], None]) -> None:
         cleaning: The plan.
         say: Tells the user when the run's lock has to be waited for.
     """
-    with closing(Recorder(run.store, run.name, say)) as recorder:
+    with closing(Recorder(run.store, run.name, say)) as recorder, _as_storage_error(run):
         if recorder.run.reader.count != run.reader.count:
             raise InputError(f"{run.store}: the search has gone on meanwhile, so nothing was deleted. Try again.")
         recorder.write(Cleaned(trials=[trial.number for trial in cleaning.trials]))
