@@ -241,8 +241,9 @@ class Driver:
             assert driver.scratch
             freeze(code_of_run(self._store, driver), Path(driver.scratch))
             self._display.begin(planner.status, dashboard)
+            tracking = self._spec.settings.tracking.model_dump(mode="json")
             with children_shielded():
-                follower = stack.enter_context(closing(Follower(self.recorder.run, self._display.warn)))
+                follower = stack.enter_context(closing(Follower(self.recorder.run, tracking, self._display.warn)))
             try:
                 self._execute(planner)
             except SearchFailed:

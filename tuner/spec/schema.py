@@ -68,7 +68,8 @@ def search_file_schema() -> dict[str, Any]:
     _allow_boolean(schema, "plateau")
     _allow_boolean(definitions["Search"], "halving")
     _allow_boolean(definitions["Search"], "confirm")
-    _allow_boolean(definitions["Tracking"], "comet")
+    for tracker in ("comet", "wandb", "mlflow"):
+        _allow_boolean(definitions["Tracking"], tracker)
     schema["properties"] |= {
         "name": {"type": ["string", "number"], "description": "The run is <storage>/<name>"},
         "task": {"type": "string", "pattern": ":", "description": "file.py:Class or package.module:Class"},

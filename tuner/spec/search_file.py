@@ -143,6 +143,9 @@ def _parse(document: Document, file: Path, *, open_task: bool) -> SearchFile | N
     else:
         task = parse_command(document, folder, open_it=open_task)
     settings = parse_settings(document, folder)
+    if settings and open_task:
+        for path, message in settings.tracking.missing_packages():
+            document.fault(("tracking", *path), message)
     method = settings.search.method if settings else None
     loop = parse_loop(document, task.capabilities if task else None)
     if task and settings and loop is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -206,12 +207,38 @@ class Comet(Block):
     upload_weights: bool = _about("Upload the winner's weights", False)
 
 
+class Wandb(Block):
+    """Logging to W&B."""
+
+    project: str | None = _about("Default: W&B's own setting, or the search's name")
+    entity: str | None = _about("The user or the team; default: W&B's own setting")
+    offline: bool = _about("Only write W&B's files into the run's folder", False)
+
+
+class Mlflow(Block):
+    """Logging to MLflow."""
+
+    uri: str | None = _about("The tracking server or store; default: MLflow's own setting")
+    experiment: str | None = _about("Default: MLFLOW_EXPERIMENT_NAME, or the search's name")
+
+
 class Tracking(Block):
     """Where a search can be watched."""
 
     comet: Annotated[Comet | None, BeforeValidator(as_switch)] = None
+    wandb: Annotated[Wandb | None, BeforeValidator(as_switch)] = None
+    mlflow: Annotated[Mlflow | None, BeforeValidator(as_switch)] = None
     tensorboard: bool = False
     dashboard: bool = _about("Start the Ray dashboard with embedded Ray", True)
+
+    def missing_packages(self) -> list[tuple[tuple[str, ...], str]]:
+        """Returns the path and the message of an error for each tracker that is on and not installed."""
+        faults: list[tuple[tuple[str, ...], str]] = []
+        for key in ("wandb", "mlflow"):
+            # A folder of logs that is named `wandb` would import too, but has no origin.
+            if getattr(self, key) and not getattr(find_spec(key), "origin", None):
+                faults.append(((key,), f"{key} is not installed. Run `pip install 'tuner[{key}]'`, or remove this."))
+        return faults
 
 
 class Environment(Block):

@@ -39,10 +39,14 @@ class Tracker(ABC):
         """Returns those that are delivered in this round of a running search. The others go on growing."""
         return batches
 
+    def pending(self, *, is_last: bool) -> list[Batch]:
+        """Returns all that the tool lacks, of which `due` chooses."""
+        return self.journal.batches_after(self.delivered)
+
     def catch_up(self, *, is_last: bool) -> None:
         """Reads what has been added to the run, and delivers it. The last round comes after the search has stopped."""
         self.journal.refresh()
-        batches = self.journal.batches_after(self.delivered)
+        batches = self.pending(is_last=is_last)
         if not is_last:
             batches = self.due(batches)
         if not batches:

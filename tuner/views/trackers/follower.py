@@ -6,20 +6,21 @@ so a short search without trackers pays for no more than an idle Python.
 
 from __future__ import annotations
 
+import json
 import logging
 import os
-import subprocess
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tuner.core.states import SearchState
 from tuner.views.report import REPORT
-from tuner.views.trackers.helper_process import start_helper, stop_helper
+from tuner.views.trackers.helper_process import kill_helper, start_helper, stop_helper
 
 if TYPE_CHECKING:
     from tuner.record.run import Run
@@ -32,20 +33,19 @@ class KnownTracker(NamedTuple):
 
     name: str
     path: str
-    if_unfinished: str | None = None  # the warning for when the driver cannot wait for it any longer
+    has_server: bool = False  # then it is a `SendingTracker`, and `tuner sync` can finish its work
 
 
 # By their keys under `tracking`.
 TRACKERS = {
     "tensorboard": KnownTracker("TensorBoard", "tuner.views.trackers.tensorboard_files:TensorBoardFiles"),
-    "comet": KnownTracker(
-        "Comet",
-        "tuner.views.trackers.comet.tracker:CometTracker",
-        "Comet does not have all of this run yet. `tuner sync` sends the rest.",
-    ),
+    "comet": KnownTracker("Comet", "tuner.views.trackers.comet.tracker:CometTracker", has_server=True),
+    "wandb": KnownTracker("W&B", "tuner.views.trackers.wandb.tracker:WandbTracker", has_server=True),
+    "mlflow": KnownTracker("MLflow", "tuner.views.trackers.mlflow.tracker:MlflowTracker", has_server=True),
 }
 # How long the driver waits for the trackers, by how the search ended.
-FINISH_SECONDS = {SearchState.COMPLETED: 90, SearchState.FAILED: 30, SearchState.INTERRUPTED: 5}
+FINISH_SECONDS = {SearchState.COMPLETED: 60, SearchState.FAILED: 30, SearchState.INTERRUPTED: 5}
+CAUGHT_UP = "caught up: "  # and a tracker's key. Any other line of the process is a warning
 POLL_SECONDS = 2.5  # between a tracker's rounds
 REPORT_SECONDS = 2 * POLL_SECONDS  # at least, before the first report and between two
 REMOTE_SLOWDOWN = 12  # of both on an object store, where a round takes requests and the page is 5 MB
@@ -53,32 +53,37 @@ MAX_REPORT_SHARE = 0.03  # of one core
 
 
 class Follower:
-    """Starts the process, and passes its warnings on.
+    """Starts the process, starts it again if it is killed, and passes its warnings on.
 
     Args:
         run: The run, in which the present driver is on record.
+        tracking: The search file's `tracking`. The record has it too, but without the password that a URI may hold.
         warn: Shows a warning. It is called from another thread.
     """
 
-    def __init__(self, run: Run, warn: Callable[[str], None]) -> None:
-        tracking = run.state.drivers[-1].settings["tracking"]
+    def __init__(self, run: Run, tracking: dict[str, Any], warn: Callable[[str], None]) -> None:
         self._run = run
         self._warn = warn
-        self._keys = [key for key in TRACKERS if tracking[key]]
-        self._process = start_helper(__name__, run.store, *self._keys)
+        self._trackers = {key: tracking[key] for key in TRACKERS if tracking[key]}
+        self._behind = set(self._trackers)
+        self._is_finishing = False
+        self._is_closed = False
+        self._lock = threading.Lock()  # so that no process starts behind the back of `finish` or `close`
+        self._start()
         self._relay = threading.Thread(target=self._relay_warnings, daemon=True)
         self._relay.start()
 
     def finish(self) -> None:
         """Lets the trackers catch up with a search that has ended, and then closes."""
         try:
-            if self._keys:
-                with suppress(BrokenPipeError):
-                    print("finish", file=self._process.stdin, flush=True)
-                self._process.wait(FINISH_SECONDS[self._run.phase])
-        except subprocess.TimeoutExpired:
-            for warning in filter(None, (TRACKERS[key].if_unfinished for key in self._keys)):
-                self._warn(warning)
+            if self._trackers:
+                with self._lock:
+                    self._is_finishing = True
+                    self._tell("finish")
+                self._relay.join(FINISH_SECONDS[self._run.phase])
+            for known in map(TRACKERS.__getitem__, sorted(self._behind)):
+                if known.has_server:
+                    self._warn(f"{known.name} does not have all of this run yet. `tuner sync` sends the rest.")
         finally:
             self.close()
 
@@ -87,16 +92,45 @@ class Follower:
         from tuner.errors import StorageError
         from tuner.storage.store import LocalStore
 
-        self._process.kill()
+        with self._lock:
+            self._is_closed = True
+            kill_helper(self._process)
         self._relay.join(1)
         stop_helper(self._process)
         if isinstance(self._run.store, LocalStore):
             with suppress(OSError, StorageError):
                 self._run.store.delete(f"{REPORT}.{self._process.pid}.part")
 
+    def _start(self) -> None:
+        from tuner.secrets.redaction import known as known_secrets
+
+        self._process = start_helper(__name__, self._run.store)
+        # The secrets are for redacting what scripts have logged themselves.
+        self._tell(json.dumps([self._trackers, known_secrets() if self._trackers else {}]))
+        if self._is_finishing:
+            self._tell("finish")
+
+    def _tell(self, line: str) -> None:
+        with suppress(BrokenPipeError):
+            print(line, file=self._process.stdin, flush=True)
+
     def _relay_warnings(self) -> None:
-        for line in self._process.stdout or ():
-            self._warn(line.strip())
+        while True:
+            for line in map(str.strip, self._process.stdout or ()):
+                if line.startswith(CAUGHT_UP):
+                    self._behind.discard(line.removeprefix(CAUGHT_UP))
+                else:
+                    self._warn(line)
+            if self._is_closed or not self._behind:
+                return
+            time.sleep(POLL_SECONDS)  # whatever killed it may do so again
+            with self._lock:
+                if self._is_closed:
+                    return
+                stop_helper(self._process)
+                if self._process.returncode >= 0:  # it failed by itself, and so would another
+                    return
+                self._start()
 
 
 class _Driver:
@@ -119,8 +153,9 @@ def _open_run(location: str) -> tuple[Run, float]:
     return run, 1 if isinstance(run.store, LocalStore) else REMOTE_SLOWDOWN
 
 
-def _feed_tracker(key: str, run: Run, poll_seconds: float, driver: _Driver) -> None:
+def _feed_tracker(key: str, settings: Any, run: Run, poll_seconds: float, driver: _Driver) -> None:
     from tuner.record.text import one_line
+    from tuner.secrets.redaction import redact
 
     known = TRACKERS[key]
     tracker = None
@@ -128,14 +163,15 @@ def _feed_tracker(key: str, run: Run, poll_seconds: float, driver: _Driver) -> N
     while not driver.is_gone.is_set():
         is_last = driver.has_finished.is_set()
         try:
-            tracker = tracker or resolve_name(known.path)(run, run.state.drivers[-1].settings["tracking"][key])
+            tracker = tracker or resolve_name(known.path)(run, settings)
             tracker.catch_up(is_last=is_last)
         except Exception as error:  # the record has it all, so the next round can try again
             if not has_failed:
-                cause = f"{type(error).__name__}: {one_line(error, 400)}"
+                cause = f"{type(error).__name__}: {one_line(redact(str(error)), 400)}"
                 logger.warning("%s could not be updated: %s", known.name, cause)
             has_failed = True
         if is_last:
+            logger.warning("%s%s", CAUGHT_UP, key)
             return
         driver.has_finished.wait(poll_seconds)
 
@@ -168,6 +204,7 @@ def _refresh_report(driver: _Driver) -> None:
 def _exit_after(threads: list[threading.Thread]) -> NoReturn:
     for thread in threads:
         thread.join()
+    os.killpg(os.getpid(), signal.SIGKILL)  # with any upload that a tracker has started
     os._exit(0)
 
 
@@ -178,16 +215,23 @@ def _started(target: Callable[..., object], *arguments: object) -> threading.Thr
 
 
 def main() -> None:
-    """Follows the run whose location is on standard input. The arguments are the keys of its trackers."""
+    """Follows the run whose location is on standard input. A second line there has its trackers and its secrets."""
     os.nice(10)
     os.environ["OMP_NUM_THREADS"] = "1"
     logging.getLogger("tuner").addHandler(logging.StreamHandler(sys.stdout))  # the driver shows each line
     driver = _Driver(sys.stdin.readline().rstrip("\n"))
     trackers = []
-    if keys := sys.argv[1:]:
+    settings, secrets = json.loads(sys.stdin.readline())
+    if settings:
+        from tuner.secrets.redaction import know
+
+        for name, value in secrets.items():
+            know(name, value)
         run, slowdown = _open_run(driver.location)
         # Each has a thread of its own, so that a stalled one holds no other up.
-        trackers = [_started(_feed_tracker, key, run, POLL_SECONDS * slowdown, driver) for key in keys]
+        trackers = [
+            _started(_feed_tracker, *tracker, run, POLL_SECONDS * slowdown, driver) for tracker in settings.items()
+        ]
     report = _started(_refresh_report, driver)
     for _ in sys.stdin:
         driver.has_finished.set()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,14 +13,14 @@ if TYPE_CHECKING:
     from tuner.storage.store import Store
 
 
-def start_helper(module: str, store: Store, *arguments: str) -> subprocess.Popen[str]:
+def start_helper(module: str, store: Store) -> subprocess.Popen[str]:
     """Runs a module as a process that Ctrl-C does not reach.
 
     The helper reads the run's location from its input, and ends when that closes. The location is not an argument,
     since a URI may hold credentials.
     """
     process = subprocess.Popen(
-        [sys.executable, "-m", module, *arguments],
+        [sys.executable, "-m", module],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -29,9 +31,16 @@ def start_helper(module: str, store: Store, *arguments: str) -> subprocess.Popen
     return process
 
 
+def kill_helper(process: subprocess.Popen[str]) -> None:
+    """Kills a helper, and the processes that it has started in its group."""
+    if process.returncode is None:  # until it is waited for, no other process can have its id
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 def stop_helper(process: subprocess.Popen[str]) -> None:
     """Kills a helper, and closes its pipes."""
-    process.kill()
+    kill_helper(process)
     process.wait()
     for pipe in filter(None, (process.stdin, process.stdout)):
         with suppress(OSError):

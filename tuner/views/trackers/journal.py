@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tuner.core.files import MediaFile
 from tuner.core.progress import START, Progress
+from tuner.core.states import AttemptKind, SearchState
 from tuner.record import events
 from tuner.record.ledger.segments import CURVES, LedgerReader
 from tuner.record.state import RunState
@@ -66,6 +67,14 @@ class Entry:
         return int(self.at.steps or self.at.epochs)
 
 
+class Start(NamedTuple):
+    """The start of an attempt to train."""
+
+    time: float
+    prefix: str  # of its metrics' names
+    is_resumed: bool  # from a checkpoint
+
+
 class Journal:
     """Follows a run's ledgers, and sorts their events by trial.
 
@@ -80,6 +89,8 @@ class Journal:
         self.logs: dict[int, list[Entry]] = defaultdict(list)
         self.last_ending: Entry | None = None  # a search that is resumed or extended ends several times
         self.winners: set[int] = set()  # at each of those endings
+        self.winner: int | None = None  # when the search last completed
+        self.starts: dict[int, list[Start]] = defaultdict(list)
         self._ledger = LedgerReader(store)
         self._curves = LedgerReader(store, CURVES)
         self._logged_to: dict[tuple[int, str], int] = {}
@@ -93,6 +104,8 @@ class Journal:
                 self._add_ending(event)
             elif isinstance(event, _TRACKED) and self.state.has_trial(event.trial):
                 self._add(event)
+            elif isinstance(event, events.AttemptStarted) and self.state.has_trial(event.trial):
+                self._add_start(event)
         for event in self._curves.read():
             if isinstance(event, events.Logged):
                 self._add_log(event)
@@ -160,6 +173,13 @@ class Journal:
         self.events[winner.number].append(entry)
         self.last_ending = entry
         self.winners.add(winner.number)
+        if event.state is SearchState.COMPLETED and self.state.winner():
+            self.winner = winner.number
+
+    def _add_start(self, event: events.AttemptStarted) -> None:
+        if event.kind is AttemptKind.TRAIN:
+            is_resumed = bool(self.state.trial(event.trial).latest_checkpoint(event.repeat))
+            self.starts[event.trial].append(Start(event.time, self._series(event), is_resumed))
 
     def _add(self, event: events.TrialEvent) -> None:
         trial = self.state.trial(event.trial)

@@ -14,10 +14,8 @@ from typing import Any
 from tuner.record.events import SearchEnded, StateChanged
 from tuner.record.run import Run
 from tuner.record.text import score_text
-from tuner.record.trials import TrialRecord
 from tuner.spec.settings.blocks import Comet
 from tuner.views.model.trials import TrialDetails, TrialRow
-from tuner.views.trackers.base import Tracker
 from tuner.views.trackers.comet.archive_files import (
     BEST_TAG,
     EXPERIMENT,
@@ -33,7 +31,7 @@ from tuner.views.trackers.comet.archive_files import (
 )
 from tuner.views.trackers.comet.experiment import ExperimentWriter
 from tuner.views.trackers.comet.sdk import import_comet
-from tuner.views.trackers.journal import Batch, Cursor, Entry
+from tuner.views.trackers.journal import Batch, Cursor, Entry, Journal
 
 _AUTOMATIC_LOGGING = (
     "auto_log_co2",
@@ -75,36 +73,28 @@ def _with_own_times(messages: Iterable[Message], time: int) -> Iterator[Message]
         yield message
 
 
-def _is_over(trial: TrialRecord) -> bool:
-    """Returns whether nothing more is expected of the trial."""
-    if not trial.state.is_finished:
-        return False
-    if trial.origin.loop.get("final") != "all":
-        return True
-    return all(repeat.final for repeat in trial.repeats if repeat.weights)
-
-
-class CometArchives(Tracker):
+class CometArchives:
     """Writes a run's entries to archives. Every archive of a trial has the same experiment key."""
 
-    settings: Comet
-
-    def __init__(self, run: Run, settings: Any) -> None:
-        super().__init__(run, Comet.model_validate(settings))
+    def __init__(self, run: Run, journal: Journal, settings: Comet) -> None:
+        self.run = run
+        self.journal = journal
+        self.settings = settings
         self._store = run.store
+
+    def resume(self) -> dict[int, Cursor]:
+        """Returns how far the archives hold each trial. It deletes those that are damaged or follow a damaged one."""
+        written: dict[int, Cursor] = {}
         for archive in archives_in(self._store):
-            if archive.is_sent or self._is_usable(archive):
-                self.delivered[archive.trial] = archive.end
+            follows_on = archive.start == written.get(archive.trial, Cursor())
+            if archive.is_sent or (follows_on and zipfile.is_zipfile(io.BytesIO(self._store.read(archive.path)))):
+                written[archive.trial] = archive.end
             else:
                 self._store.delete(archive.path)
+        return written
 
-    def due(self, batches: list[Batch]) -> list[Batch]:
-        """A trial waits for its end, and so has one archive. The leader's may yet have to hold the search's end."""
-        state = self.journal.state
-        leader = state.winner()
-        return [batch for batch in batches if (trial := state.trial(batch.trial)) is not leader and _is_over(trial)]
-
-    def deliver(self, trial: TrialDetails, batch: Batch) -> None:
+    def write(self, trial: TrialDetails, batch: Batch) -> None:
+        """Writes the archive of a batch."""
         entries = self.journal.entries(batch)
         with tempfile.TemporaryDirectory() as folder:
             experiment = self._start_experiment(batch.trial, folder)
@@ -138,12 +128,6 @@ class CometArchives(Tracker):
 
     def _experiment_key(self, trial: int) -> str:
         return hashlib.sha1(f"{self.run.id} {trial}".encode()).hexdigest()
-
-    def _is_usable(self, archive: Archive) -> bool:
-        """Returns whether an archive is whole, and follows on from the ones before it."""
-        if archive.start != self.delivered.get(archive.trial, Cursor()):
-            return False
-        return zipfile.is_zipfile(io.BytesIO(self._store.read(archive.path)))
 
     def _start_experiment(self, trial: int, folder: str) -> Any:
         comet = import_comet()

@@ -11,12 +11,10 @@ import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
-
-import requests
 
 from tuner.record.text import one_line
 from tuner.storage.store import Store
@@ -34,13 +32,11 @@ from tuner.views.trackers.comet.archive_files import (
 )
 from tuner.views.trackers.comet.sdk import import_comet
 from tuner.views.trackers.journal import Cursor
+from tuner.views.trackers.sending import Result, outage_at, seconds_to_send
 
 if TYPE_CHECKING:
     from tuner.views.trackers.comet.sender import ArchiveSender
 
-ANSWER_SECONDS = 5
-STALL_SECONDS = 60
-MIN_BYTES_A_SECOND = 100_000
 MAX_ASSET_TRIES = 3  # for an asset at which the server itself fails
 TRIES = "tuner_tries"  # the key under which a message counts them
 
@@ -52,15 +48,6 @@ class Request:
     running: list[int]
     project: str | None
     workspace: str | None
-
-
-@dataclass
-class Result:
-    """How a round of sending went."""
-
-    failure: str | None = None  # why something is still to be sent
-    is_reachable: bool = True
-    skipped: list[str] = field(default_factory=list)  # the assets that Comet refuses for good
 
 
 def answer(result: Result) -> None:
@@ -77,7 +64,7 @@ def give_up(reason: str) -> NoReturn:
 @contextmanager
 def _time_limit(size: int = 0) -> Iterator[None]:
     """Ends the process if sending this many bytes takes too long."""
-    timer = threading.Timer(STALL_SECONDS + size / MIN_BYTES_A_SECOND, give_up, ["it stalled"])
+    timer = threading.Timer(seconds_to_send(size), give_up, ["it stalled"])
     timer.start()
     try:
         yield
@@ -86,15 +73,11 @@ def _time_limit(size: int = 0) -> Iterator[None]:
 
 
 def _check_server() -> None:
-    """Ends the process if Comet is down, which the SDK would take minutes of retries to find."""
+    """Ends the process if Comet is down."""
     config = import_comet().config
     address = config.get_comet_url_override(config.get_config())
-    try:
-        status = requests.get(f"{address.rstrip('/')}/isAlive/ver", timeout=ANSWER_SECONDS).status_code
-    except requests.RequestException as error:
-        give_up(f"no answer from {address} ({type(error).__name__})")
-    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        give_up(f"{address} answered with status {status}")
+    if outage := outage_at(f"{address.rstrip('/')}/isAlive/ver"):
+        give_up(outage)
 
 
 def _status_of(error: Exception) -> int | None:

@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, NoReturn
 from tuner.storage.lock import follow_lease
 from tuner.storage.store import Store, open_store
 from tuner.views.trackers.comet.sdk import api_key
-from tuner.views.trackers.comet.session import Request, Result, Session, answer, give_up
+from tuner.views.trackers.comet.session import Request, Session, answer, give_up
 from tuner.views.trackers.helper_process import start_helper, stop_helper
+from tuner.views.trackers.sending import Result
 
 if TYPE_CHECKING:
     from tuner.spec.settings.blocks import Comet
