@@ -6,11 +6,31 @@ from tuner.spec.search_file import load_search
 from tuner.storage.store import LocalStore
 from tuner.views.results import open_run
 
+HOSTILE = "</script><img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>{{7*7}}"
+PATIENCE = 180_000  # milliseconds; a busy machine takes long over the 5 MB of Plotly
 UNIT = {"uniform": [0, 1]}
 
 
 def unit_space(keys):
     return {f"allocate|{key}": UNIT for key in keys}
+
+
+def wait_for_charts(page):
+    page.wait_for_selector("h1")
+    page.wait_for_selector(".chart:not(.js-plotly-plot)", state="detached")
+
+
+@pytest.fixture
+def page(browser):
+    """A browser's tab, which fails the test on any error in a script, any breach of its policy and any alert."""
+    page, troubles = browser.new_page(viewport={"width": 1200, "height": 800}, reduced_motion="reduce"), []
+    page.set_default_timeout(PATIENCE)
+    page.on("console", lambda message: message.type in ("error", "warning") and troubles.append(message.text))
+    page.on("pageerror", lambda error: troubles.append(str(error)))
+    page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
+    yield page
+    page.close()
+    assert [text for text in troubles if "status of 400" not in text] == []  # a refusal is shown on the page
 
 
 @pytest.fixture

@@ -3,14 +3,14 @@ import math
 import pytest
 
 from tests.support import NOISY, runs_of, wait_for
-from tests.views.conftest import unit_space
+from tests.views.conftest import HOSTILE, unit_space, wait_for_charts
 from tests.views.test_importance import luck
+from tuner.core.cards import Card
+from tuner.record.events import CardUsed
 from tuner.record.run import Run, create_run
 from tuner.storage.store import LocalStore
 from tuner.views.report.render import render_report
 
-HOSTILE = "</script><img src=x onerror=alert(1)><a href='http://127.0.0.1:9'>{{7*7}}"
-PATIENCE = 180_000  # milliseconds; a busy machine takes long over the 5 MB of Plotly
 WAITING = """
 import os, time, tuner
 
@@ -23,24 +23,19 @@ def train(config):
 
 
 @pytest.fixture
-def opened(browser, tmp_path):
-    """Opens a run's report, and fails on any console error, dialog or request."""
-    page, troubles = browser.new_page(viewport={"width": 1200, "height": 800}), []
-    page.set_default_timeout(PATIENCE)
-    page.on("console", lambda message: message.type in ("error", "warning") and troubles.append(message.text))
-    page.on("pageerror", lambda error: troubles.append(str(error)))
-    page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda request: request.url.endswith("/report.html") or troubles.append(request.url))
+def opened(page, tmp_path):
+    """Opens a run's report, and fails if it asks for anything else."""
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
 
     def opened(run):
         (tmp_path / "report.html").write_bytes(render_report(run))
         page.goto((tmp_path / "report.html").as_uri())
-        assert page.locator("[data-chart]").count() == page.locator(".js-plotly-plot").count()
+        wait_for_charts(page)
         return page
 
     yield opened
-    page.close()
-    assert troubles == []
+    assert [url for url in requests if not url.endswith("/report.html") and not url.startswith("data:")] == []
 
 
 def test_the_first_screen_the_table_and_both_themes(project, opened):
@@ -54,12 +49,14 @@ def test_the_first_screen_the_table_and_both_themes(project, opened):
     assert page.locator("figure img").evaluate("image => image.naturalWidth") == 8
     assert page.locator("#failures summary").all_inner_texts() == ["2 trials failed: ValueError: only this rank"]
     page.get_by_role("button", name="trial", exact=True).click()
-    assert [int(text.split()[0]) for text in page.locator("#trials td:nth-child(2)").all_inner_texts()] == list(
-        range(12)
-    )
+    numbers = page.locator("#trials tbody td:nth-child(3)").all_inner_texts()
+    assert [int(text.split()[0]) for text in numbers] == list(range(12))
     light = page.locator(".main-svg").first.get_attribute("style")
     page.click("#theme")
-    assert page.locator(".main-svg").first.get_attribute("style") != light
+    page.wait_for_function("light => document.querySelector('.main-svg').getAttribute('style') != light", arg=light)
+    assert page.get_by_role("button", name="Add a config").count() == 0
+    hero.get_by_role("link").click()
+    assert f"--trial {best['number']}" in page.inner_text("#commands")
 
 
 def test_users_text_stays_text(project, opened):
@@ -75,7 +72,7 @@ def test_users_text_stays_text(project, opened):
     assert page.locator("h1").inner_text() == "<b>{{7}}"
     assert HOSTILE in page.locator("#trials").inner_text()
     assert any(text.startswith("</script><img") for text in page.locator(".xtitle").all_text_contents())
-    assert page.locator("a, img").count() == 0
+    assert page.locator("a:not([href^='#']), img").count() == 0
 
 
 def test_no_trial_one_trial_and_a_thousand(project, opened, simulated, tmp_path):
@@ -91,15 +88,20 @@ def test_no_trial_one_trial_and_a_thousand(project, opened, simulated, tmp_path)
         return math.nan if config["x"] > 0.7 else config["x"] / epoch
 
     run = simulated(loss, unit_space("xy"), 1000, method="random", loop={"length": "3 epochs"})
-    assert opened(run).locator("#trials tbody tr").count() == 1000
+    page = opened(run)
+    assert page.inner_text("#count") == "1,000 trials"
+    for _ in range(3):
+        page.click(".more")
+    assert page.locator("#trials tbody tr").count() == 1000
 
 
 def test_parameters_that_a_chart_leaves_out_are_named(opened, simulated):
-    keys = [f"key_{letter}" for letter in "abcdefghijklmn"]
-    page = opened(simulated(lambda _, config, epoch: config["key_n"], unit_space(keys), method="random"))
-    drawn = page.locator("#parallel .xtick").all_text_contents()
-    named = [key for key in keys if key in page.locator("#parallel > p").inner_text()]
-    assert "key_n" in drawn and len(named) == 2 and sorted(drawn + named) == keys
+    keys = [f"key_{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"]
+    page = opened(simulated(lambda _, config, epoch: config["key_z"], unit_space(keys), 60, method="random"))
+    drawn = page.locator("#parameters .xtitle").all_text_contents()
+    named = [key for key in keys if key in page.locator("#parameters > p").inner_text()]
+    assert "key_z" in drawn and len(named) == 2 and sorted(drawn + named) == keys
+    assert page.locator("#parallel .name").all_text_contents() == [*keys, "loss"]
 
 
 def test_a_confirmation_and_a_front_are_drawn(opened, simulated):
@@ -117,7 +119,7 @@ def test_a_confirmation_and_a_front_are_drawn(opened, simulated):
     assert page.locator("[data-chart=confirmed] .errorbar").count() == len(run.state.confirmation.finalists)
 
 
-def test_a_live_report_reloads_itself_until_the_search_ends_or_is_killed(project, browser):
+def test_a_live_report_reloads_itself_until_the_search_ends_or_is_killed(project, page):
     (project.folder / "waiting.py").write_text(WAITING)
     project.write(task="waiting.py:train", loop=None, runs=[{}])
     go = project.folder / "go"
@@ -133,21 +135,34 @@ def test_a_live_report_reloads_itself_until_the_search_ends_or_is_killed(project
 
     report = project.run / "report.html"
     wait_for(lambda: report.exists() and "Best score so far" in report.read_text())
-    page = browser.new_page()
-    page.set_default_timeout(PATIENCE)
     page.goto(report.as_uri())
     page.click("#theme")
     go.touch()
     project.finish(process)
     page.locator("header").get_by_text("Completed").wait_for()
     page.wait_for_load_state()
-    assert page.locator("meta[http-equiv=refresh]").count() == 0
+    assert "reloads itself" not in page.inner_text("header")
     assert page.locator("html").get_attribute("data-theme") == "dark"
     assert "load_best" not in page.inner_text("main")
-    page.close()
 
 
 def test_a_gain_that_is_only_rounding_is_not_shown_as_one(project, opened):
     page = opened(project.write(runs=runs_of({"scores": [0.9] * 3}, {"scores": [0.9 + 2e-8] * 3})).inline())
     assert "Level with trial 0" in page.locator(".hero").inner_text()
     assert max(map(len, page.locator("[data-chart=best] .ytick").all_text_contents())) < 7
+
+
+def test_a_population_and_the_use_of_its_gpus_are_drawn(opened, simulated):
+    search = {"population": 4, "exploit_every": "2 epochs"}
+    run = simulated(lambda _, config, epoch: config["x"] - epoch, unit_space("x"), 12, method="pbt", search=search)
+    run.state.apply(CardUsed(card=Card("node", 0), seconds=5, utilisation=0.3, peak_bytes=2 * 10**9, trials=2))
+    page, stages = opened(run), run.best()["schedule"]
+
+    def drawn(name):
+        return page.locator(f"[data-chart={name}]").evaluate("chart => chart.data")
+
+    assert len(stages) > 1 and drawn("schedule-0")[0]["y"][:-1] == [stage["params"]["x"] for stage in stages]
+    assert sorted(number for trace in drawn("lineage") for number in trace.get("customdata", [])) == [*run.state.trials]
+    assert page.locator("#importance, [data-chart=cards-watts]").count() == 0
+    assert drawn("cards-utilisation")[0]["y"][0] == 30 and drawn("cards-peak_bytes")[0]["y"][0] == 2
+    assert "up to 2 trials at once" in page.inner_text("#gpus")

@@ -1,0 +1,207 @@
+"""The data of a run's page."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from tuner.core.states import TrialState
+from tuner.record.confirmation import Confirmation
+from tuner.record.state import RunState
+from tuner.record.text import counted, duration_text, numbers_text, value_text
+from tuner.record.values import as_json
+from tuner.views.model.cards import card_points, card_text, gpu_hours_text
+from tuner.views.model.outcome import gain_over_baseline
+from tuner.views.model.run import RunView
+from tuner.views.model.time_left import forecast_now
+from tuner.views.model.trials import TrialRow
+from tuner.views.web.curves import best_over_compute, score_curves, unit_of_length
+from tuner.views.web.feed import Parts
+from tuner.views.web.trial_parts import details_part, figure_parts
+
+
+def _cell(value: Any) -> float | str:
+    """Returns a number as it is, so that the page can sort and filter by it, and any other value as text."""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return value
+    return value_text(value)
+
+
+def _savings_text(rows: list[TrialRow], seconds: float) -> str:
+    """Says how long training took, and what finishing the trials that were stopped early would have added."""
+    took = f"Training took {duration_text(seconds)}."
+    stopped = [row for row in rows if row.state in (TrialState.PRUNED, TrialState.PLATEAUED)]
+    if not stopped:
+        return took
+    saved = sum(row.seconds * (1 / row.progress - 1) for row in stopped if row.progress)
+    if not saved:
+        return f"{took} {counted(len(stopped), 'trial')} stopped early."
+    return (
+        f"{took} Stopping trials early saved about {duration_text(saved)}, "
+        f"or {saved / (saved + seconds):.0%} of what training them all to the end would have taken."
+    )
+
+
+def _finalists(confirmation: Confirmation) -> list[dict[str, Any]]:
+    finalists = confirmation.ranked()
+    finalists += [finalist for finalist in confirmation.finalists if finalist not in finalists]
+    return [
+        {
+            "number": finalist.trial.number,
+            "mean": finalist.mean,
+            "interval": finalist.estimate and finalist.estimate.interval,
+            "scores": finalist.scores,
+            # The score of a trial that was stopped early is not comparable.
+            "searched": finalist.trial.score if finalist.trial.state.is_trained else None,
+        }
+        for finalist in finalists
+    ]
+
+
+def _space_hints(state: RunState) -> list[tuple[str, str]]:
+    """Returns each tuned key with its range or its options, for the form that adds a config."""
+    hints = {}
+    for dimension in state.drivers[-1].space.values() if state.drivers else ():
+        if "options" in dimension:
+            hints[dimension["label"]] = ", ".join(map(value_text, dimension["options"]))
+        elif "low" in dimension:
+            hints[dimension["label"]] = f"{value_text(dimension['low'])} to {value_text(dimension['high'])}"
+    return list(hints.items())
+
+
+def _layout_part(view: RunView, metrics: list[str]) -> dict[str, Any]:
+    """Returns what says how to read the trials' parts. It seldom changes."""
+    state = view.run.state
+    unit = unit_of_length(state)
+    counts_reports = unit == "epochs" and view.run.has_own_loop and not state.drivers[-1].loop.get("length")
+    conditions = state.tradeoffs.conditions
+    modes = {objective.metric: objective.mode for objective in state.tradeoffs.also}
+    return {
+        "objective": {"metric": state.objective.metric, "mode": state.objective.mode},
+        "unit": "reports" if counts_reports else unit,
+        "keys": view.trials.keys,
+        "metrics": metrics,
+        "parameters": [
+            {"label": parameter.label, "options": parameter.options, "is_log": parameter.is_log}
+            for parameter in view.analysis.parameters
+        ],
+        "tradeoffs": [
+            {
+                "metric": metric,
+                "mode": modes.get(metric),
+                "bounds": [condition.bound for condition in conditions if list(condition.metrics) == [metric]],
+            }
+            for metric in view.trials.further_metrics
+        ],
+        "space": _space_hints(state),
+    }
+
+
+def _summary_part(view: RunView, rows: list[TrialRow]) -> dict[str, Any]:
+    summary = view.summary
+    state = view.run.state
+    return {
+        "state": summary.state,
+        "reason": None if summary.reason == summary.state else summary.reason,
+        "is_stopping": state.is_stopping and view.run.is_live,
+        "seconds": summary.seconds,
+        "workers": 1 + max((held.slot for trial in state.all_trials() for held in trial.attempts), default=0),
+        "gpu_hours": gpu_hours_text(summary.gpu_hours) if summary.cards else None,
+        "winner": summary.winner and summary.winner.number,
+        "gain": gain_over_baseline(state),
+        "outcome": summary.outcome,
+        "notices": summary.damage + summary.warnings,
+        "savings": _savings_text(rows, state.spent["seconds"]),
+        **asdict(forecast_now(view.run)),
+    }
+
+
+def _trial_parts(view: RunView, rows: list[TrialRow], metrics: list[str]) -> Parts:
+    """Returns a part for each trial. Its `values`, `metrics` and `point` are in the order of the layout's lists."""
+    state = view.run.state
+    unit = unit_of_length(state)
+    keys = view.trials.keys
+    parameters = view.analysis.parameters
+    confirmed = state.confirmation.ranked() if state.confirmation else []
+    places = {finalist.trial.number: place for place, finalist in enumerate(confirmed)}
+    branches = {branch.trial: branch for branch in view.population.branches} if view.population else {}
+    parts = {}
+    for row in rows:
+        trial = state.trial(row.number)
+        measured = trial.metrics
+        part = {
+            "number": row.number,
+            "label": row.label,
+            "state": row.state,
+            "score": row.score,
+            "progress": row.progress and round(row.progress, 4),
+            "evaluations": row.evaluations,
+            "seconds": round(row.seconds, 3),
+            # The page sorts by this, since a new leader would change the rank in every trial's part.
+            "standing": [places.get(row.number, len(places)), *map(float, state.standing(trial))],
+            "values": [_cell(row.values[key]) if key in row.values else None for key in keys],
+            "metrics": [measured.get(name) for name in metrics],
+            "point": [parameter.values.get(row.number) for parameter in parameters],
+            "curves": score_curves(trial, unit, from_fork=True),
+            "attempts": [(held.slot, round(held.since, 3), round(held.seconds, 3)) for held in trial.attempts],
+        }
+        seldom = {
+            "name": row.name,
+            "reason": row.reason,
+            "note": row.note or None,
+            "spread": row.spread,
+            "peak_bytes": row.peak_bytes,
+            "confirmed": row.confirmed,
+            "is_on_front": row.is_on_front or None,
+            "is_unmet": bool(row.unmet) or None,
+            "is_retraining": trial.is_retraining or None,
+        }
+        if branch := branches.get(row.number):
+            part["branch"] = {"parent": branch.parent, "start": branch.start, "end": branch.end}
+        parts[f"trial/{row.number}"] = part | {key: value for key, value in seldom.items() if value is not None}
+    return parts
+
+
+def run_parts(view: RunView) -> Parts:
+    """Returns all that the first view of a run needs."""
+    state = view.run.state
+    rows = [view.trials.row(trial) for trial in state.all_trials()]
+    measured = (name for trial in state.trials.values() for name in trial.metrics if name != view.trials.metric)
+    metrics = list(dict.fromkeys([*view.trials.further_metrics, *measured]))
+    winner = state.winner()
+    parts = {
+        "layout": _layout_part(view, metrics),
+        "summary": _summary_part(view, rows[: len(state.trials)]),
+        "winner": winner and details_part(view, winner),
+        "best": best_over_compute(state),
+        "finalists": state.confirmation and _finalists(state.confirmation),
+    }
+    if population := view.population:
+        stages = [{"trial": stage.trial, "at": stage.at} for stage in population.schedule]
+        parts["population"] = {"unit": population.unit, "schedule": stages}
+    for failure in view.summary.failures:
+        parts[f"failure/{failure.trials[0]}"] = asdict(failure) | {
+            "count": len(failure.trials),
+            "trials": numbers_text(failure.trials),
+        }
+    for card in view.summary.cards:
+        points = [asdict(point) for point in card_points(state, card.key)]
+        parts[f"card/{card.key}"] = {"label": card.label, "text": card_text(card), "points": points}
+    return dict(as_json(parts)) | _trial_parts(view, rows, metrics)
+
+
+def analysis_parts(view: RunView) -> Parts:
+    """Returns what takes longer, and so follows the first view: importance, advice and the winner's figures."""
+    state = view.run.state
+    parts: Parts = {"advice": [asdict(piece) for piece in view.advice]}
+    if not view.population:
+        importance = view.analysis.importance
+        parts["importance"] = {
+            "shares": list(importance.shares.items()),
+            "explained": importance.model and float(importance.model.explained),
+            "why_unknown": importance.why_unknown,
+        }
+    if winner := state.winner():
+        parts |= figure_parts(view.run, state.model_of(winner))
+    return parts
