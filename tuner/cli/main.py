@@ -27,6 +27,7 @@ from tuner.cli.terminal import (
     print_json,
     run_app,
 )
+from tuner.cli.ui import ui
 from tuner.errors import InputError
 from tuner.views.terminal.streams import say, write
 
@@ -266,6 +267,7 @@ def sync(location: RunArgument) -> None:
     say(sync_run(opened(location)))
 
 
+app.command()(ui)
 app.command("list")(across_runs.list_runs)
 app.command()(across_runs.compare)
 app.command()(across_runs.logs)

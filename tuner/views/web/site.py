@@ -1,0 +1,125 @@
+"""All that the server can be asked about the runs in one place. It knows nothing of HTTP."""
+
+from __future__ import annotations
+
+import io
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+
+from tuner.core.files import trial_folder
+from tuner.errors import InputError
+from tuner.record.run import Run, is_run
+from tuner.record.values import as_json
+from tuner.storage.store import Store
+from tuner.views.model.formats import write_csv
+from tuner.views.model.logs import LogChunk, read_log
+from tuner.views.model.run import RunView
+from tuner.views.model.runs import RunList, folder_name
+from tuner.views.model.trials import TrialTable
+from tuner.views.web.comparison_parts import comparison_parts
+from tuner.views.web.curves import TrainingLog
+from tuner.views.web.feed import Feed, Parts
+from tuner.views.web.run_parts import analysis_parts, run_parts
+from tuner.views.web.trial_parts import figure_parts, is_inside, trial_parts
+
+MAX_SHARE = 0.1  # of one core, for keeping one feed up to date
+KEPT_FEEDS = 32
+
+
+@dataclass
+class _KeptFeed:
+    feed: Feed = field(default_factory=Feed)
+    phases: object = None  # of its runs, when it was built
+    counts: object = None  # of their events
+    rests_until: float = 0.0
+
+
+class Site:
+    """Gives the feed of each page. Any thread may call it.
+
+    A run is only ever found by its name among the served ones, so no request can name a path.
+
+    Args:
+        location: A folder or a URI that holds runs, or one run.
+    """
+
+    def __init__(self, location: str) -> None:
+        self._list = RunList.near(location)
+        self._stores = self._list.stores()
+        self._lock = threading.Lock()  # a run's state must not change while it is read
+        self._kept: Callable[..., _KeptFeed] = lru_cache(KEPT_FEEDS)(lambda *key: _KeptFeed())
+        self._training_log: Callable[[Run], TrainingLog] = lru_cache(2)(lambda run: TrainingLog(run.store))
+        self.location = str(self._list.store)
+        self.only_run = folder_name(self._list.store) if is_run(self._list.store) else None
+
+    def store(self, name: str) -> Store:
+        """Returns the folder of a served run."""
+        if name not in self._stores:
+            self._stores = self._list.stores()
+        if name not in self._stores:
+            raise InputError(f"{self.location}: there is no run named {name!r} here.")
+        return self._stores[name]
+
+    def runs(self, cursor: str = "") -> str:
+        """Returns the feed of the list of runs."""
+        return self._feed(
+            "runs", [], cursor, lambda: {f"run/{row.name}": as_json(asdict(row)) for row in self._list.rows()}
+        )
+
+    def run(self, name: str, cursor: str = "") -> str:
+        """Returns the feed of a run's summary and trials."""
+        return self._feed("run", [name], cursor, lambda run: run_parts(RunView(run)))
+
+    def analysis(self, name: str, cursor: str = "") -> str:
+        """Returns the feed of a run's importance and advice."""
+        return self._feed("analysis", [name], cursor, lambda run: analysis_parts(RunView(run)))
+
+    def trial(self, name: str, number: int, cursor: str = "") -> str:
+        """Returns the feed of a trial's page."""
+
+        def parts(run: Run) -> Parts:
+            trial = run.trial(number)
+            logged = self._training_log(run).of(trial)
+            return trial_parts(RunView(run), trial, logged) | figure_parts(run, trial, logged)
+
+        return self._feed(f"trial {number}", [name], cursor, parts)
+
+    def comparison(self, names: Sequence[str], cursor: str = "") -> str:
+        """Returns the feed of a comparison."""
+        if len(names) < 2:
+            raise InputError("A comparison needs at least two runs. Pick them in the list of runs.")
+        return self._feed("comparison", names, cursor, lambda *runs: comparison_parts(runs))
+
+    def log(self, name: str, number: int, offset: int) -> LogChunk:
+        """Returns a trial's log from an offset on."""
+        store = self.store(name)
+        if not is_inside(store, f"{trial_folder(number)}/output.log"):
+            raise InputError(f"{store}: the log of trial {number} is a link that leads out of the run.")
+        return read_log(store, number, offset)
+
+    def csv(self, name: str) -> str:
+        """Returns what `tuner status --csv` prints."""
+        text = io.StringIO()
+        with self._lock:
+            write_csv(TrialTable(self._list.open(self.store(name)).state), text)
+        return text.getvalue()
+
+    def _feed(self, page: str, names: Sequence[str], cursor: str, build: Callable[..., Parts]) -> str:
+        """Returns what is new in a feed. The longer it took to build, the longer it rests before it is built again."""
+        with self._lock:
+            runs = [self._list.open(self.store(name)) for name in names]
+            kept = self._kept(page, *names)
+            phases = [(run.id, run.phase) for run in runs]
+            counts = [run.reader.count for run in runs]
+            may_differ = counts != kept.counts or not runs or any(run.is_live for run in runs)
+            if phases != kept.phases or (may_differ and time.monotonic() >= kept.rests_until):
+                started = time.thread_time()
+                kept.feed.update(build(*runs))
+                if kept.phases is not None:  # the first time also pays for imports, and for reading whole runs
+                    kept.rests_until = time.monotonic() + (time.thread_time() - started) / MAX_SHARE
+                kept.phases = phases
+                kept.counts = counts
+            return kept.feed.since(cursor)
