@@ -45,7 +45,7 @@ def test_a_list_has_a_row_for_every_run_however_it_ended(project, tuner_command)
     project.write(QUEUE).inline(("name", "whole"))
     project.crash_inline(lambda event: event["event"] == "evaluation" and event["trial"] == 1)
     runs = project.run.parent
-    shutil.copytree(ROOT / "tests/fixtures/format-1/runs/project", runs / "old")
+    shutil.copytree(ROOT / "tests/fixtures/format-1/runs/project", runs / "old?")
     for name in ("torn", "unmarked", "garbled"):
         shutil.copytree(runs / "whole", runs / name)
     (runs / "torn/ledger/000001.jsonl").write_text("nonsense\n")
@@ -57,7 +57,7 @@ def test_a_list_has_a_row_for_every_run_however_it_ended(project, tuner_command)
     assert {name: (row["state"], row["trials"]) for name, row in rows.items()} == {
         "whole": ("completed", 3),
         "project": ("interrupted", 2),
-        "old": ("completed", 3),
+        "old?": ("completed", 3),
         "torn": ("interrupted", 0),
         "unmarked": ("damaged", 0),
         "garbled": ("damaged", 0),

@@ -198,14 +198,14 @@ def best(
         lines.append(score_line(run, trial))
         if as_json:
             write(lines[-1], sys.stderr)
-    if as_json:
-        print_json(result)
-    elif export or not apply:
+    if not as_json and (export or not apply):
         say("\n".join([*lines, *warning_lines(run.warnings)]))
     if apply:
         from tuner.cli.apply import apply_values
 
         apply_values(run, trial, apply, say=partial(write, stream=sys.stderr if as_json else sys.stdout))
+    if as_json:
+        print_json(result)
 
 
 @app.command()

@@ -12,7 +12,7 @@ from tuner.record.ledger.segments import EVENTS
 from tuner.record.retention.script_files import stored_bytes
 from tuner.record.run import Run, is_run
 from tuner.storage.lock import LOCK, lock_for
-from tuner.storage.store import Store, open_store
+from tuner.storage.store import LocalStore, Store, open_store
 from tuner.storage.uris import joined
 from tuner.views.model.outcome import gain_over_baseline
 from tuner.views.model.time_left import forecast_now
@@ -46,6 +46,8 @@ class RunRow:
 
 def folder_name(store: Store) -> str:
     """Returns the last part of a store's folder or URI."""
+    if isinstance(store, LocalStore):
+        return store.root.name
     return str(store).partition("?")[0].rstrip("/").rpartition("/")[2]
 
 
