@@ -18,6 +18,7 @@ from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.code.fresh_modules import FreshCode
 from tuner.runners.function.forks import NO_LOOP, SetupCalls
+from tuner.runners.function.own_tracking import own_tracking_kept
 from tuner.runners.processes.state import numeric_settings_kept, process_state_kept, seed_everything
 from tuner.runners.reporter import INTERRUPTED, Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
@@ -156,7 +157,8 @@ class FunctionRunner:
         self._code = FreshCode(context.code, self._folder.importing)
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
-        return self._folder.run(attempt, reporter, lambda: self._call(attempt, reporter))
+        with own_tracking_kept(self._context, attempt):
+            return self._folder.run(attempt, reporter, lambda: self._call(attempt, reporter))
 
     def _call(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         with ReportedAttempt(self._context, attempt, reporter) as reported:

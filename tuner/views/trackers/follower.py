@@ -66,6 +66,8 @@ class Follower:
         self._warn = warn
         self._trackers = {key: tracking[key] for key in TRACKERS if tracking[key]}
         self._behind = set(self._trackers)
+        self._environment = dict(os.environ)  # with `--address inline`, a trial changes this and the folder
+        self._folder = os.getcwd()
         self._is_finishing = False
         self._is_closed = False
         self._lock = threading.Lock()  # so that no process starts behind the back of `finish` or `close`
@@ -104,7 +106,7 @@ class Follower:
     def _start(self) -> None:
         from tuner.secrets.redaction import known as known_secrets
 
-        self._process = start_helper(__name__, self._run.store)
+        self._process = start_helper(__name__, self._run.store, self._environment, self._folder)
         # The secrets are for redacting what scripts have logged themselves.
         self._tell(json.dumps([self._trackers, known_secrets() if self._trackers else {}]))
         if self._is_finishing:

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from tuner.storage.store import Store
 
 
-def start_helper(module: str, store: Store) -> subprocess.Popen[str]:
+def start_helper(
+    module: str, store: Store, environment: dict[str, str] | None = None, folder: str | None = None
+) -> subprocess.Popen[str]:
     """Runs a module as a process that Ctrl-C does not reach.
 
     The helper reads the run's location from its input, and ends when that closes. The location is not an argument,
@@ -21,10 +23,12 @@ def start_helper(module: str, store: Store) -> subprocess.Popen[str]:
     """
     process = subprocess.Popen(
         [sys.executable, "-m", module],
+        cwd=folder,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         text=True,
+        env=environment,
         process_group=0,  # in a session of its own, Linux would give it a full share of the CPU, however nice it is
     )
     print(store.location, file=process.stdin, flush=True)

@@ -16,6 +16,7 @@ from tuner.runners.command.startup.tuner_connection import (
     SOCKET_VARIABLE,
     WAITING,
 )
+from tuner.spec.settings.blocks import Tracking
 
 
 class Script:
@@ -32,7 +33,7 @@ class Script:
 
     def run(self, source, command=(sys.executable, "train.py"), **variables):
         (self.folder / "train.py").write_text(textwrap.dedent(source))
-        context = SimpleNamespace(settings=SimpleNamespace(objective=SimpleNamespace(metric="loss")))
+        context = SimpleNamespace(settings=SimpleNamespace(tracking=Tracking()))
         attempt = SimpleNamespace(number=3, params={"lr": 0.1}, config={"lr": 0.1})
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB", "MLFLOW"))}
         environment |= variables

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from tuner.core.files import MARKER
+from tuner.core.tracking import WANDB_SCRIPT_LOG, wandb_run_id
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command import startup
@@ -19,6 +21,7 @@ from tuner.runners.command.startup.tuner_connection import (
     WANDB_OFFLINE_VARIABLE,
     WANDB_PLACEHOLDER,
     WANDB_RUN_VARIABLE,
+    WANDB_TRACKED_VARIABLE,
 )
 from tuner.spec.commands.macros import WANDB_FILE, tuned_values
 from tuner.spec.files.writer import as_yaml
@@ -58,6 +61,17 @@ def _mlflow_variables(trial_dir: Path, environment: Mapping[str, str]) -> dict[s
     return variables | {"MLFLOW_TRACKING_URI": store, MLFLOW_STORE_VARIABLE: store, "MLFLOW_ALLOW_FILE_STORE": "true"}
 
 
+def trials_wandb_id(context: WorkerContext, attempt: Attempt) -> str:
+    """Returns the id of the W&B run that the follower keeps for this trial."""
+    return wandb_run_id(json.loads(context.store.read(MARKER))["id"], attempt.number)
+
+
+def hand_over_wandb_files(trial_dir: Path) -> None:
+    """Renames a script's `.wandb` files, which are now a part of its trial's run and no runs of their own."""
+    for file in trial_dir.glob("wandb/offline-run-*/*.wandb"):
+        file.rename(file.with_suffix(WANDB_SCRIPT_LOG))
+
+
 @contextmanager
 def wandb_agent(
     context: WorkerContext, attempt: Attempt, inputs: Path, trial_dir: Path, environment: Mapping[str, str]
@@ -73,6 +87,15 @@ def wandb_agent(
     file.write_text(as_yaml({"wandb_version": 1, **wrapped}), "utf-8")
 
     run_id = f"{secrets.token_hex(4)}-{attempt.number}"
+    # With a tracker on, the script logs into the trial's folder whatever is exported, and the follower takes it on.
+    tracking = context.settings.tracking
+    environment = dict(environment)
+    if tracking.wandb:
+        run_id = trials_wandb_id(context, attempt)
+        if environment.get("WANDB_MODE") != "disabled":
+            environment["WANDB_MODE"] = "offline"
+    if tracking.mlflow:
+        environment.pop("MLFLOW_TRACKING_URI", None)
     variables = _agent_variables(run_id, environment) | _mlflow_variables(trial_dir, environment)
     variables |= {
         "WANDB_DIR": str(trial_dir),
@@ -80,10 +103,15 @@ def wandb_agent(
         WANDB_DIR_VARIABLE: str(trial_dir),
         WANDB_RUN_VARIABLE: run_id,
     }
+    if tracking.wandb:
+        variables[WANDB_TRACKED_VARIABLE] = "1"
+        variables |= _unless_set(environment, {"WANDB_SILENT": "true"})  # or it would ask the user to sync this part
     if SLURM_RANK_VARIABLE in environment:  # the worker's own rank must not silence the command
         variables[SLURM_RANK_VARIABLE] = "0"
     try:
         yield variables
     finally:
+        if tracking.wandb:
+            hand_over_wandb_files(trial_dir)
         if not was_kept and not (trial_dir / "wandb").exists():
             file.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ METRIC_VARIABLE = "TUNER_METRIC"  # the objective's name
 WANDB_OFFLINE_VARIABLE = "TUNER_WANDB_OFFLINE"
 WANDB_DIR_VARIABLE = "TUNER_WANDB_DIR"
 WANDB_RUN_VARIABLE = "TUNER_WANDB_RUN_ID"
+WANDB_TRACKED_VARIABLE = "TUNER_WANDB_TRACKED"  # set under `tracking.wandb`
 MLFLOW_STORE_VARIABLE = "TUNER_MLFLOW_STORE"
 WANDB_PLACEHOLDER = "tuner-local"  # stands for a sweep, an entity or a project that no server knows
 

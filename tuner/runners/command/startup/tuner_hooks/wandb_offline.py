@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from tuner_connection import WANDB_PLACEHOLDER
+from tuner_connection import WANDB_PLACEHOLDER, WANDB_TRACKED_VARIABLE
 
 from .wrapping import by_name, wrap
 
@@ -46,6 +46,8 @@ def _agent(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 def _use_artifact(original: Callable[..., Any], run: Any, artifact_or_name: Any, *args: Any, **kwargs: Any) -> Any:
     if run.offline and isinstance(artifact_or_name, str):
         problem = f"The artifact {artifact_or_name} is on W&B's server, and tuner keeps W&B offline."
+        if WANDB_TRACKED_VARIABLE in os.environ:
+            raise RuntimeError(f"{problem} Under tracking.wandb, fetch it with wandb.Api().artifact(NAME).")
         raise RuntimeError(f"{problem} Set WANDB_MODE=online before you start the search.")
     return run.log_artifact(artifact_or_name)
 

@@ -18,6 +18,7 @@ from tuner_connection import (
     WANDB_OFFLINE_VARIABLE,
     WANDB_PLACEHOLDER,
     WANDB_RUN_VARIABLE,
+    WANDB_TRACKED_VARIABLE,
     send,
 )
 
@@ -60,6 +61,8 @@ def _init(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if WANDB_DIR_VARIABLE in os.environ:
         folder = os.environ[WANDB_DIR_VARIABLE]
         os.environ.setdefault("WANDB_DIR", folder)
+        if WANDB_TRACKED_VARIABLE in os.environ:
+            options["dir"] = folder  # where the follower can read it while the trial runs
         os.makedirs(os.path.join(folder, "wandb"), exist_ok=True)  # tells the worker that the script has started W&B
 
     with _without_placeholders():
