@@ -260,11 +260,12 @@ def report(
 
 @app.command()
 @exit_codes()
-def sync(location: RunArgument) -> None:
-    """Send Comet whatever it lacks of a run."""
-    from tuner.views.trackers.comet.tracker import sync_run
+def sync(location: RunArgument, overrides: Overrides = None) -> None:
+    """Send Comet, W&B or MLflow whatever it lacks of a run."""
+    from tuner.spec.command_line.overrides import parse_overrides
+    from tuner.views.trackers.sync import sync_run
 
-    say(sync_run(opened(location)))
+    say(sync_run(opened(location), parse_overrides(overrides or [])))
 
 
 app.command()(ui)

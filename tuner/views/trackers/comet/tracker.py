@@ -14,7 +14,6 @@ from tuner.views.trackers.comet.sdk import api_key
 from tuner.views.trackers.comet.uploader import Uploader
 from tuner.views.trackers.journal import Batch
 from tuner.views.trackers.sending import Result, SendingTracker
-from tuner.views.trackers.sync import sync_run as sync_run
 
 
 def _is_over(trial: TrialRecord) -> bool:

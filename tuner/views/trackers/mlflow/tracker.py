@@ -193,11 +193,12 @@ class _Connection:
 
         if trial.state is not TrialState.RUNNING:
             self._send_files(run_id, trial, skipped)
-        if not trial.is_best and self._tags[run_id].pop(BEST_TAG, None):
-            self._client.delete_tag(run_id, BEST_TAG)
+        tags = _texts(trial.facts) | ({BEST_TAG: "true"} if trial.is_best else {})
+        for key in (BEST_TAG, "score", "traceback"):  # which a trial loses to a new winner or a retry
+            if key not in tags and self._tags[run_id].pop(key, None):
+                self._client.delete_tag(run_id, key)
         self._set_status(held, _TRIAL_STATUSES.get(trial.state, "FINISHED"), trial.ended)
-        best = {BEST_TAG: "true"} if trial.is_best else {}
-        self._set_tags(held, _texts(trial.facts) | best | {DIGEST_TAG: digest})
+        self._set_tags(held, tags | {DIGEST_TAG: digest})
         return True
 
     def _search_runs(self) -> Iterator[MlflowRun]:
