@@ -110,9 +110,12 @@ class Changes:
         is_plain = not (owner.scope.in_model or self._holds_state(owner.value) or self._holds_state(owner.members))
         return is_plain == self._plain
 
-    def save(self, writer: BlueprintWriter) -> dict[str, Change]:
+    def save(self, writer: BlueprintWriter, *, is_as_set_up: bool = False) -> dict[str, Change]:
+        """Returns the changes by owner. `is_as_set_up` says that a walk has just found every owner untouched."""
         changes = {}
         for owner in self._owners():
+            if is_as_set_up and not _is_list_of_parameters(owner):
+                continue
             now = members_of(owner.value, owner.kind)
             if is_untouched(owner.members or {}, now) and not _is_list_of_parameters(owner):
                 continue

@@ -103,6 +103,7 @@ class StateSerializer:
             with_gradients: Whether to include the gradients that the parameters have now.
         """
         self._registry.discover()
+        is_as_set_up = self._registry.graph is self._registry.baseline
         writer = self._writer()
         changes = Changes(self._registry.baseline, self._registry.transient, weights_only=weights_only)
         plain_changes = Changes(
@@ -116,8 +117,8 @@ class StateSerializer:
             "placement": {name: placement_of(held[name], self._device) for name in stateful},
             "unexported": [node.name for node in nodes if node.kind is Kind.GENERATOR],
             "task_state": save_task_state(self._task.state, writer),
-            "changes": changes.save(writer),
-            "plain_changes": plain_changes.save(writer),
+            "changes": changes.save(writer, is_as_set_up=is_as_set_up),
+            "plain_changes": plain_changes.save(writer, is_as_set_up=is_as_set_up),
             "unsaved": [*changes.unsaved, *plain_changes.unsaved],
             "outer_values": self.outer_values.save(),
             "estimators": self._estimators.save(),
