@@ -35,6 +35,7 @@ class RayExecutor:
         pool: The workers.
         warn: Shows a warning.
         on_loss: Is called if Ray itself goes away.
+        has_dashboard: False if the cluster is known to have none.
     """
 
     spec: SearchFile
@@ -42,6 +43,7 @@ class RayExecutor:
     pool: WorkerPool
     warn: Callable[[str], None]
     on_loss: Callable[[str], None]
+    has_dashboard: bool
 
     def execute(self, loop: DriverLoop) -> None:
         """Runs the loop's attempts until the planner has no more work."""
@@ -53,7 +55,7 @@ class RayExecutor:
 
         warn_once = cache(self.warn)
         with Watchdog(self.on_loss):
-            view = DashboardView(self.config.name, loop.planner.status().state)
+            view = DashboardView(self.config.name, loop.planner.status().state, has_dashboard=self.has_dashboard)
             packer = None
             if self.pool.share.gpu and wants_sharing(self.spec):
                 from tuner.cluster.pool.packer import Packer
@@ -111,7 +113,8 @@ class RayBackend:
             variables=self._connection.variables | declared_variables(self._spec),
             secrets=self._spec.secrets,
         )
-        return RayExecutor(self._spec, config, self.pool, warn, on_loss)
+        has_dashboard = bool(self._connection.dashboard) or self._connection.is_callers
+        return RayExecutor(self._spec, config, self.pool, warn, on_loss, has_dashboard)
 
     def _create_pool(self) -> WorkerPool:
         """Resolves `gpu: auto` and `shared`, and raises InputError if the cluster can never hold a trial."""

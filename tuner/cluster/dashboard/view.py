@@ -186,12 +186,13 @@ class DashboardView:
     Args:
         name: The search's name, with which the gauges are tagged.
         state: The run.
+        has_dashboard: Whether anybody could see the tasks, which take a process of their own.
     """
 
-    def __init__(self, name: str, state: RunState) -> None:
+    def __init__(self, name: str, state: RunState, *, has_dashboard: bool = True) -> None:
         self._gauges = _Gauges(name)
         self._tasks: _TaskTable | None = None
-        self._is_wanted = state.drivers[-1].settings["tracking"]["dashboard"]
+        self._is_wanted = has_dashboard and state.drivers[-1].settings["tracking"]["dashboard"]
         self._seconds_before = state.seconds
 
     def update(self, status: SearchStatus, slots: int) -> None:

@@ -40,11 +40,13 @@ class Connection:
     Args:
         is_embedded: Whether it was started for this search alone.
         dashboard: The host and port of its dashboard, if it has one.
+        is_callers: Whether the calling program has connected to it, so that nothing is known of its dashboard.
         variables: The environment variables that its workers have to set.
     """
 
     is_embedded: bool
     dashboard: str | None = None
+    is_callers: bool = False
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -136,7 +138,7 @@ def connected(
 
     if ray.is_initialized():
         logger.debug("Using the Ray that the calling program is connected to, which stays up afterwards")
-        yield Connection(is_embedded=False)
+        yield Connection(is_embedded=False, is_callers=True)
         return
     options = _init_options(name, address, pip)
     with ExitStack() as stack:
