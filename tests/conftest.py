@@ -17,6 +17,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
+EVERY_PROCESS = Path(__file__).parent / "every_process"
+
 
 def pytest_configure(config):
     """Keeps every process that the suite starts on loopback, and away from the user's own keys and clusters."""
@@ -32,6 +34,7 @@ def pytest_configure(config):
     os.environ.update(
         HOME=str(home),
         PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(EVERY_PROCESS)])),
         MPLCONFIGDIR=str(home),
         OMP_NUM_THREADS="1",
         RAY_TMPDIR=str(home),  # or `ray start` would leave its address behind as the user's current cluster
@@ -60,7 +63,18 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(100_000)  # the usual 700 spends a tenth of the tests' time on collections
         gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def frozen_imports():
+    """Does the same for the libraries that a test imports late, such as Lightning."""
+    before = len(sys.modules)
+    yield
+    if len(sys.modules) > before + 100:
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
@@ -125,7 +139,7 @@ def shared_cluster():
 
 @pytest.fixture(scope="module")
 def cluster_with_dashboard():
-    """A dashboard takes a tenth of a core even when it is idle, so it runs only for the files that submit jobs."""
+    """A dashboard takes a tenth of a core even when it is idle, so it runs only for the file that submits jobs."""
     from tests.support import free_port, ray_cluster
 
     dashboard = {"include_dashboard": True, "dashboard_port": 0, "dashboard_agent_listen_port": free_port()}

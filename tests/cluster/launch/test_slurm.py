@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.conftest import EVERY_PROCESS
 from tests.support import ROOT, is_alive, lacks, runs_of, wait_for
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "unshare", "nsenter", "ip")
@@ -67,7 +68,7 @@ def slurm(project):
     folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))  # short, since it holds sockets
     (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
     (folder / "munge.key").write_bytes(os.urandom(128))
-    (folder / "sitecustomize.py").write_text(RAY_ON_LOOPBACK)
+    (folder / "sitecustomize.py").write_text((EVERY_PROCESS / "sitecustomize.py").read_text() + RAY_ON_LOOPBACK)
     python_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     variables = {"SLURM_CONF": str(folder / "slurm.conf"), "PYTHONPATH": python_path}
     network = project.start("unshare", "--net", "sh", "-c", NETWORK)
@@ -92,8 +93,8 @@ def slurm(project):
     finally:
         for process in processes_with("SLURM_CONF", variables["SLURM_CONF"]):
             with contextlib.suppress(psutil.Error):
-                for each in [*process.children(recursive=True), process]:
-                    each.kill()
+                for member in [*process.children(recursive=True), process]:
+                    member.kill()
         shutil.rmtree(folder, ignore_errors=True)
 
 

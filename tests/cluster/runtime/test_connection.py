@@ -9,6 +9,8 @@ import gc, sys, threading, time
 import ray
 from tuner.cluster.runtime.connection import connected
 
+gc.set_threshold(700)  # Python's own, which the suite raises
+
 def make_garbage(references):
     while references:
         cycle = [references.pop()]
