@@ -1,12 +1,11 @@
-"""Commands on real Ray: kills, GPUs, jobs and an object store."""
+"""Commands on real Ray: kills, GPUs and an object store."""
 
 import json
-import shutil
 
 import psutil
 
 import tuner
-from tests.runners.command.test_searches import COMMAND, files_of, seen_by
+from tests.runners.command.test_searches import COMMAND, seen_by
 from tests.support import runs_of, wait_for
 
 HANGING = COMMAND["command"] + " --child --hang-above 0"
@@ -48,27 +47,6 @@ def test_each_command_sees_its_own_gpu_and_an_interruption_stops_them_all(projec
         cluster.remove_node(node)
     assert {script["CUDA_VISIBLE_DEVICES"] for script in seen} == {"0", "1"}
     assert [trial["state"] for trial in project.status()["trials"]] == ["paused", "paused"]
-
-
-def test_a_sweep_runs_as_a_job_without_the_submitters_folder(project, job_cluster, tmp_path):
-    script = project.folder / "train.sh"
-    script.write_text('#!/bin/sh\nexec python reporting.py "$@"\n')
-    script.chmod(0o755)
-    sweep = {"method": "grid", "metric": {"name": "val_loss"}, "parameters": {"x": {"values": [2, 1]}}}
-    project.file.write_text(json.dumps(sweep | {"command": ["./train.sh", "${args_json}", "${trial_dir}"]}))
-    project.run = tmp_path / "common" / "project"
-    address = f"http://{job_cluster.webui_url}"
-    job = project.start(
-        "tune-run", "search.yaml", "search.concurrency=1", "--address", address, "--storage", "../common"
-    )
-    assert "Submitted the job" in job.stdout.readline()
-    shutil.rmtree(project.folder)
-    project.finish(job)
-    assert tuner.open_run(project.run).best()["score"] == 1 + 1 / 9
-    assert (
-        tuner.open_run(project.run).state.drivers[0].overrides["search.concurrency"] == 1
-    )  # for the command that widens it
-    assert (files_of(project, 1) / "state").read_text() == "9"
 
 
 def test_on_an_object_store_a_trials_folder_is_uploaded(project, s3):

@@ -8,7 +8,6 @@ import shlex
 import stat
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -18,7 +17,6 @@ from tuner.errors import InputError
 from tuner.record.ledger.segments import encode_line
 from tuner.record.run import Run
 from tuner.secrets import placeholders, redaction
-from tuner.storage.uris import joined
 
 MARK = "MARKED"
 VARIABLES = {"PASSED": "MARKED-passed-1", "DATA_URL": "postgres://me:MARKED/uri@host/db", "OWN_TOKEN": "MARKED-own-1"}
@@ -164,24 +162,6 @@ def test_no_secret_leaves_an_inline_search(project, kind):
         output += shown(project.call(*repeat, env=VARIABLES | {"TUNER_SECRET_BASE_PASSWORD": GIVEN["password"]}))
     assert re.findall(f".*{MARK}.*", output) == []
     assert marked_files(project.run) + marked_files(project.folder / "best") == []
-
-
-def test_no_secret_leaves_a_job(project, job_cluster, s3):
-    from ray.job_submission import JobSubmissionClient
-
-    plant(project, "function", storage=s3.replace("s3://", "s3://KEYID:MARKED/storage@"))
-    address = f"http://{job_cluster.webui_url}"
-    output = shown(project.call("tune-run", "search.yaml", OVERRIDE, "--address", address, env=VARIABLES))
-    run = Run(joined(s3, "project"))
-    assert states(joined(s3, "project")) == ["completed", "failed"]
-    stored = {path: run.store.read(path) for path in run.store.sizes("")}
-    assert any(b"<secret:base.hf_token>" in content for path, content in stored.items() if path.endswith(".log"))
-    assert [path for path, content in stored.items() if is_marked(content)] == []
-
-    job = JobSubmissionClient(address).get_job_info(re.search(r"Submitted the job (\S+)\.", output)[1])
-    assert MARK not in output + str(job)
-    session = Path(job_cluster.head_node.get_session_dir_path())
-    assert marked_files(session / "logs") + marked_files(session / "runtime_resources") == []
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -11,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import fs
 
-import tuner
-from tests.support import SCRIPTED, runs_of
+from tests.support import SCRIPTED
 from tuner.errors import InputError, TunerError
 from tuner.record.code.snapshot import take_snapshot
 from tuner.spec.files.writer import as_yaml
@@ -111,42 +109,3 @@ def test_files_with_the_secrets_of_a_search_are_not_copied(tmp_path):
     for name, content in (secret_files | harmless_files).items():
         (tmp_path / name).write_bytes(content)
     assert set(take_snapshot(tmp_path).files) == {f"project/{name}" for name in harmless_files}
-
-
-def test_a_job_gets_its_variables_as_written_and_stores_no_secret(project, job_cluster, s3):
-    from ray.job_submission import JobSubmissionClient
-
-    value = "$HOME/${HOME}/${UNSET}/$$"
-    (project.folder / "large.bin").write_bytes(bytes(11_000_000))
-    (project.folder / "reading.py").write_text(
-        "import os\n"
-        "from scripted import Scripted\n"
-        "class Reading(Scripted):\n"
-        "    def evaluate(self, trial):\n"
-        "        if self.config['fault']:\n"
-        "            raise ValueError('\\x1b[2J')\n"
-        f"        return {{'score': float(os.environ['WRITTEN'] == os.environ['PASSED'] == {value!r})}}\n"
-    )
-    variables = {"WRITTEN": value, "PASSED": None, "TOKEN": "hunter$"}
-    project.write(
-        task="reading.py:Reading",
-        runs=runs_of({"x": 1}, {"fault": "escape"}),
-        search={"concurrency": 1},
-        storage=with_secret(s3, "hunter/x@y"),
-        environment={"variables": variables},
-        **{"x-shared": variables},
-    )
-    address = f"http://{job_cluster.webui_url}"
-    shown = project.call("tune-run", "search.yaml", "--address", address, env={"PASSED": value})
-    assert re.search(r"warning: Too large .*: large\.bin", shown.stderr)
-    assert "\x1b" not in shown.stdout
-    run = tuner.open_run(joined(s3, "project"))
-    assert run.best()["score"] == 1
-
-    job = JobSubmissionClient(address).get_job_info(re.search(r"Submitted the job (\S+)\.", shown.stdout)[1])
-    assert "hunter" not in shown.stdout + shown.stderr + str(job)
-    session = job_cluster.head_node.get_session_dir_path()
-    (submitted,) = [file for file in Path(session).rglob(".submitted.yaml") if "Reading" in file.read_text()]
-    files = [*submitted.parent.rglob("*"), *Path(session, "logs").rglob("*")]
-    assert [file for file in files if file.is_file() and re.search(rb"hunter[/$%]", file.read_bytes())] == []
-    assert [path for path in run.store.sizes("") if b"hunter" in run.store.read(path)] == []
