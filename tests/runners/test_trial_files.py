@@ -108,16 +108,10 @@ def test_a_write_to_a_file_that_is_too_large_to_copy_stops_the_search(project):
     assert str(project.folder / "data/large") in run.status()["reason"]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_cached_value_keeps_its_files_and_ranks_share_a_folder(project, request, ranks):
-    project.write(SEARCH, **DOWNLOADING, resources={"workers": ranks})
-    if ranks == 1:
-        project.inline()
-    else:
-        project.tune(request.getfixturevalue("cluster"))
-    assert scores(tuner.open_run(project.run)) == [10, 20]
-    assert len(project.notes("downloads")) == ranks
-    assert [read["scale"] for read in project.notes("read")] == ["1"] * ranks + ["2"] * ranks
+def test_a_cached_value_keeps_its_files(project):
+    assert scores(project.write(SEARCH, **DOWNLOADING).inline()) == [10, 20]
+    assert len(project.notes("downloads")) == 1
+    assert [read["scale"] for read in project.notes("read")] == ["1", "2"]
     assert not (project.folder / "data").exists()
 
 

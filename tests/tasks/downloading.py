@@ -22,13 +22,17 @@ def download():
     return Path("data/train").resolve()
 
 
+def share_a_file(number):
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        with open("scale", "a") as file:
+            file.write(str(number))
+    wait_for_all_ranks()
+
+
 class Downloading(tuner.Task):
     def setup(self, config, trial):
         self.data = trial.cached("data", download)
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            with open("scale", "a") as file:
-                file.write(str(config["x"]))
-        wait_for_all_ranks()
+        share_a_file(config["x"])
 
     def train_step(self, trial):
         note("read", scale=Path("scale").read_text())

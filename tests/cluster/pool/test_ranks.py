@@ -5,12 +5,15 @@ import sys
 import pytest
 
 from tests.support import NOISY, Project, hash_under, runs_of
+from tests.views.trackers.test_comet import experiments_in, payloads
 
 pytestmark = pytest.mark.slow
 
 TASK = """
 import sys
+from pathlib import Path
 
+from downloading import download, share_a_file
 from keeps import OwnMemory
 from noisy import Noisy
 from notes import note
@@ -21,6 +24,9 @@ class Ranked(OwnMemory):
         print(f"setting up trial {trial.number}")
         note("hashes", hash=hash("word"))
         super().setup(config, trial)
+        data = trial.cached("data", download)
+        share_a_file(trial.number)
+        note("files", trial=trial.number, data=data.read_text(), shared=Path("scale").read_text())
         if config["closes_stdout"]:
             sys.stdout.close()
 
@@ -43,7 +49,7 @@ DIVISIBLE, CLOSES_STDOUT, KILLED, RAISES = range(4)
 def searched(tmp_path_factory, shared_cluster):
     project = Project(tmp_path_factory.mktemp("ranks") / "project")
     (project.folder / "ranked.py").write_text(TASK)
-    project.write(SEARCH, runs=RUNS, resources={"workers": 2})
+    project.write(SEARCH, runs=RUNS, resources={"workers": 2}, tracking={"comet": {"offline": True}})
     program = f"import ray, tuner; ray.init({shared_cluster.address!r}); tuner.run('search.yaml')"
     try:
         project.call(sys.executable, "-c", program, env={"PYTHONHASHSEED": "5"})
@@ -68,6 +74,22 @@ def test_after_a_rank_is_killed_each_resumes_with_its_own_random_state_and_memor
     assert trials[KILLED]["scores"] == trials[CLOSES_STDOUT]["scores"]
     assert trials[KILLED]["final"] == trials[CLOSES_STDOUT]["final"]
     assert len({step["pid"] for step in searched.notes("steps") if (step["trial"], step["rank"]) == (KILLED, 1)}) == 2
+
+
+def test_a_cached_value_keeps_its_files_and_ranks_share_a_folder(searched):
+    seen = searched.notes("files")
+    assert {note["data"] for note in seen} == {"10"}
+    assert sorted(note["pid"] for note in searched.notes("downloads")) == sorted({note["pid"] for note in seen})
+    assert [note["shared"] for note in seen if note["trial"] == RAISES] == [str(RAISES)] * 2
+    assert not (searched.folder / "data").exists()
+
+
+def test_each_trial_is_one_comet_experiment_with_each_score_once(searched, trials):
+    sent = [
+        [point["metricValue"] for point in payloads(messages, "metric") if point["metricName"] == "loss"]
+        for messages in experiments_in(searched.run)
+    ]
+    assert sorted(sent) == sorted(trial["scores"] for trial in trials)
 
 
 def test_ranks_fail_together(trials):
