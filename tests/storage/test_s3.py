@@ -1,6 +1,7 @@
 """A run on a local S3."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -13,23 +14,28 @@ from tuner.storage import lock
 from tuner.storage import store as storage
 
 
-def test_a_search_on_s3_is_killed_goes_on_and_loads_anywhere(project, cluster, s3, tmp_path, monkeypatch):
+def test_a_search_on_s3_resumes_on_ray_is_killed_and_loads_anywhere(project, cluster, s3, tmp_path, monkeypatch):
     project.write(
         NOISY,
         base={"sleep": 0.15},
         search={"trials": 2, "concurrency": 1},
         loop={"checkpoint_every": "8 steps"},
         keep={"best": 1},
+        storage=s3,
     )
-    expected = outcomes(project.inline(("name", "alone"), ("base.sleep", 0)).status())
+    expected = outcomes(project.inline(("storage", str(tmp_path / "alone")), ("base.sleep", 0)).status())
+    (project.folder / ".steps").unlink()
+    assert project.crash_inline(lambda event: event["event"] == "checkpoint")
     location = storage.joined(s3, "project")
     store = storage.open_store(location)
-    process = project.start_on(cluster, "--storage", s3)
-    wait_for(lambda: store.size("run.json") and len(tuner.open_run(store).state.trials) > 1)
+    process = project.start_on(cluster)
+    wait_for(lambda: project.notes("steps")[-1]["trial"] == 1 and tuner.open_run(store).trial(0).state == "completed")
     assert tuner.open_run(store).phase == "running"
     process.send_signal(signal.SIGKILL)
     process.wait()
-    project.inline(("storage", s3))
+    on_ray = [step["step"] for step in project.notes("steps") if step["trial"] == 0 and step["pid"] != os.getpid()]
+    assert on_ray == [*range(8, 24)]
+    project.inline()
 
     assert outcomes(project.json("status", location)) == expected
     assert [path for path in store.sizes("trials") if path.endswith(".pt")] == [
