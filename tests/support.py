@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tuner.cluster.runtime import compat
 from tuner.core.decisions import Outcome
 from tuner.engine.driver import Driver
 from tuner.engine.inline import InlineBackend
@@ -81,6 +82,12 @@ def lacks(program):
     pytest.skip(f"needs {program}")
 
 
+def tune_run_with(module, **constants):
+    """Returns the words that run `tune-run` with other values for a module's constants."""
+    program = f"import {module} as module; vars(module).update({constants}); from tuner.cli.run import main; main()"
+    return sys.executable, "-c", program
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -110,7 +117,10 @@ def ray_cluster(**head):
     Path(tempfile.gettempdir(), "ray").mkdir(exist_ok=True)
     before = set(psutil.Process().children())
     small = {"object_store_memory": 10**8, "include_dashboard": False, "include_log_monitor": False}
-    cluster = Cluster(initialize_head=True, head_node_args=small | head)
+    # Otherwise a head starts the dashboard's server and the autoscaler's monitor in any case, for 1.5 s of CPU time.
+    # Ray then logs that the dashboard has failed, which does no harm.
+    with contextlib.nullcontext() if head.get("include_dashboard") else compat.only_essential_services({}):
+        cluster = Cluster(initialize_head=True, head_node_args=small | head)
     own = set(psutil.Process().children()) - before
     try:
         yield cluster

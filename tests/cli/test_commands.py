@@ -10,7 +10,7 @@ from importlib import metadata
 import pytest
 
 import tuner
-from tests.support import NOISY, ROOT, runs_of
+from tests.support import COUNTING, NOISY, ROOT, runs_of
 
 FINISHED_RUN = ROOT / "tests/fixtures/format-3/runs/project"
 
@@ -63,7 +63,10 @@ def test_users_text_is_neither_a_formula_nor_an_escape(project, tuner_command):
 
 def test_a_terminal_gets_a_live_leaderboard_and_status_can_watch(project, cluster):
     project.write(
-        base={"sleep": 0.2}, runs=[{"name": "[red]one"}, {"allocate|x": 0.9}], search={"trials": 2, "concurrency": 1}
+        COUNTING,
+        base={"sleep": 0.4},
+        runs=[{"name": "[red]one"}, {"allocate|x": 0.9}],
+        search={"trials": 2, "concurrency": 1},
     )
     ours, theirs = pty.openpty()
     process = project.start_on(cluster, stdout=theirs, env={"TERM": "xterm", "COLUMNS": "120"})

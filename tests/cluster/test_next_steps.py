@@ -14,15 +14,15 @@ def test_a_search_on_ray_is_steered_from_another_process_and_then_confirmed(proj
 
     status = project.status()
     assert [trial["state"] for trial in status["trials"]] == ["pruned", "completed", "completed"]
-    assert [each["state"] for each in status["retrainings"]] == ["completed"] * 4
+    assert [retraining["state"] for retraining in status["retrainings"]] == ["completed"] * 4
     best = project.json("best", project.run)
     assert (best["name"], round(best["confirmed"]["gain"]["mean"], 3)) == ("hunch", 1e6 - 0.1)
 
 
 def test_a_finished_run_is_confirmed_on_new_workers(project, cluster):
     project.write(QUICK, runs=runs_of({"x": 0.1}, {"x": 0.6}), search={"method": "queue"}).inline()
-    project.tune(cluster, "search.confirm={top: 1, seeds: 2}")
+    project.tune(cluster, "search.confirm={top: 1, seeds: 2}", "search.concurrency=1")
 
-    assert [each["state"] for each in project.status()["retrainings"]] == ["completed"] * 4
+    assert [retraining["state"] for retraining in project.status()["retrainings"]] == ["completed"] * 4
     best = project.json("best", project.run)
     assert (best["number"], round(best["confirmed"]["gain"]["mean"], 3)) == (1, 0.5)

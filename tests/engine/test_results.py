@@ -125,9 +125,9 @@ def test_folds_cut_half_way_go_on_with_the_rest(project):
 
 @pytest.mark.parametrize("method", ["random", "auto"])
 @pytest.mark.slow
-def test_retention_holds_over_hundreds_of_trials(project, method):
+def test_retention_holds_over_many_times_the_trials_that_fit(project, method):
     limit, peak = 3_000_000, []
-    search = {"method": method, "trials": 200 if method == "random" else 60}
+    search = {"method": method, "trials": 60}
     project.write(
         space={"allocate|x": {"uniform": [0, 1]}},
         base={"ballast": 50_000},

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import tuner
-from tests.support import NOISY, outcomes, runs_of
+from tests.support import NOISY, outcomes, runs_of, tune_run_with
 from tuner.core.states import Cause
 from tuner.planning.faults import after_lost_worker
 from tuner.record.run import Run
@@ -84,7 +84,7 @@ def test_a_final_evaluation_sees_the_counters_of_its_weights_and_outlives_a_tran
     epochs = best["scores"].index(best["score"]) + 1
     assert epochs < 4
     assert best["final"] == {"loss": best["score"]}
-    seen = [(each["steps"], each["epochs"], each["examples"]) for each in project.notes("finals")]
+    seen = [(final["steps"], final["epochs"], final["examples"]) for final in project.notes("finals")]
     assert seen == [(6 * epochs, epochs, 41 * epochs)] * 2
 
 
@@ -92,7 +92,8 @@ def test_a_final_evaluation_sees_the_counters_of_its_weights_and_outlives_a_tran
 def test_a_crash_in_the_final_evaluation_leaves_the_score_and_the_weights(project, cluster, kind, limit):
     expected = undisturbed(project.write(FLAKY, search={"trials": 1, "trial_timeout": limit}))
     plant(project, kind, 10)
-    assert "its score stands" in project.tune(cluster).stderr
+    with_one_retry = tune_run_with("tuner.planning.faults", MAX_LOST_WORKERS=1)  # each takes a new worker
+    assert "its score stands" in project.call(*with_one_retry, "search.yaml", "--address", cluster.address).stderr
     assert outcomes(project.status()) == expected
     task = tuner.load_best(project.run)
     assert task.evaluate(task.trial)["loss"] == tuner.open_run(project.run).best()["score"]

@@ -2,28 +2,20 @@
 
 import json
 import signal
-import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 
 import tuner
-from tests.support import NOISY, outcomes, wait_for
+from tests.search.simulated import QUICK
+from tests.support import outcomes, tune_run_with, wait_for
 from tuner.errors import StorageError
 from tuner.record.events import Logged
 from tuner.record.ledger.segments import LedgerReader, LedgerWriter
 from tuner.record.recorder import Recorder
 from tuner.storage import lock
 from tuner.storage.store import LocalStore, joined, open_store
-
-WITH_A_SHORT_LEASE = """
-from tuner.cli.run import main
-from tuner.storage import lock
-lock.LEASE_SECONDS = 8
-lock.RENEW_EVERY = 0.5
-main()
-"""
 
 
 def logged(name):
@@ -35,9 +27,10 @@ def contents(store):
 
 
 def test_a_suspended_driver_changes_nothing_once_it_wakes(project, cluster, s3):
-    project.write(NOISY, base={"sleep": 0.1}, search={"trials": 3, "concurrency": 1}, keep={"best": 1}, storage=s3)
+    project.write(QUICK, base={"sleep": 0.5}, search={"concurrency": 1}, keep={"best": 1}, storage=s3)
     store = open_store(joined(s3, "project"))
-    first = project.start(sys.executable, "-c", WITH_A_SHORT_LEASE, "search.yaml", "--address", cluster.address)
+    with_a_short_lease = tune_run_with("tuner.storage.lock", LEASE_SECONDS=8, RENEW_EVERY=0.5)
+    first = project.start(*with_a_short_lease, "search.yaml", "--address", cluster.address)
     wait_for(lambda: store.size("run.json") and tuner.open_run(store).state.winner())
     first.send_signal(signal.SIGSTOP)
     expected = outcomes(project.inline().status())
@@ -54,8 +47,7 @@ def test_a_suspended_driver_changes_nothing_once_it_wakes(project, cluster, s3):
     run = tuner.open_run(store)
     assert outcomes(run.status()) == expected
     assert all("clash" in damage for damage in run.damage)
-    task = tuner.load_best(run)
-    assert task.evaluate(task.trial)["loss"] == run.best()["score"]
+    assert (tuner.load_best(run) / "model.txt").read_text() == f"{run.best()['params']['x']} after 2"
 
 
 @pytest.mark.parametrize("clock", ["time", "monotonic"])

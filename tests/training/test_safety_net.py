@@ -99,7 +99,7 @@ def test_a_winner_that_cannot_be_checked_raises_no_alarm(project, task):
 
 
 def test_a_vocabulary_from_a_set_is_explained_wherever_the_winner_is_shown(project, cluster):
-    write(project, "Vocabulary")
+    write(project, "Vocabulary", search={"concurrency": 1})
     assert "sorted(set(...))" in project.tune(cluster).stderr
     status = tuner.open_run(project.run).status()
     assert [check["outcome"] for check in status["checks"]] == ["passed", "failed"]

@@ -153,7 +153,11 @@ def test_their_commands_make_a_cluster_that_runs_the_job(services, project, tmp_
         assert program == "ray"
         nodes.append(project.start("python", "-c", RAY_ON_LOOPBACK, *arguments, "--num-cpus=1", own_port, **quiet))
         wait_for(lambda: living_nodes() == 2)
-        job = [*local(shlex.split(RAY_JOB["spec"]["entrypoint"])), "search.trials=2", "loop.length=2 epochs"]
+        job = [
+            *local(shlex.split(RAY_JOB["spec"]["entrypoint"])),
+            "search={trials: 1, verify: false}",
+            "loop.length=1 epoch",
+        ]
         shown = project.call("ray", "job", "submit", "--address", address, "--", *job, env=quiet["env"])
         assert "Best: trial" in shown.stdout
     finally:

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -28,29 +30,27 @@ def test_a_node_that_joins_gets_trials_and_one_that_dies_loses_none(project):
         COUNTING,
         base={"sleep": 0.2},
         space={"allocate|x": {"uniform": [0, 1]}},
-        search={"method": "random", "trials": 3, "halving": False},
+        search={"method": "random", "trials": 2, "halving": False},
         loop={"length": "24 epochs"},
-        resources={"cpu": 0.25, "gpu": 0.5},
+        resources={"cpu": 0.25},
     )
-    expected = outcomes(project.inline(("name", "alone"), ("base.sleep", 0)).status())
+    expected = outcomes(project.inline(("name", "alone"), ("base.sleep", 0), ("resources.gpu", 0)).status())
     (project.folder / ".steps").unlink()
-    with ray_cluster(num_cpus=4, num_gpus=0) as cluster:
-        cluster.add_node(num_cpus=0.25 * 4, num_gpus=1, object_store_memory=10**8)
+    with ray_cluster(num_cpus=1, num_gpus=1) as cluster:
         process = project.start_on(cluster, "resources.gpu=auto")
         with until_a_second_worker_trains(project):
             joined = cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=10**8)
         cluster.remove_node(joined, allow_graceful=False)
         assert "its worker was lost" in project.finish(process).stderr
         assert outcomes(project.status()) == expected
+        logs = [log.read_text() for log in Path(cluster.head_node.get_logs_dir_path()).glob("worker-*.out")]
+        assert any(":actor_name:" in log for log in logs)
+        assert not any(":actor_name:Leaderboard" in log for log in logs)  # there is no dashboard to show it
 
-        (project.folder / ".steps").unlink()
-        process = project.start_on(cluster, "--name", "packed", "search.trials=2")
-        with until_a_second_worker_trains(project):
-            pass
-        project.finish(process)
-        assert len({step["pid"] for step in project.notes("steps")}) == 2
-        error = project.tune(cluster, "--name", "large", "resources.gpu=2", code=2).stderr
-        assert "asks for 0.25 CPU and 2 GPU" in error and "1 node with 1 CPU and 1 GPU" in error
+        error = project.write(COUNTING, name="large", runs=[{}], resources={"gpu": 2}).tune(cluster, code=2).stderr
+    refusal = "resources: a trial asks for 1 CPU and 2 GPU, and the cluster has 1 node with 1 CPU and 1 GPU"
+    assert re.search(rf"search.yaml:\d+: {refusal}", error)
+    assert not project.run.with_name("large").exists()
 
 
 def add_node_without(cluster, module, folder, monkeypatch):

@@ -27,7 +27,7 @@ def listening_addresses(processes):
 @pytest.mark.slow
 def test_the_starter_project_runs_quietly_and_leaves_nothing_behind(project):
     project.call("tuner", "init", "mine")
-    process = project.start("tune-run", "mine/search.yaml", "search.trials=6", "--no-dashboard")
+    process = project.start("tune-run", "mine/search.yaml", "search.trials=6", "search.concurrency=1", "--no-dashboard")
     family = set()
     while process.poll() is None:
         with suppress(psutil.Error):
@@ -150,14 +150,3 @@ def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser, tm
     os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
     assert "tune-run search.yaml" in project.finish(process, 130).stderr
     assert project.status()["trials"][1]["state"] == "paused"
-
-
-@pytest.mark.slow
-def test_a_request_that_no_node_can_meet_is_refused(project):
-    project.write(COUNTING, runs=[{}], resources={"cpu": 4096})
-    error = project.call("tune-run", "search.yaml", "--no-dashboard", code=2).stderr
-    assert re.search(
-        r"search.yaml:\d+: resources: a trial asks for 4096 CPU and \d GPU, and the cluster has 1 node with \d+ CPU",
-        error,
-    )
-    assert not project.run.exists()

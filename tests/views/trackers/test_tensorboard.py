@@ -8,13 +8,14 @@ from tuner.record.run import Run
 from tuner.views.trackers.tensorboard_files import TensorBoardFiles
 
 
-def test_everything_is_there_once_after_a_resume(project, cluster):
+@pytest.mark.slow
+def test_everything_is_there_once_after_a_resume(project, capsys):
     loop = {"checkpoint_every": "9 steps", "log_every": "2 steps", "histograms": True}
     project.write(NOISY, task="draws.py:Draws", search={"trials": 1}, loop=loop, tracking={"tensorboard": True})
     project.crash_inline(lambda event: event["event"] == "log" and event["at"]["steps"] == 16)
     TensorBoardFiles(Run(project.run), True).catch_up(is_last=False)
-    warnings = project.tune(cluster).stderr.splitlines()
-    assert [line for line in warnings if "Waiting for a worker" not in line] == []  # which a busy machine causes
+    project.inline()
+    assert capsys.readouterr().err == ""
 
     (trial,) = project.status()["trials"]
     board = EventAccumulator(str(project.run / "tensorboard/trial-0000"), STORE_EVERYTHING_SIZE_GUIDANCE).Reload()
