@@ -79,6 +79,7 @@ class SearchEnded(Event):
 
     state: SearchState
     reason: str
+    traceback: str | None = None  # of the sampler or the pruner that stopped it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +137,27 @@ class PackingChanged(Event):
     trials: int
     reason: str
     gains: dict[str, float] = field(default_factory=dict)  # the throughput by number of trials, relative to the lowest
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyTrialAdded(Event):
+    """The study of an Optuna sampler has a new trial: one of the run's, or a suggestion that is not trained."""
+
+    number: int  # in the study
+    trial: int | None = None  # in the run
+    params: dict[str, Any] = field(default_factory=dict)  # as the sampler knows them
+    # Of a suggestion that is not trained:
+    system_attrs: dict[str, Any] = field(default_factory=dict)
+    repeats: int | None = None  # the study's trial that had these values first; without one, they break a constraint
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyAttributesSet(Event):
+    """An Optuna sampler, pruner or objective has written to its study."""
+
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    system_attrs: dict[str, Any] = field(default_factory=dict)
+    stops: bool = False  # it has called `study.stop`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,6 +261,24 @@ class SeriesChosen(RepeatEvent):
 
     series: Series
     is_settled: bool = False  # until then, a better one may still appear and take its place
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParamSuggested(RepeatEvent):
+    """An Optuna objective has asked for a value. The trial keeps it in all its repeats and attempts."""
+
+    name: str
+    value: Any
+    dimension: dict[str, Any]  # its `options`, or its `low`, `high`, `log` and `step`
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialAttributesSet(RepeatEvent):
+    """An Optuna sampler, pruner or objective has written to the trial."""
+
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    system_attrs: dict[str, Any] = field(default_factory=dict)
+    was_told: bool = False  # the sampler has heard how it ended
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,10 +57,11 @@ class Standings:
         return not first.running.is_partial or first.ended is not None
 
     def unmet(self, trial: TrialRecord) -> list[Condition]:
-        """Returns the conditions of `objective.subject_to` that keep the trial from winning."""
+        """Returns the conditions that keep the trial from winning: of `objective.subject_to`, and Optuna's."""
+        broken = [Condition(name, "<=", 0.0) for name, value in trial.constraints.items() if value > 0]
         if not self.tradeoffs.conditions:
-            return []
-        return self.tradeoffs.unmet(trial.metrics)
+            return broken
+        return self.tradeoffs.unmet(trial.metrics) + broken
 
     def ranked(self, trials: Iterable[TrialRecord] | None = None) -> list[TrialRecord]:
         """Returns these trials, or all, with the best first. Confirmed trials lead, in the order of their means."""

@@ -17,6 +17,7 @@ from tuner.record.cards import CardRecord
 from tuner.record.lengths import LengthEstimate, with_fraction
 from tuner.record.results import move_result
 from tuner.record.standings import Standings
+from tuner.record.study import StudyRecord, constraints_in, widened
 from tuner.record.trials import Ancestor, AttemptRecord, KeptFile, Repeat, RestartRecord, TrialRecord
 from tuner.record.values import copied, with_changes
 
@@ -68,6 +69,7 @@ class RunState(Standings):
         self.rungs: events.RungsChanged | None = None  # the latest
         self.why_fixed: dict[str, str | None] = {}  # by each dimension that was probed; None if a fork may change it
         self.noisy_paths: set[str] = set()  # in the code's variables, at which two equal setups differ
+        self.study = StudyRecord()
         self.unknown_kinds: Counter[str] = Counter()  # events that this release cannot read
         self.released: list[KeptFile] = []  # files that the record has let go of, for the recorder to delete
         self.claims: dict[int, frozenset[SharedFile]] = {}  # of running attempts, by trial; only the driver knows them
@@ -96,8 +98,20 @@ class RunState(Standings):
         """The hours in which workers have held cards. A shared card counts once."""
         return sum(record.total.seconds for record in self.cards.values()) / 3600
 
+    @property
+    def has_optuna_objective(self) -> bool:
+        """Whether the search runs an Optuna objective, which defines its space as it runs."""
+        return bool(self.drivers and self.drivers[-1].settings.get("optuna"))
+
+    @property
+    def space(self) -> dict[str, Any]:
+        """A description of each dimension: of the latest search file, or as far as an Optuna objective has shown it."""
+        return self.study.space or self.drivers[-1].space
+
     def config(self, trial: TrialRecord, driver: events.DriverStarted | None = None) -> dict[str, Any]:
         """Returns a copy of the trial's whole config, without any key that the base has gained since `driver`."""
+        if trial.suggested:
+            return dict(copied(trial.params))
         base = driver.base if driver else self.base
         config: dict[str, Any] = copied(with_changes(base, trial.origin.changes))
         return config
@@ -149,6 +163,8 @@ class RunState(Standings):
                 self.rungs = event
             case events.RequestAnswered():
                 self._on_request_answered(event)
+            case events.StudyTrialAdded() | events.StudyAttributesSet() if self.drivers:
+                self.study.apply(event, self.drivers[-1])
             case events.TrialCreated():
                 self._on_trial_created(event)
             case events.TrialEvent() if self.has_trial(event.trial):  # it is absent only where the ledger is damaged
@@ -160,6 +176,8 @@ class RunState(Standings):
             self._inherit(trial, self.trials[event.parent])
         if trial.is_retraining:
             self.retrainings[trial.number] = trial
+            if event.confirms in self.trials:
+                trial.suggested = dict(self.trials[event.confirms].suggested)
         else:
             self.trials[trial.number] = trial
             self.counts[trial.state] += 1
@@ -215,6 +233,14 @@ class RunState(Standings):
                 trial.deleted += event.paths
             case events.PassedOver():
                 trial.passed_over = event.reason
+            case events.ParamSuggested():
+                trial.suggested[event.name] = event
+                self.study.space[event.name] = widened(self.study.space.get(event.name), event.name, event.dimension)
+            case events.TrialAttributesSet():
+                trial.user_attrs |= event.user_attrs
+                trial.system_attrs |= event.system_attrs
+                trial.constraints |= constraints_in(event.system_attrs)
+                trial.was_told |= event.was_told
             case _:
                 is_without_worker = isinstance(event, events.StateChanged) and trial.state is TrialState.PAUSED
                 if trial.attempts and not is_without_worker:
@@ -295,6 +321,7 @@ class RunState(Standings):
         self.base = event.base
         self.objective = event.objective
         self.tradeoffs = Tradeoffs.of(event.settings.get("objective", {}))
+        self.returns_other_scores |= self.has_optuna_objective  # so that, as in a study, a pruned trial does not win
         self.pause_running("interrupted")
 
     def _on_cleaned(self, event: events.Cleaned) -> None:
@@ -395,6 +422,7 @@ class RunState(Standings):
         trial.faults.clear()
         trial.passed_over = None
         repeat.ended = None
+        trial.was_told = False
         if event.seed is not None:
             wiped = [repeat.weights, *repeat.snapshots, *trial.checkpoints]
             trial.repeats[event.repeat] = Repeat(event.seed)

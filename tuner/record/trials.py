@@ -18,6 +18,7 @@ from tuner.record.events import (
     EvaluatedBefore,
     FinalEvaluated,
     Numbers,
+    ParamSuggested,
     Restarted,
     SeriesChosen,
     TrialCreated,
@@ -159,6 +160,12 @@ class TrialRecord:
     was_cleaned: bool = False  # `tuner clean` has freed its saved state, and it has not trained since
     deleted: list[str] = field(default_factory=list)  # the script's own files, by `keep.disk` or `tuner clean`
     passed_over: str | None = None  # why it cannot win
+    # What only Optuna's objectives, samplers and pruners give.
+    suggested: dict[str, ParamSuggested] = field(default_factory=dict)
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    system_attrs: dict[str, Any] = field(default_factory=dict)
+    constraints: dict[str, float] = field(default_factory=dict)  # among those attributes, as metrics
+    was_told: bool = False  # the sampler has heard how it ended
 
     @property
     def name(self) -> str | None:
@@ -166,7 +173,9 @@ class TrialRecord:
 
     @property
     def params(self) -> dict[str, Any]:
-        """The tuned values."""
+        """The tuned values. An Optuna objective adds to them as it runs."""
+        if self.suggested:
+            return self.origin.params | {name: event.value for name, event in self.suggested.items()}
         return self.origin.params
 
     @property
@@ -233,9 +242,9 @@ class TrialRecord:
     def metrics(self) -> Numbers:
         """The metrics that go with its score, each as the mean over the repeats that count."""
         if len(self.repeats) == 1:
-            return self.repeats[0].metrics
+            return self.repeats[0].metrics | self.constraints
         counted = [repeat for repeat in self.repeats if repeat.ended] or self.repeats[:1]
-        return mean_metrics([repeat.metrics for repeat in counted])
+        return mean_metrics([repeat.metrics for repeat in counted]) | self.constraints
 
     @property
     def has_lost_weights(self) -> bool:
