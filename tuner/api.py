@@ -30,7 +30,14 @@ def load(file: Location | Mapping[str, Any], overrides: Iterable[str] | None, **
             pairs.append((key, os.fspath(value)))
         elif value is not None:
             pairs.append((key, value))
-    return load_search(file, pairs, warn=streams.warn)
+    spec = load_search(file, pairs, warn=streams.warn)
+    search = spec.settings.search
+    if (search.sampler or search.pruner) and not spec.settings.environment.pip:  # which only the cluster installs
+        from tuner.methods.optuna.classes import named_pruner, named_sampler
+
+        named_sampler(spec)
+        named_pruner(spec)
+    return spec
 
 
 def resolve_address(given: str | None) -> str | None:
@@ -52,7 +59,9 @@ def _failure(run: Run) -> SearchFailed:
 
     assert run.state.ending
     lines = [f"The search failed: {run.state.ending.reason}."]
-    if stopped := [trial for trial in run.state.all_trials() if trial.cause is Cause.BAD_SETUP]:
+    if run.state.ending.traceback:
+        lines += [run.state.ending.traceback.rstrip(), "Fix it, and run the same command to resume."]
+    elif stopped := [trial for trial in run.state.all_trials() if trial.cause is Cause.BAD_SETUP]:
         lines += filter(None, [stopped[0].traceback, "Then run the same command again, and the search goes on."])
     elif groups := by_cause(run.state.trials.values()):
         trial = groups[0][0]

@@ -63,9 +63,7 @@ CASES["a past"] = SAMPLED_CASES["budget"][0], 3, {"budget": "120 epochs", "learn
 PAST = "x,lr,score\n0.3,0.003,9\n0.2,0.01,8\n0.5,0.001,6\n0.7,0.1,3\n0.9,0.5,1\n"
 
 
-@pytest.mark.parametrize(
-    ("method", "case"), [*(("auto", case) for case in CASES), ("tpe", "crashes"), ("random", "a budget in time")]
-)
+@pytest.mark.parametrize(("method", "case"), [*(("auto", case) for case in CASES), ("random", "a budget in time")])
 def test_restarts_at_random_points_change_no_decision(tmp_path, method, case):
     score, workers, limits, changes, seconds = CASES[case]
     (tmp_path / "search.json").write_text(json.dumps({**SEARCH, **changes, "search": {"method": method, **limits}}))

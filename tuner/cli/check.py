@@ -42,6 +42,8 @@ def samples(spec: SearchFile, count: int) -> list[Candidate]:
     search = spec.settings.search
     if search.method == "queue":
         return spec.runs[:count]
+    if spec.settings.optuna:
+        return []
     found: dict[bytes, Candidate] = {}
     grid = preview_points(configs, count, random.Random(search.seed))
     for number in range(count):
@@ -85,7 +87,9 @@ def check_lines(spec: SearchFile, count: int) -> list[str]:
         lines += ["", "Tried first:"]
         lines += [f"  {one_line(run.name or 'unnamed')}: {_values_text(run)}" for run in spec.runs]
     drawn = []
-    if spec.settings.search.method != "queue":
+    if spec.settings.optuna:
+        lines += ["", "The objective defines its space as it runs. `tuner train` runs it once, with random values."]
+    elif spec.settings.search.method != "queue":
         drawn = samples(spec, count)
     return lines + _sample_lines(spec, drawn) + _command_lines(spec, [*spec.runs, *drawn])
 

@@ -10,7 +10,7 @@ from tuner.core.decisions import Decision
 from tuner.core.progress import Progress
 from tuner.engine.cards.meter import CardMeter
 from tuner.planning.attempts import Attempt
-from tuner.planning.messages import Message, Report
+from tuner.planning.messages import Answer, Message, Question, Report
 from tuner.planning.planner import Planner
 
 
@@ -44,6 +44,7 @@ class DirectLink:
         self._loop = loop
         self._attempt = attempt
         self._decision: Decision | None = None
+        self._answer: Answer | None = None
 
     @property
     def decision(self) -> Decision | None:
@@ -55,7 +56,16 @@ class DirectLink:
     def ask(self) -> None:
         self.deliver(Report(is_asking=True))
 
+    def query(self, question: Question) -> Answer | None:
+        self._answer = None
+        self.deliver(Report(question=question))
+        return self._answer
+
     def deliver(self, report: Report) -> None:
-        """Hands the report to the loop, and keeps the order that comes back."""
-        self._decision = self._loop.planner.on_report(self._attempt, report) or self._decision
+        """Hands the report to the loop, and keeps the order or the answer that comes back."""
+        reply = self._loop.planner.on_report(self._attempt, report)
+        if isinstance(reply, Decision):
+            self._decision = reply
+        elif reply:
+            self._answer = reply
         self._loop.tick()

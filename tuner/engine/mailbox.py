@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.progress import Progress
 from tuner.core.usage import UsageMeter
-from tuner.planning.messages import CanResume, Claim, Message, Report, SetUp, Trained
+from tuner.planning.messages import Answer, CanResume, Claim, Message, Question, Report, SetUp, Trained
 from tuner.record.events import Evaluated, FinalEvaluated, Logged, ModelBuilt
 from tuner.record.recorder import DELETE_AT_ONCE
 
@@ -41,6 +41,7 @@ class Mailbox:
 
     def __init__(self, *, speaks: bool) -> None:
         self.decision: Decision | None = None
+        self.answer: Answer | None = None
         self.has_ended = False
         self.usage = UsageMeter()
         self._speaks = speaks
@@ -76,6 +77,13 @@ class Mailbox:
         with self._changed:
             self._report.is_asking = True
             self._wait_for_answer()
+
+    def query(self, question: Question) -> Answer | None:
+        with self._changed:
+            self.answer = None
+            self._report.question = question
+            self._wait_for_answer()
+            return self.answer
 
     def end(self, outcome: Outcome) -> None:
         """Reports how the attempt has ended."""

@@ -28,7 +28,7 @@ from tuner.secrets.jobs import job_secrets
 from tuner.secrets.redaction import redact
 from tuner.spec.commands.command import Command
 from tuner.spec.search_file import SearchFile
-from tuner.spec.task_source import name_of
+from tuner.spec.task_source import name_of, task_key
 from tuner.storage.uris import is_uri
 
 logger = logging.getLogger(__name__)
@@ -99,10 +99,11 @@ def pickled_task(spec: SearchFile) -> bytes | None:
         check_task(task, name_of(task), is_function=not isinstance(task, type))
         return in_memory.pickled(task)
     except TaskError as error:
-        raise spec.error(str(error), "task") from None
+        raise spec.error(str(error), task_key(spec.document.data)) from None
     except Exception as error:  # pickling runs the user's objects, which may raise anything
         fix = "It uses a global such as an open file, a lock or a connection. Create that inside the task."
-        raise spec.error(f"{name_of(task)} cannot be sent to the workers ({error}). {fix}", "task") from error
+        problem = f"{name_of(task)} cannot be sent to the workers ({error})."
+        raise spec.error(f"{problem} {fix}", task_key(spec.document.data)) from error
 
 
 def package_versions() -> dict[str, str]:
@@ -183,5 +184,6 @@ def import_checked(spec: SearchFile, *, has_other_nodes: bool = False) -> Iterat
     if has_other_nodes and spec.settings.resources.gpu != 0 and _ABOUT_GPUS.search(details):
         logger.debug("The task may need a GPU to import, so that is left to the workers:\n%s", details)
         return
-    fault = spec.error(f"{spec.task} cannot be imported. Fix it, or install what it needs:\n{details}", "task")
+    key = task_key(spec.document.data)
+    fault = spec.error(f"{spec.task} cannot be imported. Fix it, or install what it needs:\n{details}", key)
     raise InputError(*fault.faults)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import BinaryIO
 
-from tuner.core.decisions import Decision, Outcome
+from tuner.core.decisions import Outcome
 from tuner.core.files import MARKER
 from tuner.core.states import TrialState
 from tuner.engine.cards.monitor import CardMonitor
@@ -24,6 +24,7 @@ from tuner.engine.output import TrialOutput
 from tuner.engine.worker_config import HANG_GRACE_SECONDS, WorkerConfig
 from tuner.errors import TunerError
 from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Answer, Reply
 from tuner.runners.base import WorkerContext
 from tuner.runners.code.task_code import code_of_run
 from tuner.runners.factory import create_runner
@@ -85,9 +86,12 @@ class Worker:
         self._mailbox = Mailbox(speaks=self._rank == 0)
         self._attempts.put((attempt, self._mailbox))
 
-    def tell(self, decision: Decision) -> None:
-        """Orders the running attempt to end."""
-        self._mailbox.decision = decision
+    def tell(self, reply: Reply) -> None:
+        """Answers the running attempt's question, or orders it to end."""
+        if isinstance(reply, Answer):
+            self._mailbox.answer = reply
+        else:
+            self._mailbox.decision = reply
 
     def collect(self, seconds: float) -> WorkerReport:
         """Returns what has happened since the last call, after waiting at most these seconds for news."""

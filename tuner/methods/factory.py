@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tuner.methods.base_config import nearest_to_base
 from tuner.methods.history import History
 from tuner.methods.limits import Limits
+from tuner.methods.optuna.host import Host
 from tuner.methods.reference import Reference
 from tuner.methods.samplers.base import GridSampler, RandomSampler, Sampler
 from tuner.methods.schedulers.asha import StoppingAsha
@@ -22,6 +23,8 @@ from tuner.spec.search_file import SearchFile
 from tuner.spec.settings.blocks import EXHAUSTIVE
 
 if TYPE_CHECKING:
+    from tuner.methods.optuna.pruner import OptunaPruner
+    from tuner.methods.optuna.sampler import OptunaSampler
     from tuner.methods.surrogate.model import Surrogate
 
 
@@ -35,17 +38,21 @@ class Method:
     reference: Reference
     rungs: Rungs | None  # which the scheduler keeps up to date
     surrogate: Surrogate | None  # which only `auto` has
+    study: OptunaSampler | None = None  # the sampler, or the one inside it, if that is Optuna's
+    pruner: OptunaPruner | None = None  # the scheduler, if that is Optuna's
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""
         self.reference.observe(trial)
         self.history.observe(trial)
         self.scheduler.observe(trial)
+        if self.study:
+            self.study.observe(trial)
 
 
-def build_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: bool) -> Method:
-    """Returns the method that the file names. `is_live` is false in a simulation."""
-    method = _plain_method(spec, state, limits, is_live=is_live)
+def build_method(spec: SearchFile, state: RunState, limits: Limits, host: Host) -> Method:
+    """Returns the method that the file names."""
+    method = _plain_method(spec, state, limits, host)
     if not spec.earlier or spec.settings.search.method in EXHAUSTIVE:
         return method
     from tuner.methods.samplers.transfer import TransferSampler
@@ -56,7 +63,30 @@ def build_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: 
     return replace(method, sampler=TransferSampler(method.sampler, earlier, method.surrogate))
 
 
-def _plain_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live: bool) -> Method:
+def _optuna_parts(
+    spec: SearchFile, state: RunState, history: History, host: Host
+) -> tuple[OptunaSampler | None, OptunaPruner | None]:
+    """Returns the search's sampler and its pruner, each only if it is Optuna's."""
+    search = spec.settings.search
+    is_built_in = search.method in ("tpe", "gp")
+    if not (is_built_in or search.sampler or search.pruner):
+        return None, None
+    from tuner.methods.optuna.built_in import BuiltInSampler
+    from tuner.methods.optuna.classes import named_pruner, named_sampler
+    from tuner.methods.optuna.pruner import OptunaPruner
+    from tuner.methods.optuna.sampler import OptunaSampler
+    from tuner.methods.optuna.space import OptunaSpace
+
+    space = OptunaSpace(spec.configs, history)
+    sampler = BuiltInSampler(spec) if is_built_in else named_sampler(spec, len(state.trials))
+    pruner = named_pruner(spec)
+    return (
+        None if sampler is None else OptunaSampler(sampler, pruner, spec, state, space, host),
+        None if pruner is None else OptunaPruner(pruner, spec.name, state, space, host),
+    )
+
+
+def _plain_method(spec: SearchFile, state: RunState, limits: Limits, host: Host) -> Method:
     """Returns the method without `search.learn_from`."""
     search = spec.settings.search
     history = History(spec.configs, state)
@@ -68,7 +98,8 @@ def _plain_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live:
         rungs = TradeoffRungs(state, search, reference)
     elif search.halving:
         rungs = Rungs(state, search, reference)
-    scheduler: Scheduler = FifoScheduler()
+    study, pruner = _optuna_parts(spec, state, history, host)
+    scheduler: Scheduler = pruner or FifoScheduler()
     if rungs:
         scheduler = PromotionAsha(rungs, state, limits) if search.method == "auto" else StoppingAsha(rungs)
     if search.method == "pbt":
@@ -89,13 +120,8 @@ def _plain_method(spec: SearchFile, state: RunState, limits: Limits, *, is_live:
 
         surrogate = Surrogate(history)
         sampler = AutoSampler(surrogate, limits, nearest_to_base(spec.configs))
-    elif search.method in ("tpe", "gp"):
-        from tuner.methods.samplers.optuna_sampler import OptunaSampler
-        from tuner.methods.tradeoff_history import TradeoffHistory
-
-        if state.tradeoffs:
-            history = TradeoffHistory(spec.configs, state)
-        sampler = OptunaSampler(search.method, history.space, works_ahead=is_live)
+    elif study:
+        sampler = study
     else:
         sampler = GridSampler(spec.configs) if search.method == "grid" else RandomSampler()
-    return Method(sampler, history, scheduler, reference, rungs, surrogate)
+    return Method(sampler, history, scheduler, reference, rungs, surrogate, study, pruner)

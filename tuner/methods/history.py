@@ -112,12 +112,16 @@ class History:
         self._catch_up()
         return [self._observations[number] for number in self._updated[count:]]
 
+    def point_of(self, trial: TrialRecord) -> Point | None:
+        """Returns where the trial lies in the space as it is now, or None if it lies outside."""
+        if trial.number not in self._points:
+            self._points[trial.number] = self._locate(trial)
+        return self._points[trial.number]
+
     def _catch_up(self) -> None:
         for number in sorted(self._unread):
             trial = self._state.trials[number]
-            if number not in self._points:
-                self._points[number] = self._locate(trial)
-            point = self._points[number]
+            point = self.point_of(trial)
             if point is not None:
                 self._observations[number] = self._read(trial, point)
                 self._updated.append(number)

@@ -72,7 +72,7 @@ def why_no_winner(state: RunState, reason_for_ending: str) -> str:
     """Returns the reason for which a search has failed that ran to its end."""
     scored = [trial for trial in state.trials.values() if trial.score is not None]
     if scored:
-        conditions = " and ".join(map(str, state.tradeoffs.conditions))
+        conditions = " and ".join(map(str, state.tradeoffs.conditions or state.unmet(scored[0])))
         return unknown_metric(state, scored[0]) or f"{reason_for_ending} before any trial met {conditions}"
     if any(trial.state.has_crashed for trial in state.trials.values()):
         return "no trial gave a score"

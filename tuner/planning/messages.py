@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from tuner.core.cards import CardReading
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.files import SharedFile
 from tuner.core.progress import Progress
 from tuner.core.usage import Usage
-from tuner.record.events import RepeatEvent
+from tuner.record.events import RepeatEvent, StudyAttributesSet
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,35 @@ class Claim:
     files: frozenset[SharedFile]
 
 
-Message = RepeatEvent | SetUp | Trained | CanResume | Flat | Claim  # an event is recorded as it is
+@dataclass(frozen=True)
+class Suggest:
+    """An Optuna objective needs a value. The answer holds it by its name, or is empty if no sampler chooses it."""
+
+    name: str
+    dimension: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ShouldPrune:
+    """An Optuna objective asks for the pruner's verdict."""
+
+
+@dataclass(frozen=True)
+class ReadStudy:
+    """An Optuna objective looks at its study. The answer is the trials, and the study's user attributes."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The planner's answer to a `Question`, or what is wrong with that."""
+
+    value: Any = None
+    error: str | None = None
+
+
+Question = Suggest | ShouldPrune | ReadStudy
+Reply = Decision | Answer  # what goes back to an attempt
+Message = RepeatEvent | StudyAttributesSet | SetUp | Trained | CanResume | Flat | Claim  # an event is recorded as it is
 
 
 @dataclass
@@ -54,6 +82,7 @@ class Report:
     messages: list[Message] = field(default_factory=list)
     at: Progress | None = None
     is_asking: bool = False  # the attempt waits for the answer
+    question: Question | None = None  # it waits for the answer to this
     outcome: Outcome | None = None  # set once it has ended
     cards: list[CardReading] = field(
         default_factory=list
@@ -75,3 +104,6 @@ class Link(Protocol):
 
     def ask(self) -> None:
         """Returns once the planner has every message so far, and has set `decision` if the attempt is to end."""
+
+    def query(self, question: Question) -> Answer | None:
+        """Returns the planner's answer. It gives None if that needs more time, or has set `decision` instead."""

@@ -13,8 +13,9 @@ from tuner.planning.attempt_builder import AttemptBuilder
 from tuner.planning.attempts import Attempt
 from tuner.planning.default_plateau import ends_flat_trial
 from tuner.planning.fail_fast import FailFast
-from tuner.planning.messages import CanResume, Claim, Flat, Message, Report, SetUp, Trained
+from tuner.planning.messages import CanResume, Claim, Flat, Message, Reply, Report, SetUp, Trained
 from tuner.planning.proposer import Proposer
+from tuner.planning.questions import answer
 from tuner.planning.safety_net import SafetyNet
 from tuner.planning.sources.confirmation import Confirmer
 from tuner.planning.sources.finals import FinalEvaluations, WinnerChecks
@@ -71,7 +72,7 @@ class Planner:
         self._state = state
         self._write = write
         self._trials = trials
-        self._proposer = Proposer(spec, state, trials.method.sampler, trials.method.history)
+        self._proposer = Proposer(spec, state, trials.method.sampler, trials.method.history, trials.method.study)
         self._safety_net = SafetyNet(
             state, is_on=search.verify and clock is None, is_task=spec.capabilities.leaves_model
         )
@@ -134,8 +135,8 @@ class Planner:
 
     # What has happened.
 
-    def on_report(self, attempt: Attempt, report: Report) -> Decision | None:
-        """Records the report, and returns the order to pass on to the attempt. Each attempt gets at most one."""
+    def on_report(self, attempt: Attempt, report: Report) -> Reply | None:
+        """Records the report, and returns what to pass on: an answer, or the one order that the attempt gets."""
         trial = self._state.trial(attempt.number)
         running = self._trials.running[attempt.number]
         running.at = report.at or running.at
@@ -148,6 +149,8 @@ class Planner:
             return None
         decision = self._decide(trial, running, is_asking=report.is_asking)
         running.was_told = decision is not None
+        if report.question and not decision:
+            return answer(report.question, trial, self._state, self._trials.method)
         return decision
 
     def on_lost_worker(self, attempt: Attempt, cause: Cause, detail: str) -> None:
@@ -191,7 +194,7 @@ class Planner:
 
     def halt(self, state: SearchState, reason: str) -> None:
         """Ends the search early: nothing more starts, and running trials are told to pause."""
-        self._trials.halted = self._trials.halted or SearchEnded(state=state, reason=reason)
+        self._trials.halt(SearchEnded(state=state, reason=reason))
 
     # How the search stands.
 
@@ -223,10 +226,8 @@ class Planner:
         return SearchEnded(state=SearchState.FAILED, reason=endings.why_no_winner(self._state, reason))
 
     def _next_offer(self) -> tuple[WorkSource, Offer] | None:
-        if self.is_halted:
-            return None
         for source in self._sources:
-            if not self._is_turn_of(source):
+            if self.is_halted or not self._is_turn_of(source):  # asking the sampler may halt the search
                 break
             if source.advance():
                 return self._next_offer()
@@ -255,6 +256,10 @@ class Planner:
         self._trials.observe(trial)
         attempt = self._builder.build(work, delay, runs_to_its_end=LostModels.runs_to_its_end(trial))
         self._trials.running[trial.number] = RunningAttempt(attempt, source)
+        if study := self._trials.method.study:
+            study.sync(waiting=trial.number)
+            if study.is_slow and not self._trials.is_simulated:  # where thinking takes no time
+                self.look_ahead()
         return attempt
 
     def _on_message(self, trial: TrialRecord, running: RunningAttempt, message: Message) -> None:
@@ -320,6 +325,8 @@ class Planner:
         self._training.after_attempt(outcome)
         if self._probes and (reason := self._probes.after_attempt(trial, running.attempt.kind, outcome)):
             self.halt(SearchState.FAILED, reason)
+        if trials.method.study:
+            trials.method.study.sync()
         if reason := self._fail_fast.reason_to_give_up(trial, owes_final=trial.number in trials.awaiting_final):
             self.halt(SearchState.FAILED, reason)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import random
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tuner.core.seeds import derived_seed
 from tuner.errors import InputError
@@ -19,6 +21,9 @@ from tuner.spec.search_file import SearchFile
 from tuner.spec.settings.blocks import EXHAUSTIVE
 from tuner.spec.space.configs import Candidate, identity
 from tuner.spec.space.dimensions import Point
+
+if TYPE_CHECKING:
+    from tuner.methods.optuna.sampler import OptunaSampler
 
 
 def _untried_runs(runs: list[Candidate], tried: set[tuple[str | None, bytes]]) -> list[Candidate]:
@@ -40,15 +45,19 @@ class Proposer:
         state: The run's record, which may hold trials already.
         sampler: Suggests configs once the entries of `runs` are used up.
         history: What the sampler learns from.
+        study: The sampler, or the one inside it, if that is Optuna's. It may need time, or end the search.
     """
 
-    def __init__(self, spec: SearchFile, state: RunState, sampler: Sampler, history: History) -> None:
+    def __init__(
+        self, spec: SearchFile, state: RunState, sampler: Sampler, history: History, study: OptunaSampler | None = None
+    ) -> None:
         self.is_exhausted = False
         self._spec = spec
         self._search = spec.settings.search
         self._state = state
         self._sampler = sampler
         self._history = history
+        self._study = study
         names = {(trial.name, self._identity(trial)) for trial in state.trials.values()}
         self._tried = {key for _, key in names}
         self._runs = [(run, "runs") for run in _untried_runs(spec.runs, names)]  # each with its source
@@ -66,6 +75,8 @@ class Proposer:
         """An upper bound on the number of trials that are still to come."""
         if self.is_exhausted or self._search.method == "queue":
             return len(self._runs) + bool(self._next)
+        if self._spec.settings.optuna:
+            return math.inf
         untried = self._spec.configs.space.size - len(self._tried) + len(self._spec.runs)
         return len(self._runs) + max(1, untried)
 
@@ -74,10 +85,10 @@ class Proposer:
         return bool(self._runs)
 
     def has_next(self) -> bool:
-        """Returns whether there is another config to try. It is found now, and kept for `take`."""
+        """Returns whether another config is ready to be tried. It is found now, and kept for `take`."""
         if self._next is None and self._runs:
             self._next = self._runs.pop(0)
-        if self._next is None and not self.is_exhausted:
+        if self._next is None and not self.is_exhausted and (self._study is None or self._study.is_ready()):
             self._next = self._sample()
             self.is_exhausted = self._next is None
         return self._next is not None
@@ -101,8 +112,8 @@ class Proposer:
         # Seeded by the trial's number alone, so that a resumed search draws what an undisturbed one would.
         rng = random.Random(derived_seed(self._search.seed, "point", self._state.next_number))
         if suggestion := self._sampler.suggest(self._history, rng, self._is_usable):
-            return self._candidate_at(suggestion.point), suggestion.source or method
-        if method in EXHAUSTIVE:
+            return suggestion.candidate or self._candidate_at(suggestion.point), suggestion.source or method
+        if method in EXHAUSTIVE or (self._study and self._study.is_stopped):
             return None
         for point in filter(self._is_usable, configs.random_points(rng)):
             return self._candidate_at(point), RANDOM_SOURCE

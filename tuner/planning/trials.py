@@ -11,6 +11,7 @@ from tuner.core.progress import Progress
 from tuner.core.states import Cause, SearchState, TrialState
 from tuner.methods.factory import build_method
 from tuner.methods.limits import Limits
+from tuner.methods.optuna.host import Host
 from tuner.methods.reserve import Reserve
 from tuner.planning import faults
 from tuner.planning.attempt_builder import loop_of
@@ -78,7 +79,7 @@ class Trials:
         self.write = write
         self.limits = Limits(search, state, clock or time.time, Reserve(spec.settings, state))
         self.retention = Retention(state, write, kept, keep.disk, keep.checkpoints, script_files)
-        self.method = build_method(spec, state, self.limits, is_live=clock is None)
+        self.method = build_method(spec, state, self.limits, Host(write, self.halt, self._may_wait))
         self.running: dict[int, RunningAttempt] = {}
         self.waiting: dict[int, TrialRecord] = {}
         self.at_rungs: dict[int, TrialRecord] = {}
@@ -86,6 +87,15 @@ class Trials:
         self.workers = 1
         self.halted: SearchEnded | None = None
         self._spec = spec
+        self.is_simulated = clock is not None
+
+    def halt(self, ending: SearchEnded) -> None:
+        """Gives the search this ending, unless it has been halted already."""
+        self.halted = self.halted or ending
+
+    def _may_wait(self, waiting: int | None) -> bool:
+        """Returns whether no trial of the search is running, but for the one that is waiting itself."""
+        return self.is_simulated or all(number == waiting or number not in self.state.trials for number in self.running)
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""

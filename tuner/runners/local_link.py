@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tuner.core.decisions import Decision
 from tuner.core.progress import Progress
 from tuner.core.states import Cause
-from tuner.planning.messages import Message
+from tuner.planning.messages import Answer, Message, Question
 from tuner.record.events import CheckpointSaved, Evaluated, Event
 from tuner.runners.resume.state import SUFFIX
 from tuner.storage.store import Store
@@ -41,6 +41,9 @@ class LocalLink:
 
     def ask(self) -> None:
         pass
+
+    def query(self, question: Question) -> Answer:
+        return Answer()
 
     def delete_checkpoint(self) -> None:
         """Deletes the latest checkpoint, unless it is also the best model."""

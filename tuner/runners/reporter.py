@@ -19,7 +19,7 @@ from tuner.methods.curves import has_stalled
 from tuner.methods.plateau import ASSUMED_REPORTS, PlateauDetector
 from tuner.methods.schedulers.rungs import rungs_passed
 from tuner.planning.attempts import Attempt
-from tuner.planning.messages import CanResume, Claim, Flat, Link, SetUp, Trained
+from tuner.planning.messages import Answer, CanResume, Claim, Flat, Link, Message, Question, SetUp, Trained
 from tuner.record.events import CheckpointSaved, Evaluated, ModelSaved, Numbers, RepeatEvent, Restarted
 from tuner.record.lengths import MAX_ESTIMATED_FRACTION
 from tuner.runners.outbox import Outbox
@@ -182,6 +182,15 @@ class Reporter:
             self.on_checkpoint()
         attempt = self._attempt
         self._outbox.send(kind(trial=attempt.number, repeat=attempt.repeat, restarts=attempt.restarts, **fields))
+
+    def send(self, message: Message) -> None:
+        """Tells the planner of something that concerns more than this attempt."""
+        self._outbox.send(message)
+
+    def query(self, question: Question) -> Answer | None:
+        """Returns the planner's answer, or None if that needs more time or has set `decision` instead."""
+        self.wait_for_save()
+        return self._link.query(question)
 
     def start_over(self, reason: str) -> Attempt:
         """Wipes the repeat's scores while it trains on, and returns the attempt that its new ones belong to."""

@@ -66,6 +66,9 @@ def search_file_schema() -> dict[str, Any]:
     definitions = schema["$defs"]
     definitions["Entries"] = _entries_schema()
     _allow_boolean(schema, "plateau")
+    definitions["Objective"]["required"].remove("metric")  # an Optuna objective needs none, and may list its modes
+    mode = definitions["Objective"]["properties"]["mode"]
+    definitions["Objective"]["properties"]["mode"] = {"anyOf": [mode, {"type": "array", "items": mode}]}
     _allow_boolean(definitions["Search"], "halving")
     _allow_boolean(definitions["Search"], "confirm")
     for tracker in ("comet", "wandb", "mlflow"):
@@ -86,6 +89,6 @@ def search_file_schema() -> dict[str, Any]:
         **schema,
         "title": "tuner search file",
         "required": ["objective"],
-        "oneOf": [{"required": ["task"]}, {"required": ["command"]}],
+        "oneOf": [{"required": ["task"]}, {"required": ["command"]}, {"required": ["optuna"]}],
         "patternProperties": {"^x-": {}},
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -16,6 +16,8 @@ from tuner.core.files import IN_MEMORY
 from tuner.errors import Fault, Place, suggest
 from tuner.spec.files.document import Document
 from tuner.spec.files.reader import missing_file_fix, resolve_path
+
+OPTUNA = "optuna"  # the key that names an Optuna objective, in the place of `task`
 
 
 @dataclass(frozen=True)
@@ -117,21 +119,33 @@ def _defined_names(tree: ast.Module) -> set[str]:
     return names
 
 
-def _check_file(document: Document, file: Path, class_name: str) -> None:
+def _check_runs_no_study(document: Document, file: Path, tree: ast.Module) -> None:
+    """Reports a file that would run its own study as each worker imports it."""
+    for statement in tree.body:
+        match statement:
+            case ast.Expr(value=ast.Call(func=ast.Attribute(attr="optimize"))):
+                problem = "this would run on every worker that imports the file."
+                fix = 'Move the study under `if __name__ == "__main__":`, or remove it.'
+                document.faults.append(Fault(Place(str(file), statement.lineno), OPTUNA, f"{problem} {fix}"))
+
+
+def _check_file(document: Document, key: str, file: Path, class_name: str) -> None:
     try:
         tree = ast.parse(file.read_bytes(), str(file))
     except OSError as error:
-        document.fault(("task",), f"cannot read {file}: {error.strerror}. {missing_file_fix(file)}")
+        document.fault((key,), f"cannot read {file}: {error.strerror}. {missing_file_fix(file)}")
         return
     except (SyntaxError, ValueError, RecursionError) as error:
         place = Place(str(file), getattr(error, "lineno", None))
         problem = getattr(error, "msg", error)
-        document.faults.append(Fault(place, "task", f"not valid Python: {problem}. Fix that line."))
+        document.faults.append(Fault(place, key, f"not valid Python: {problem}. Fix that line."))
         return
+    if key == OPTUNA:
+        _check_runs_no_study(document, file, tree)
     names = _defined_names(tree)
     if class_name not in names and "*" not in names:
         defined = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-        document.fault(("task",), f"{file} defines no {class_name!r}. {suggest(class_name, defined)}")
+        document.fault((key,), f"{file} defines no {class_name!r}. {suggest(class_name, defined)}")
 
 
 def _is_well_formed(written: str) -> bool:
@@ -156,15 +170,21 @@ def name_of(task: Any) -> str:
     return str(getattr(task, "__name__", type(task).__name__)).strip("<>")
 
 
+def task_key(search: Mapping[str, Any]) -> str:
+    """Returns the key under which a search names its class or function."""
+    return "task" if search.get(OPTUNA) is None else OPTUNA
+
+
 def parse_task(document: Document, folder: Path, *, open_it: bool) -> TaskSource | None:
-    """Returns the location that a search file's `task` gives, or None if it gives none.
+    """Returns the location that a search file's `task` or `optuna` gives, or None if it gives none.
 
     Args:
         document: The search file. Errors are added to it.
         folder: The folder that its paths are relative to.
         open_it: Whether to check that the file exists, is valid Python and defines the task.
     """
-    written = document.data.get("task")
+    key = task_key(document.data)
+    written = document.data.get(key)
     root = Path(os.path.abspath(folder))
     if callable(written):
         return TaskSource(root, IN_MEMORY, name_of(written), not isinstance(written, type), written)
@@ -173,17 +193,19 @@ def parse_task(document: Document, folder: Path, *, open_it: bool) -> TaskSource
         if written is None:
             problem = "this key is required"
         fix = "Write it like `task: task.py:MyTask`, `task: train.py:train` or `task: package.module:MyTask`."
-        document.fault(("task",), f"{problem}. {fix}")
+        if key == OPTUNA:
+            fix = "Write it like `optuna: train.py:objective` or `optuna: package.module:objective`."
+        document.fault((key,), f"{problem}. {fix}")
         return None
 
     entry, _, class_name = written.rpartition(":")
     if not entry.endswith(".py"):
         is_function = open_it and _is_function(document, _module_file(entry, [root]), class_name, [root])
-        return TaskSource(root, entry, class_name, is_function)
+        return TaskSource(root, entry, class_name, is_function or key == OPTUNA)
     if open_it:
-        _check_file(document, resolve_path(folder, entry), class_name)
+        _check_file(document, key, resolve_path(folder, entry), class_name)
     file = resolve_path(root, entry)
     if not file.is_relative_to(root):
         root = file.parent
     is_function = open_it and _is_function(document, file, class_name, [file.parent, root])
-    return TaskSource(root, file.relative_to(root).as_posix(), class_name, is_function)
+    return TaskSource(root, file.relative_to(root).as_posix(), class_name, is_function or key == OPTUNA)

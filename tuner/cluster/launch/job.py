@@ -33,6 +33,7 @@ from tuner.spec.commands.command import FROM_SWEEP, Command
 from tuner.spec.files.writer import as_yaml
 from tuner.spec.loading.secret_values import PARTS_FOR_TRIALS
 from tuner.spec.search_file import SearchFile
+from tuner.spec.task_source import task_key
 from tuner.storage.store import closed_modes
 from tuner.storage.uris import is_uri, without_secrets
 
@@ -78,7 +79,7 @@ def _pack(spec: SearchFile, snapshot: Snapshot, folder: Path) -> None:
     whole = {key: value for key, value in spec.document.data.items() if not key.startswith("x-") or key == FROM_SWEEP}
     whole |= {"name": spec.name, "storage": spec.storage}
     if not isinstance(spec.task, Command):
-        whole["task"] = str(spec.task)
+        whole[task_key(whole)] = str(spec.task)
     whole["environment"] = {"packages": packages, "variables": list(environment.variables)}
     whole = {key: part if key in PARTS_FOR_TRIALS else spec.secrets.take(part, key) for key, part in whole.items()}
     (folder / SEARCH_FILE).write_text(as_yaml(whole), "utf-8")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tuner.methods.history import History
-from tuner.spec.space.configs import Configs
+from tuner.spec.space.configs import Candidate, Configs
 from tuner.spec.space.dimensions import Point
 from tuner.spec.space.grid import grid_points
 
@@ -23,6 +23,7 @@ class Suggestion:
 
     point: Point
     source: str | None = None
+    candidate: Candidate | None = None  # with exact values, which a position only rounds to
 
 
 def first_usable(points: Iterable[Point], is_usable: IsUsable, source: str | None = None) -> Suggestion | None:

@@ -62,7 +62,7 @@ class Training(WorkSource):
             return lambda: Work.training(self._fork(action))
         if self._proposer.has_next():
             return self._create_trial
-        return self.offer()  # the space has just turned out to be exhausted
+        return self.offer() if self._proposer.is_exhausted else None  # otherwise, the sampler needs more time
 
     def decide(self, trial: TrialRecord, *, is_asking: bool) -> Decision | None:
         if reason := self._limits.reason_to_stop_now():
@@ -79,6 +79,8 @@ class Training(WorkSource):
 
     def look_ahead(self) -> None:
         """Samples the next config now, so that no worker waits for it. The sampler then sees fewer results."""
+        if self._trials.method.study and self._trials.workers == 1:
+            return  # so that it suggests what it would in `study.optimize`
         if self._limits.trials_left > 0 and not self._proposer.has_runs_left:
             self._proposer.has_next()
 
@@ -103,6 +105,8 @@ class Training(WorkSource):
             return f"reached {self._limits.nearest()}"
         if self._search.method == "queue":
             return "every run is done"
+        if (study := self._trials.method.study) and study.is_stopped:
+            return "the Optuna study was stopped, by its sampler or its objective"
         return "the space is exhausted, so every config has been tried"
 
     def pruned_if_unable_to_resume(self, trial: TrialRecord, outcome: Outcome) -> Outcome:

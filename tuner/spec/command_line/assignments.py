@@ -36,7 +36,7 @@ def _target(key: str, state: RunState, index: TargetIndex) -> InjectionTarget:
     driver = state.drivers[-1]
     if not driver.written_base and not key.startswith(f"{LOOP}."):  # then the tuned keys are the whole config
         key = key.removeprefix("base.")
-        known = [dimension["label"] for dimension in driver.space.values() if "branches" not in dimension]
+        known = [dimension["label"] for dimension in state.space.values() if "branches" not in dimension]
         known += [name for trial in state.trials.values() for name in trial.params]
         if key not in known:
             raise ValueError(f"{key!r} is not a key of the space. {suggest(key, known)}")
@@ -51,7 +51,7 @@ def _check_value(target: InjectionTarget, value: Any, state: RunState) -> None:
         if faults:
             raise ValueError(faults[0][1])
         return
-    own = [dimension for dimension in state.drivers[-1].space.values() if dimension["label"] == target.key]
+    own = [dimension for dimension in state.space.values() if dimension["label"] == target.key]
     if any(fingerprint(value) == fingerprint(option) for dimension in own for option in dimension.get("options", ())):
         return
     if names_a_distribution(value) or (isinstance(value, list) and target.reaches_scalar):
@@ -90,7 +90,7 @@ def parse_added(texts: Iterable[str], state: RunState) -> tuple[str | None, list
     """Returns the name and the values of a trial for `tuner add`. `name` names it, unless the space tunes that key."""
     values = parse_values(texts)
     name = None
-    if not any(dimension["label"] == "name" for dimension in state.drivers[-1].space.values()):
+    if not any(dimension["label"] == "name" for dimension in state.space.values()):
         name = values.pop("name", None)
     return name, parse_assignments(values, state)
 

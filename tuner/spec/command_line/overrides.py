@@ -16,6 +16,7 @@ from tuner.spec.space.dimensions import ALLOCATE
 from tuner.storage.uris import is_uri, without_secrets
 
 COMMAND_LINE = Place("command line")
+NAMING_CODE = ("task", "optuna", "search.sampler", "search.pruner", "search.sampler.class", "search.pruner.class")
 _TEXT_KEYS = ("name", "storage")  # their values are not YAML, so that `name=007` keeps its zeros
 
 # A dotted path in the search file, and either a plain value or the Document that one was parsed into.
@@ -55,7 +56,7 @@ def _with_absolute_paths(key: str, value: Any) -> Any:
         return [_with_absolute_paths(key, item) for item in value]
     if not isinstance(value, str) or is_uri(value):
         return value
-    if key in ("base", "storage", "search.learn_from") or (key == "task" and ".py:" in value):
+    if key in ("base", "storage", "search.learn_from") or (key in NAMING_CODE and ".py:" in value):
         return os.path.abspath(os.path.expanduser(value))
     return value
 

@@ -15,7 +15,7 @@ from tuner.spec.files.document import Document
 from tuner.spec.files.formats.plain_data import document_of
 from tuner.spec.files.reader import missing_file_fix, read_file
 from tuner.spec.importers.sweeps.translation import as_search_file, is_sweep
-from tuner.spec.task_source import name_of
+from tuner.spec.task_source import name_of, task_key
 
 
 def read_document(file: Path) -> Document:
@@ -38,11 +38,12 @@ def read_document(file: Path) -> Document:
 
 def _document_of_dict(search: Mapping[str, Any]) -> Document:
     """Returns the document for a dict. Its task, if that is an object, is the one value that is not plain data."""
-    task = search.get("task")
+    key = task_key(search)
+    task = search.get(key)
     if not callable(task):
         return document_of(search, DICT)
-    document = document_of({"name": name_of(task), **search, "task": None}, DICT)
-    document.data["task"] = task
+    document = document_of({"name": name_of(task), **search, key: None}, DICT)
+    document.data[key] = task
     return document
 
 

@@ -17,6 +17,7 @@ from tuner.spec.settings.types import (
     Cpus,
     Delay,
     Gpus,
+    Instance,
     Length,
     Pattern,
     Positive,
@@ -100,12 +101,14 @@ LIMITS = ("trials", "budget", "timeout", "target")  # the settings that end a se
 class Search(Block):
     """How configs are chosen, and when the search ends."""
 
-    method: Literal["auto", "tpe", "gp", "random", "grid", "queue", "pbt"] = "auto"
+    method: Literal["auto", "tpe", "gp", "random", "grid", "queue", "pbt", "optuna"] = "auto"
     trials: Count | None = _about("The most trials, over the run's whole life")
     budget: Span | None = _about("Training summed over trials")
     timeout: Time | None = _about("Time spent searching, summed over resumes")
     target: float | None = _about("Stop once a trial's score reaches this")
     halving: Annotated[Halving | None, BeforeValidator(as_switch)] = _about("Stop trials that trail the others")
+    sampler: Instance | None = _about("Any Optuna sampler, like {class: optuna.samplers.CmaEsSampler, sigma0: 0.2}")
+    pruner: Instance | None = _about("Any Optuna pruner, in place of halving")
     concurrency: Count | None = _about("The most trials at once; by default as many as fit")
     seed: Whole = 0
     trial_timeout: Time | None = _about("A trial fails once it has held a worker for this long")
@@ -255,6 +258,7 @@ class Settings(Block):
     """The blocks of a search file that are the same for every trial."""
 
     objective: Objective
+    optuna: Text | None = _about("In place of task and space: an Optuna objective, like train.py:objective")
     search: Search = Search()
     plateau: Annotated[Plateau | None, BeforeValidator(as_switch)] = None
     resources: Resources = Resources()

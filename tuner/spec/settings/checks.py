@@ -11,6 +11,7 @@ from tuner.spec.files.document import Document
 from tuner.spec.files.reader import resolve_path
 from tuner.spec.settings.amounts import parse_amount
 from tuner.spec.settings.blocks import EXHAUSTIVE, LIMITS, Loop, Resources, Settings
+from tuner.spec.settings.optuna_defaults import add_objective_defaults
 from tuner.spec.settings.validation import validated
 
 OWN_LOOP_KEYS = ("length", "seed")  # the others steer the built-in loop
@@ -24,8 +25,24 @@ def _add_method_defaults(blocks: dict[str, Any]) -> None:
     defaults: dict[str, Any] = {"halving": stops_early}
     if method == "queue":
         defaults["retries"] = 2
+    if blocks["search"].get("pruner"):
+        defaults["halving"] = False
+    if method == "optuna":
+        defaults["sampler"] = "optuna.samplers.TPESampler"
     blocks["search"] = defaults | blocks["search"]
+    if blocks["search"].get("sampler") and method in (None, "auto"):
+        blocks["search"]["method"] = "optuna"
     blocks.setdefault("plateau", stops_early)
+
+
+def _check_optuna_classes(document: Document, search: dict[str, Any]) -> None:
+    """Reports a sampler or a pruner beside the setting whose place it takes."""
+    method = search.get("method")
+    if search.get("sampler") and method not in (None, "auto", "optuna"):
+        document.fault(("search", "sampler"), f"this takes the place of `method: {method}`. Keep one of the two.")
+    if search.get("pruner") and (search.get("halving") not in (None, False) or method == "pbt"):
+        rival = "method: pbt" if method == "pbt" else "halving"
+        document.fault(("search", "pruner"), f"this takes the place of `{rival}`. Keep one of the two.")
 
 
 def _check_search_can_run(document: Document, search: dict[str, Any]) -> None:
@@ -64,6 +81,10 @@ def parse_settings(document: Document, folder: Path) -> Settings | None:
     blocks = {key: value for key, value in document.data.items() if key in Settings.model_fields and value is not None}
     blocks.setdefault("search", {})
     if isinstance(blocks["search"], dict):
+        _check_optuna_classes(document, blocks["search"])
+        if "optuna" in blocks:
+            blocks["optuna"] = str(getattr(blocks["optuna"], "__name__", blocks["optuna"]))
+            add_objective_defaults(document, blocks)
         _add_method_defaults(blocks)
         _check_search_can_run(document, blocks["search"])
 

@@ -99,12 +99,21 @@ def _use(value: Any) -> Any:
     raise ValueError(f"expected best, last, or a count of evaluations like {{mean_of_last: 20}}, got {value!r:.80}.")
 
 
+def _instance(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {CLASS: value}
+    if isinstance(value, dict) and isinstance(value.get(CLASS), str) and all(isinstance(key, str) for key in value):
+        return value
+    raise ValueError(f"expected a class and its arguments, like {{class: mine.py:Mine, seed: 1}}, got {value!r:.80}.")
+
+
 def _length_text(length: Amount) -> str | None:
     if length.is_unlimited:
         return None
     return str(length)
 
 
+CLASS = "class"  # the key that names the class of an `Instance`; the others are its arguments
 _AS_TEXT = WithJsonSchema({"type": "string"})
 Span = Annotated[Amount, PlainValidator(parse_amount), PlainSerializer(str), _AS_TEXT]
 Length = Annotated[Amount, PlainValidator(parse_length), PlainSerializer(_length_text), _AS_TEXT]
@@ -131,3 +140,6 @@ Cpus = Annotated[float, Field(ge=0.001), AfterValidator(_cpus)]
 Condition = Annotated[str, AfterValidator(_condition)]
 Variables = Annotated[dict[str, str | None], BeforeValidator(_variables), WithJsonSchema({"type": ["array", "object"]})]
 Text = Annotated[str, Field(min_length=1)]
+Instance = Annotated[
+    Any, PlainValidator(_instance), WithJsonSchema({"type": ["object", "string"], "required": [CLASS]})
+]

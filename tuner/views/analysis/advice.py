@@ -99,7 +99,7 @@ def _at_an_edge(analysis: Analysis, parameter: Parameter, leaders: list[TrialRec
     values = sorted(parameter.values[trial.number] for trial in leaders)
     if parameter.numbers:
         values = [parameter.numbers[int(index)] for index in values]
-    dimension = state.drivers[-1].space[parameter.id]
+    dimension = state.space[parameter.id]
     if "options" in dimension:
         edge = _edge_of_choices(dimension["options"], values)
     else:

@@ -120,7 +120,8 @@ def _tradeoffs(state: RunState) -> list[str]:
     sentences = []
     breaking = [trial for trial in state.trials.values() if trial.score is not None and state.unmet(trial)]
     if breaking:
-        conditions = one_line(listed([str(condition) for condition in state.tradeoffs.conditions]))
+        broken = dict.fromkeys(condition for trial in breaking for condition in state.unmet(trial))
+        conditions = one_line(listed([str(condition) for condition in state.tradeoffs.conditions or broken]))
         sentences.append(f"{counted(len(breaking), 'trial')} cannot win, since a winner has to meet {conditions}.")
     if state.tradeoffs.also and (front := [trial.number for trial in state.front()]):
         metrics = [state.objective.metric, *(objective.metric for objective in state.tradeoffs.also)]

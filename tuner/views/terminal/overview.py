@@ -5,6 +5,7 @@ from __future__ import annotations
 from tuner.record.text import first_few, one_line
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings.blocks import LIMITS
+from tuner.spec.settings.types import CLASS
 
 
 def headline(spec: SearchFile) -> str:
@@ -12,7 +13,9 @@ def headline(spec: SearchFile) -> str:
     search = spec.settings.search
     objective = spec.settings.objective
     direction = {"max": "maximise", "min": "minimise"}[objective.mode]
-    settings = [f"method {search.method}"]
+    settings = [f"sampler {search.sampler[CLASS]}" if search.sampler else f"method {search.method}"]
+    if search.pruner:
+        settings.append(f"pruner {search.pruner[CLASS]}")
     if search.method == "pbt":
         settings.append(f"population {search.population}")
     for key in LIMITS:

@@ -62,7 +62,7 @@ def _finalists(confirmation: Confirmation) -> list[dict[str, Any]]:
 def _space_hints(state: RunState) -> list[tuple[str, str]]:
     """Returns each tuned key with its range or its options, for the form that adds a config."""
     hints = {}
-    for dimension in state.drivers[-1].space.values() if state.drivers else ():
+    for dimension in state.space.values() if state.drivers else ():
         if "options" in dimension:
             hints[dimension["label"]] = ", ".join(map(value_text, dimension["options"]))
         elif "low" in dimension:

@@ -1,0 +1,348 @@
+"""One of Optuna's samplers (Akiba et al. 2019), on a study that goes through `ask` and `tell` as in `optimize`.
+
+The study holds the run's trials, and also the suggestions that were not trained, so its numbers may be higher than the
+run's. The ledger has both, with the attributes that the sampler has set, so a new driver rebuilds the same study.
+"""
+
+from __future__ import annotations
+
+import copy
+import random
+import time
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple
+
+import optuna
+from optuna.distributions import BaseDistribution, check_distribution_compatibility
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
+from optuna.trial import FrozenTrial, TrialState
+
+from tuner.methods.history import History
+from tuner.methods.optuna.background import QUICK_SECONDS, Background
+from tuner.methods.optuna.frozen import Params, directions_of, distribution_of, frozen_trial, suggested_params
+from tuner.methods.optuna.host import Host, OutsideTheSpace, failure
+from tuner.methods.optuna.space import OptunaSpace
+from tuner.methods.optuna.study import Storage, Study
+from tuner.methods.samplers.base import IsUsable, Suggestion
+from tuner.record.events import (
+    DriverStarted,
+    Event,
+    ParamSuggested,
+    StudyAttributesSet,
+    StudyTrialAdded,
+    TrialAttributesSet,
+)
+from tuner.record.state import RunState
+from tuner.record.study import CONSTRAINTS, recordable
+from tuner.record.trials import TrialRecord
+from tuner.record.values import fingerprint
+from tuner.spec.search_file import SearchFile
+from tuner.spec.space.configs import Candidate
+
+SKIPPED = "tuner:skipped"  # a system attribute of the study's trials that tell nothing new
+# After this many suggestions of either kind, a random draw gives the trial its config.
+MAX_REPEATS = 8
+MAX_REFUSED = 64
+NEGLIGIBLE_SHARE = 0.005  # of a trial's time
+
+
+class _Proposal(NamedTuple):
+    """A suggestion that can be trained, with its number in the study."""
+
+    number: int
+    candidate: Candidate
+
+
+class OptunaSampler:
+    """Asks a sampler for whole configs or, under an Optuna objective, for each value as its trial needs it.
+
+    Args:
+        sampler: The sampler.
+        pruner: The search's pruner, if it has one. Under Hyperband, a sampler sees only its trial's bracket.
+        spec: The search file.
+        state: The run's record.
+        space: Translates configs.
+        host: The planner.
+    """
+
+    def __init__(
+        self,
+        sampler: BaseSampler,
+        pruner: BasePruner | None,
+        spec: SearchFile,
+        state: RunState,
+        space: OptunaSpace,
+        host: Host,
+    ) -> None:
+        self._spec = spec
+        self._state = state
+        self._space = space
+        self._host = host
+        self._storage = Storage(spec.name, directions_of(state))
+        self._study = Study(self._storage, sampler, pruner)
+        self._background = Background()
+        self._numbers: dict[int, int] = {}  # in the study, by the run's
+        self._trials: dict[int | None, int | None] = {None: None}  # the reverse, with None for the study itself
+        self._by_params: dict[str, int] = {}  # the first trial of the study to have these values
+        self._told: dict[int, tuple[TrialState, list[float] | None]] = {}  # by the run's number
+        self._changed: dict[int, TrialRecord] = {}
+        self._unrecorded: deque[Event] = deque()  # which the sampler's thread adds to
+        self._proposal: Future[_Proposal | None] | None = None
+        self._offered: _Proposal | None = None  # to become the run's next trial
+        self._lapsed_stop: DriverStarted | None = None
+        self._ask_seconds = 0.0
+        self._trial_seconds = 0.0
+        # Under an Optuna objective:
+        self._live: dict[int, optuna.Trial] = {}  # by the study's number
+        self._asked: dict[tuple[int, str], Future[Any]] = {}  # by the run's number and the parameter
+        self._distributions: dict[str, BaseDistribution] = {}
+        self._rebuild()
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether `study.stop` has been called. That lapses when the file's `search` or `space` is changed."""
+        return self._study.is_stopped or self._state.study.stopped_under is not self._lapsed_stop
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a free worker would lose enough by waiting that suggestions are better made one trial ahead."""
+        return self._ask_seconds > max(QUICK_SECONDS, NEGLIGIBLE_SHARE * self._trial_seconds)
+
+    def observe(self, trial: TrialRecord) -> None:
+        """Takes note of a trial that is new or has changed."""
+        self._changed[trial.number] = trial
+
+    def sync(self, waiting: int | None = None) -> None:
+        """Tells the sampler of the trials that have ended, and records what it has written into the study.
+
+        Args:
+            waiting: The trial whose worker is waiting for the sampler, if one is.
+        """
+        self._catch_up(waiting)
+        self._record()
+
+    def is_ready(self) -> bool:
+        """Starts on the next suggestion, and returns whether `suggest` can be called. A failed sampler never is."""
+        self._catch_up(None)
+        if self._proposal is None and not self._state.has_optuna_objective:
+            self._proposal = self._background.run(self._propose, may_wait=self._host.may_wait(None))
+        if self._host.may_wait(None):
+            self._background.finish()
+        is_done = self._proposal is None or self._proposal.done()
+        if self._study.is_stopped or self._background.error:
+            self._record()
+        return is_done and self._background.error is None
+
+    def suggest(self, history: History, rng: random.Random, is_usable: IsUsable) -> Suggestion | None:
+        source = type(self._study.sampler).__name__ if self._spec.settings.search.sampler else None
+        if self._state.has_optuna_objective:
+            return None if self.is_stopped else Suggestion({}, source)
+        assert self._proposal
+        proposal = self._proposal.result()
+        self._proposal = None
+        if proposal is None:
+            return None
+        assert proposal.candidate.point is not None
+        if not is_usable(proposal.candidate.point):  # other values have given the same config
+            self._background.run(partial(self._skip, proposal.number), may_wait=self._host.may_wait(None))
+            return None
+        self._offered = proposal
+        return Suggestion(proposal.candidate.point, source, proposal.candidate)
+
+    def suggest_value(self, trial: TrialRecord, name: str, dimension: dict[str, Any]) -> None:
+        """Starts on a value for an Optuna objective, or records it if it is ready. Call it until the trial has it.
+
+        Raises:
+            ValueError: If the objective asks for something that Optuna would refuse.
+        """
+        key = trial.number, name
+        if key not in self._asked:
+            distribution = distribution_of(dimension)
+            check_distribution_compatibility(self._distributions.setdefault(name, distribution), distribution)
+            if name in trial.origin.params:
+                distribution.to_internal_repr(trial.origin.params[name])
+            self._catch_up(trial.number)
+            call = partial(self._next_value, self._numbers[trial.number], name, distribution)
+            self._asked[key] = self._background.run(call, may_wait=self._host.may_wait(trial.number))
+        is_done = self._asked[key].done()
+        self._record()
+        if is_done and self._background.error is None:
+            value = self._asked.pop(key).result()
+            self._host.write(ParamSuggested(trial=trial.number, repeat=0, name=name, value=value, dimension=dimension))
+
+    # The record's side, in the driver's thread.
+
+    def _rebuild(self) -> None:
+        record = self._state.study
+        written_space = self._spec.document.data.get("space") or {}
+        search = self._spec.settings.search.model_dump(mode="json")
+        stop = record.stopped_under
+        if stop and (stop.settings["search"], stop.written_space) != (search, written_space):
+            self._lapsed_stop = stop
+        self._storage.restore(record.user_attrs, record.system_attrs)
+        for number, (added, driver) in sorted(record.trials.items()):
+            params = None
+            if added.params and driver.written_space == written_space:
+                params = self._space.with_distributions(added.params)
+            if added.trial in self._state.trials:
+                trial = self._state.trials[added.trial]
+                self._add(trial, params or self._space.params_of(trial), number)
+            elif params:
+                self._storage.append(self._skipped(params, added.system_attrs, added.repeats), number)
+        if self._state.trials:
+            self._study.sampler.reseed_rng()  # or it would repeat its first draws
+
+    def _add(self, trial: TrialRecord, params: Params, number: int) -> int:
+        """Adds one of the run's trials to the study. It counts as running until the sampler has been told of it."""
+        recorded = self._frozen(trial, params)
+        if trial.was_told and recorded.state.is_finished():
+            self._told[trial.number] = recorded.state, recorded.values
+        else:
+            recorded.state = TrialState.RUNNING
+            recorded.values = None
+            recorded.datetime_complete = None
+        if self._state.has_optuna_objective and trial.origin.params:
+            recorded.system_attrs["fixed_params"] = trial.origin.params  # as `enqueue_trial` does
+        number = self._storage.append(recorded, number)
+        self._link(trial, number)
+        self._by_params.setdefault(fingerprint(params.values), number)
+        self._distributions |= params.distributions
+        return number
+
+    def _link(self, trial: TrialRecord, number: int) -> None:
+        self._numbers[trial.number] = number
+        self._trials[number] = trial.number
+
+    def _frozen(self, trial: TrialRecord, params: Params) -> FrozenTrial:
+        recorded = frozen_trial(self._state, trial, params)
+        if not self._space.holds(trial):  # with none of the parameters, it would leave samplers no shared ones
+            recorded.system_attrs[SKIPPED] = True
+            if recorded.state.is_finished():
+                recorded.state = TrialState.FAIL
+                recorded.values = None
+        return recorded
+
+    def _catch_up(self, waiting: int | None) -> None:
+        changed = self._changed
+        self._changed = {}
+        for trial in changed.values():
+            if trial.number not in self._numbers:
+                self._on_new_trial(trial)
+            number = self._numbers[trial.number]
+            recorded = self._frozen(trial, suggested_params(trial))
+            self._storage.update(number, recorded)
+            ending = recorded.state, recorded.values
+            if recorded.state.is_finished() and self._told.get(trial.number) != ending:
+                self._told[trial.number] = ending
+                self._trial_seconds = trial.seconds_held
+                call = partial(self._tell_of, trial.number, number, *ending)
+                self._background.run(call, may_wait=self._host.may_wait(waiting))
+
+    def _on_new_trial(self, trial: TrialRecord) -> None:
+        offered = self._offered
+        if offered and offered.candidate.params == trial.params:
+            self._offered = None
+            number = offered.number
+            self._link(trial, number)
+        else:
+            number = self._add(trial, self._space.params_of(trial), trial.number)
+        params = {} if self._state.has_optuna_objective else self._storage.get_trial(number).params
+        self._unrecorded.append(StudyTrialAdded(number=number, trial=trial.number, params=params))
+
+    def _record(self) -> None:
+        # Taken first, so that a trial is never on record as told without what the sampler wrote on hearing of it.
+        events = [self._unrecorded.popleft() for _ in range(len(self._unrecorded))]
+        for number, attributes in self._storage.take_changes(self._trials).items():
+            if (trial := self._trials[number]) is None:
+                self._host.write(StudyAttributesSet(**attributes))  # type: ignore[arg-type]
+            else:
+                self._host.write(TrialAttributesSet(trial=trial, repeat=0, **attributes))  # type: ignore[arg-type]
+        for event in events:
+            self._host.write(event)
+        if self._study.is_stopped and self._state.study.stopped_under is self._lapsed_stop:
+            self._host.write(StudyAttributesSet(stops=True))
+        if self._background.error:
+            self._host.halt(failure(self._study.sampler, self._background.error))
+
+    # The sampler's side, which may be in another thread.
+
+    def _propose(self) -> _Proposal | None:
+        started = time.perf_counter()
+        proposal = None
+        repeats = 0
+        refused: list[int] = []  # they run on meanwhile, which pushes the next suggestions elsewhere
+        while not (proposal or self.is_stopped or repeats == MAX_REPEATS or len(refused) == MAX_REFUSED):
+            trial = self._study.ask()
+            candidate = self._space.draw(partial(self._value, trial))
+            first = self._by_params.setdefault(fingerprint(trial.params), trial.number)
+            if first != trial.number:
+                repeats += 1
+                self._skip(trial.number, first)
+            elif self._space.allows(candidate):
+                proposal = _Proposal(trial.number, candidate)
+            else:
+                refused.append(trial.number)
+        for number in refused:
+            self._skip(number)
+        self._ask_seconds = time.perf_counter() - started
+        return proposal
+
+    def _skipped(self, params: Params, system_attrs: dict[str, Any], repeats: int | None) -> FrozenTrial:
+        """Returns a suggestion that is not trained. It is pruned, or ends as the trial did whose values it repeats.
+
+        The repeat of a trial that is still running fails, which samplers take as no news.
+        """
+        skipped = optuna.create_trial(state=TrialState.PRUNED)
+        if repeats is not None:
+            skipped = optuna.create_trial(state=TrialState.FAIL)
+            if repeats < self._storage.size and self._storage.get_trial(repeats).state.is_finished():
+                skipped = copy.copy(self._storage.get_trial(repeats))
+        constraints = {key: value for key, value in skipped.system_attrs.items() if key.startswith(CONSTRAINTS)}
+        skipped.system_attrs = system_attrs | constraints | {SKIPPED: True}
+        skipped.params, skipped.distributions = params
+        return skipped
+
+    def _skip(self, number: int, repeats: int | None = None) -> None:
+        skipped = self._skipped(Params({}, {}), {}, repeats)
+        self._storage.update(number, skipped)
+        self._tell(number, skipped.state, skipped.values)
+        if skipped.state is TrialState.FAIL:
+            repeats = number  # which has no ending to copy either, whatever becomes of the trial that was running
+        own = self._storage.take_changes({number}).get(number, {}).get("system_attrs", {})
+        params = recordable(self._storage.get_trial(number).params)
+        self._unrecorded.append(StudyTrialAdded(number=number, params=params, system_attrs=own, repeats=repeats))
+
+    def _tell(self, number: int, state: TrialState, values: list[float] | None) -> None:
+        if self._storage.get_trial(number).state.is_finished():  # it has been trained again
+            self._storage.set_trial_state_values(number, state, values)
+        else:
+            self._study.tell(number, values if state is TrialState.COMPLETE else None, state)
+
+    def _tell_of(self, trial: int, number: int, state: TrialState, values: list[float] | None) -> None:
+        self._live.pop(number, None)
+        self._tell(number, state, values)
+        self._unrecorded.append(TrialAttributesSet(trial=trial, repeat=0, was_told=True))
+
+    def _next_value(self, number: int, name: str, distribution: BaseDistribution) -> Any:
+        if number not in self._live:
+            self._live[number] = optuna.Trial(self._study, number)
+        return self._value(self._live[number], name, distribution)
+
+    def _value(self, trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
+        """Returns the sampler's value. Optuna would let one outside the distribution pass, or silently draw another."""
+        value = trial._suggest(name, distribution)
+        if not distribution.single() and name not in trial._fixed_params:
+            _check_within(name, value, distribution)
+            if name in trial.relative_params:
+                # An objective's range may differ from one trial to the next, which a sampler cannot know.
+                known = trial.relative_search_space if self._state.has_optuna_objective else None
+                _check_within(name, trial.relative_params[name], known[name] if known else distribution)
+        return distribution.to_external_repr(distribution.to_internal_repr(value))
+
+
+def _check_within(name: str, value: Any, distribution: BaseDistribution) -> None:
+    if not distribution._contains(distribution.to_internal_repr(value)):
+        raise OutsideTheSpace(f"suggested {value!r} for {name}, which is outside {distribution}")
