@@ -12,6 +12,7 @@ from tuner.views.model.formats import best_json, flat_table, front_json, status_
 from tuner.views.model.run import RunView
 
 if TYPE_CHECKING:
+    import optuna
     import pandas
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,16 @@ class RunResults(Run):
         if importance.why_unknown:
             logger.warning(importance.why_unknown)
         return importance.shares
+
+    def study(self) -> optuna.Study:
+        """Returns the run as an in-memory Optuna study, for Optuna's plots and tools. Changing it leaves the run as is.
+
+        Example:
+            >>> optuna.visualization.plot_contour(run.study())
+        """
+        from tuner.views.study import study_of
+
+        return study_of(self)
 
     def _metric_column(self, name: str) -> str:
         is_the_score = name == self.state.objective.metric == "score"

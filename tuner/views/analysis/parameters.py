@@ -34,6 +34,7 @@ class Parameter:
             index of the option.
         options: The text of each option of a choice, or None for a range.
         numbers: The options of a choice among numbers, which are sorted. Otherwise None.
+        choices: The options themselves, except for a choice of branches.
         is_log: Whether a range is spread over logarithms.
         under: The branch that each enclosing choice has to take for it to be active, by the choice's id.
     """
@@ -44,6 +45,7 @@ class Parameter:
     options: list[str] | None = None
     numbers: list[float] | None = None
     is_log: bool = False
+    choices: list[Any] | None = None
     under: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -82,7 +84,7 @@ class _SpaceReader:
     """Finds each trial's place in the space, as the run's latest driver described it."""
 
     def __init__(self, state: RunState) -> None:
-        self._space: dict[str, dict[str, Any]] = state.drivers[-1].space
+        self._space: dict[str, dict[str, Any]] = state.space
         self._trials = list(state.trials.values())
         self._values = TrialValues(state)
         # The ids of the dimensions in each branch, by the choice's id and the branch's index. None holds the roots.
@@ -91,13 +93,15 @@ class _SpaceReader:
             innermost = next(reversed(dimension["under"].items()), None)
             self._members[innermost].append(name)
 
-    def parameters(self) -> list[Parameter]:
+    def parameters(self, *, varied_only: bool) -> list[Parameter]:
         found: dict[str, dict[int, Any]] = {name: {} for name in self._space}
         for trial in self._trials:
             for name, value in self._read(trial).items():
                 found[name][trial.number] = value
         parameters = [self._parameter(name, values) for name, values in found.items() if values]
         varied = [parameter for parameter in parameters if parameter.varies_among(parameter.values)]
+        if not varied_only:
+            varied = [parameter for parameter in parameters if parameter in varied or self._may_vary(parameter)]
         counts = Counter(parameter.label for parameter in varied)
         labels = [
             self._qualified(parameter) if counts[parameter.label] > 1 else parameter.label for parameter in varied
@@ -105,6 +109,9 @@ class _SpaceReader:
         for parameter, label in zip(varied, _distinct(labels), strict=True):
             parameter.label = label
         return varied
+
+    def _may_vary(self, parameter: Parameter) -> bool:
+        return parameter.options is None or len(parameter.options) > 1
 
     def _read(self, trial: TrialRecord) -> dict[str, Any]:
         """Returns the value of each dimension that took effect in the trial."""
@@ -215,12 +222,13 @@ def _fill_choice(parameter: Parameter, listed: list[Any], values: dict[int, Any]
         options.sort()
         parameter.numbers = options
     indices = {fingerprint(option): index for index, option in enumerate(options)}
+    parameter.choices = options
     parameter.options = _distinct([value_text(option) for option in options])
     parameter.values = {number: indices[fingerprint(value)] for number, value in values.items()}
 
 
-def parameters_of(state: RunState) -> list[Parameter]:
-    """Returns the dimensions in which the run's trials differ, in the order of the search file."""
+def parameters_of(state: RunState, *, varied_only: bool = True) -> list[Parameter]:
+    """Returns the dimensions in which the run's trials differ, or else could, in the order of the search file."""
     if not state.drivers:
         return []
-    return _SpaceReader(state).parameters()
+    return _SpaceReader(state).parameters(varied_only=varied_only)

@@ -1,0 +1,102 @@
+"""Optuna objectives, which know nothing of tuner."""
+
+import json
+import os
+import pickle
+import signal
+import time
+from pathlib import Path
+
+import optuna
+
+HERE = Path(__file__).parent
+
+
+def branching(trial):
+    assert isinstance(trial, optuna.Trial)
+    widths = [
+        trial.suggest_int(f"width_{layer}", 4, 64, log=True) for layer in range(trial.suggest_int("layers", 1, 3))
+    ]
+    score = sum(widths) / 1000 + trial.suggest_float("fixed", 0.5, 0.5)
+    if trial.suggest_categorical("optimizer", ["sgd", "adam", None]) == "sgd":
+        score += trial.suggest_float("momentum", 0, 0.9, step=0.1) / 10
+    score -= (trial.suggest_float("x", 0, 1) - 0.3) ** 2
+    trial.set_user_attr("number", trial.number)
+    trial.set_user_attr("widths", widths)
+    for step in range(0, 6, 2):
+        trial.report(score - 1 / (step + 1), step)
+        if trial.should_prune():
+            raise optuna.TrialPruned(f"behind at step {step}")
+    return score
+
+
+def two_values(trial):
+    x = trial.suggest_float("x", 0, 1)
+    trial.set_constraint("small", x - 0.35)
+    return x, (1 - x) ** 2 + trial.suggest_categorical("kind", [abs, round])(0)
+
+
+def looks_around(trial):
+    x = trial.suggest_float("x", 0, 1)
+    study = trial.study
+    study.set_user_attr("calls", study.user_attrs.get("calls", 0) + 1)
+    trial.set_user_attr("seen", [len(study.trials), study.best_value if trial.number else None, study.direction.name])
+    if trial.number == 2:
+        study.stop()
+    return x
+
+
+def misbehaves(trial):
+    x = trial.suggest_float("x", 0, 1)
+    match trial.number:
+        case 1:
+            trial.study.enqueue_trial({"x": 0.1})
+        case 2:
+            pickle.loads(pickle.dumps(trial)).suggest_float("y", 0, 1)
+        case 3:
+            return None
+        case 4:
+            trial.report(float("nan"), 0)
+        case 5:
+            trial.report(99, 0)
+            raise optuna.TrialPruned
+    return x + trial.suggest_categorical("choice", [0, 1] if trial.number == 6 else [0])
+
+
+def finite(trial):
+    return trial.suggest_int("a", 0, 1) and trial.suggest_int("b", 1, 3)
+
+
+def dies_once(trial):
+    """The first trial kills its worker between two suggestions."""
+    x = trial.suggest_float("x", 0, 1)
+    with (HERE / ".calls").open("a") as file:
+        print(json.dumps([trial.number, x]), file=file)
+    if trial.number == 0 and not (HERE / ".died").exists():
+        (HERE / ".died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    trial.report(x, 0)
+    trial.should_prune()
+    return x + trial.suggest_int("y", 1, 3)
+
+
+def outlasts_the_sampler(config):
+    import tuner
+
+    while config["x"] == 0.5 and not (HERE / ".thinking").exists():
+        time.sleep(0.05)
+    for _ in range(5):
+        tuner.report({"score": config["x"]})
+    (HERE / f".ended{config['x']}").touch()
+
+
+def boosted(trial):
+    import lightgbm
+    import numpy as np
+    from optuna_integration import LightGBMPruningCallback
+
+    features = np.random.default_rng(0).random((200, 3))
+    data = lightgbm.Dataset(features, features[:, 0])
+    params = {"metric": "l2", "verbosity": -1, "num_threads": 1, "learning_rate": trial.suggest_float("lr", 0.001, 1)}
+    callback = LightGBMPruningCallback(trial, "l2", valid_name="training")
+    return lightgbm.train(params, data, 4, valid_sets=[data], callbacks=[callback]).best_score["training"]["l2"]

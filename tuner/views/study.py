@@ -1,0 +1,70 @@
+"""Any run as an in-memory `optuna.Study`, for Optuna's plots and tools."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+
+from tuner.methods.optuna.frozen import (
+    Params,
+    are_plain,
+    directions_of,
+    distribution_of,
+    frozen_trial,
+    suggested_params,
+)
+from tuner.methods.optuna.study import STUDY, Storage
+from tuner.record.run import Run
+from tuner.record.state import RunState
+from tuner.views.analysis.parameters import Parameter, parameters_of
+
+
+def _range(dimension: dict[str, Any], values: list[float]) -> BaseDistribution:
+    """Returns a range that holds every value, since `runs` and earlier drivers may have had others."""
+    bounds = [bound for bound in (dimension["low"], dimension["high"], *values) if math.isfinite(bound)]
+    low = min(bounds)
+    high = max(bounds)
+    log = dimension["log"] and low > 0
+    step = dimension["step"]
+    is_whole = isinstance(step, int) and all(float(value).is_integer() for value in values)
+    if log or not step or not all(math.isclose(math.remainder(bound, step), 0, abs_tol=1e-9) for bound in bounds):
+        step = 1 if is_whole else None
+    if step and not is_whole:
+        return FloatDistribution(low, high, step=step)
+    return distribution_of({"low": low, "high": high, "log": log, "step": step})
+
+
+def _distribution(parameter: Parameter, dimension: dict[str, Any]) -> BaseDistribution:
+    if parameter.options is None:
+        return _range(dimension, list(parameter.values.values()))
+    if parameter.choices and are_plain(parameter.choices):
+        return CategoricalDistribution(parameter.choices)
+    return CategoricalDistribution(parameter.options)
+
+
+def _params(state: RunState) -> dict[int, Params]:
+    """Returns each trial's parameters, by its number, under the names that the report gives them."""
+    params = {number: suggested_params(trial) for number, trial in state.trials.items()}
+    if state.has_optuna_objective:
+        return params
+    for parameter in parameters_of(state, varied_only=False):
+        distribution = _distribution(parameter, state.space[parameter.id])
+        for number, value in parameter.values.items():
+            params[number].values[parameter.label] = distribution.to_external_repr(value)
+            params[number].distributions[parameter.label] = distribution
+    return params
+
+
+def study_of(run: Run) -> optuna.Study:
+    """Returns a study that holds the run's trials under their own numbers."""
+    state = run.state
+    storage = Storage(run.name, directions_of(state))
+    storage.restore(state.study.user_attrs, state.study.system_attrs)
+    for number, params in _params(state).items():
+        storage.append(frozen_trial(state, state.trials[number], params), number)
+    names = [objective.metric for objective in (state.objective, *state.tradeoffs.also)]
+    storage.set_study_system_attr(STUDY, "study:metric_names", names)
+    return optuna.load_study(study_name=run.name, storage=storage)
