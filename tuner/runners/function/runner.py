@@ -57,12 +57,13 @@ class _Call:
                 raise ReportError("The checkpoint is the whole working folder. Save it in a folder of its own.")
             return self._reported.report(as_metrics(metrics), checkpoint, resume_state=resume_state)
 
-        self._pass_on(report)
+        self.pass_on(report)
 
     def on_next_pass(self, resume_state: ResumeState) -> None:
-        self._pass_on(lambda: self._reported.on_next_pass(resume_state))
+        self.pass_on(lambda: self._reported.on_next_pass(resume_state))
 
-    def _pass_on(self, tell: Callable[[], Outcome | None]) -> None:
+    def pass_on(self, tell: Callable[[], Outcome | None]) -> None:
+        """Makes a call that reaches the planner, and raises TrialStopped if that gives an outcome or an error."""
         with self._lock:
             if not self._has_ended:
                 try:
@@ -145,7 +146,7 @@ class _Call:
 
 
 class FunctionRunner:
-    """Calls a function with each trial's config, and hears its calls of `tuner.report`.
+    """Calls a function with each trial's config and hears its calls of `tuner.report`, or calls an Optuna objective.
 
     Args:
         context: The worker.
@@ -173,10 +174,16 @@ class FunctionRunner:
                 if calls.has_loop:
                     old = calls.set_up(attempt.with_values(attempt.forked_from))
                     takeover = Takeover(Retuning(attempt, old, calls.set_up(attempt)))
-            with self._code.for_a_trial() as function:
+            with self._code.for_a_trial() as found:
+                function = found
+                call = _Call(reported, self._context)
+                if self._context.settings.optuna:
+                    from tuner.runners.function.optuna_objective import Line, as_function
+
+                    function = as_function(found, Line(self._context, attempt, reporter, reported, call.pass_on))
                 seed_everything(attempt.seed)
                 with numeric_settings_kept():
-                    return _Call(reported, self._context).run(function, reveal(attempt.config), takeover)
+                    return call.run(function, reveal(attempt.config), takeover)
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:
         return process_state_kept()
