@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tuner.cluster.pool.retries import Retries, is_out_of_gpu_memory, may_stem_from_sharing
 from tuner.cluster.pool.share import Share
 from tuner.cluster.pool.worker_pool import Slot, WorkerHandle, WorkerPool
-from tuner.core.decisions import Outcome
+from tuner.core.decisions import Decision, Outcome
 from tuner.core.states import Cause, TrialState
 from tuner.engine.loop import DriverLoop
 from tuner.engine.mailbox import WorkerReport
@@ -264,7 +264,7 @@ class Dispatcher:
         slot.worker.start(slot.attempt, report_seconds * max(1, len(self.pool.slots) / SLOTS_AT_FULL_RATE))
 
     def _relay(self, slot: Slot, attempt: Attempt, report: Report) -> None:
-        """Passes the report to the planner, and the planner's decision back to the worker."""
+        """Passes the report to the planner, and the planner's reply back to the worker."""
         assert slot.worker
         outcome = report.outcome
         is_crowded_out = False
@@ -281,8 +281,8 @@ class Dispatcher:
         elif outcome and outcome.may_be_workers_fault and slot.was_used:
             report.outcome = self._retries.on_new_worker(attempt.number, outcome.reason)
             self._retry_on_new_worker(slot, attempt, report)
-        elif decision := self.planner.on_report(attempt, report):
-            slot.worker.tell(decision)
+        elif reply := self.planner.on_report(attempt, report):
+            slot.worker.tell(reply)
 
     def _retry_on_new_worker(self, slot: Slot, attempt: Attempt, last_report: Report) -> None:
         """Ends the attempt, and keeps the next one for the worker that replaces this one."""
@@ -295,7 +295,7 @@ class Dispatcher:
         """Ends the attempts that wait for a worker or for memory, if the search has been told to stop meanwhile."""
         for queue in (self._retries.held, *(self._packer.queues() if self._packer else ())):
             for attempt in list(queue):
-                if decision := self.planner.on_report(attempt, Report()):
+                if isinstance(decision := self.planner.on_report(attempt, Report()), Decision):
                     queue.remove(attempt)
                     self.planner.on_report(attempt, Report(outcome=decision.outcome()))
 

@@ -19,6 +19,7 @@ from tuner.engine.mailbox import WorkerReport
 from tuner.engine.worker import Worker
 from tuner.engine.worker_config import WorkerConfig
 from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Reply
 
 SIGNALLED = Decision.pause("interrupted", Cause.INTERRUPTED)
 MAX_UNWEIGHED_SECONDS = 10  # finding a worker's processes takes the interpreter from training for milliseconds
@@ -56,9 +57,9 @@ class WorkerProcess:
         if self._signals.signal:
             self._pause()
 
-    def tell(self, decision: Decision) -> None:
-        """Orders the running attempt to end."""
-        self._worker.tell(decision)
+    def tell(self, reply: Reply) -> None:
+        """Answers the running attempt, or orders it to end."""
+        self._worker.tell(reply)
 
     def collect(self, seconds: float) -> WorkerReport:
         """Returns what has happened since the last call, after waiting at most these seconds for news."""

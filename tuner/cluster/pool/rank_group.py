@@ -14,10 +14,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tuner.cluster.dashboard.leaderboard import unlisted
 from tuner.cluster.pool.process import WorkerProcess
 from tuner.cluster.runtime.network import interface_with
-from tuner.core.decisions import Decision
 from tuner.engine.mailbox import WorkerReport
 from tuner.engine.worker_config import WorkerConfig
 from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Reply
 
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # it can be long, since Ray reports a dead rank at once
 
@@ -99,9 +99,9 @@ class RankGroup:
         """Begins the attempt on every rank."""
         ray.get([rank.call.remote("start", attempt) for rank in self._ranks])
 
-    def tell(self, decision: Decision) -> None:
-        """Orders the running attempt to end. Rank 0 passes the order on to the others."""
-        self._ranks[0].call.remote("tell", decision)
+    def tell(self, reply: Reply) -> None:
+        """Answers the running attempt, or orders it to end. Rank 0 passes the order on to the others."""
+        self._ranks[0].call.remote("tell", reply)
 
     def collect(self, seconds: float) -> WorkerReport:
         """Returns rank 0's report, with the first error that any rank has raised as its outcome."""

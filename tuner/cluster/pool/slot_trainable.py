@@ -14,9 +14,9 @@ from tuner.cluster.dashboard.leaderboard import unlisted
 from tuner.cluster.pool.process import WorkerProcess
 from tuner.cluster.pool.rank_group import RankGroup
 from tuner.cluster.pool.share import NODE_LABEL, Share, card_name, node_and_devices
-from tuner.core.decisions import Decision
 from tuner.engine.worker_config import WorkerConfig
 from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Reply
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
@@ -35,8 +35,8 @@ class ActorHandle:
         # Calls from one driver arrive in order, so this lands before Tune's next call of `step`.
         self.actor.reset_config.remote(config)
 
-    def tell(self, decision: Decision) -> None:
-        self.actor.tell.remote(decision)
+    def tell(self, reply: Reply) -> None:
+        self.actor.tell.remote(reply)
 
     def kill(self) -> None:
         ray.kill(self.actor)
@@ -90,9 +90,9 @@ class TrialTrainable(tune.Trainable):
         return True
 
     @unlisted
-    def tell(self, decision: Decision) -> None:
-        """Orders the running attempt to end."""
-        self._worker.tell(decision)
+    def tell(self, reply: Reply) -> None:
+        """Answers the running attempt, or orders it to end."""
+        self._worker.tell(reply)
 
     @unlisted
     def train(self) -> Any:

@@ -10,8 +10,8 @@ from itertools import count
 from typing import Protocol
 
 from tuner.cluster.pool.share import NodeResources, Share, describe, node_and_devices
-from tuner.core.decisions import Decision
 from tuner.planning.attempts import Attempt
+from tuner.planning.messages import Reply
 
 
 class WorkerHandle(Protocol):
@@ -23,7 +23,7 @@ class WorkerHandle(Protocol):
     def start(self, attempt: Attempt | None, report_seconds: float) -> None:
         """Gives it an attempt, or none, and says how long it may wait for news before it reports."""
 
-    def tell(self, decision: Decision) -> None:
+    def tell(self, reply: Reply) -> None:
         """Orders its attempt to end."""
 
     def kill(self) -> None:
