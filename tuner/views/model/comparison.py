@@ -122,7 +122,7 @@ def compare(runs: Sequence[Run]) -> Comparison:
     return Comparison(
         runs=[run_row(run) for run in runs],
         winners=[TrialTable(run.state).winner() for run in runs],
-        space=differences([driver.written_space for driver in drivers]),
+        space=differences([run.state.study.space or run.state.drivers[-1].written_space for run in runs]),
         base=differences([flattened(driver.written_base) for driver in drivers]),
         settings=differences([_settings(run) for run in runs]),
         environment=differences([_environment(run) for run in runs]),
