@@ -115,7 +115,7 @@ def test_a_start_that_keeps_failing_gives_one_line(project):
 
 @pytest.mark.slow
 def test_a_search_that_has_lost_its_only_node_ends_at_its_timeout(project):
-    project.write(COUNTING, runs=[{}], base={"sleep": 0.2}, search={"timeout": "25 s"}, loop={"length": "999 epochs"})
+    project.write(NOISY, base={"sleep": 0.05}, search={"trials": 1, "timeout": "25 s"}, loop={"length": "400 epochs"})
     with ray_cluster(num_cpus=0) as cluster:
         node = cluster.add_node(num_cpus=1, object_store_memory=10**8)
         process = project.start_on(cluster)
@@ -123,7 +123,7 @@ def test_a_search_that_has_lost_its_only_node_ends_at_its_timeout(project):
         cluster.remove_node(node, allow_graceful=False)
         shown = project.finish(process)
     assert "reached the timeout of 25 s" in shown.stdout and "No worker is left" in shown.stderr
-    assert project.inline().best()["checkpoint"]
+    assert project.inline().best()["final"]
 
 
 def test_an_error_in_the_driver_lets_trials_save(project, cluster):
