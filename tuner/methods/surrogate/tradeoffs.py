@@ -11,7 +11,7 @@ from tuner.methods.history import MIN_RUNG_PROGRESS
 from tuner.methods.surrogate.gaussian_process import Kernel
 from tuner.methods.surrogate.model import MIN_SCORED_TRIALS, REFIT_GROWTH, Surrogate
 from tuner.methods.surrogate.regression import MAX_POINTS, Regression
-from tuner.methods.tradeoff_history import Window
+from tuner.methods.surrogate.window import Window
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 
