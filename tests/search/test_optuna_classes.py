@@ -224,14 +224,24 @@ def test_any_run_is_a_study(project):
     branches = [{"allocate|fault": None}, {"allocate|fault": "raise", "allocate|fault_step": {"int": [1, 2]}}]
     space = {"allocate|x": {"loguniform": [0.1, 1]}, "nested|kind": {"choice": branches}}
     search = {"method": "random", "trials": 9, "halving": True}
-    run = project.write(COUNTING, space=space, runs=runs_of({"x": 2}), search=search).inline()
+    run = project.write(COUNTING, space=space, runs=runs_of({"x": 2, "sleep": 1e-9}), search=search).inline()
     study = run.study()
     assert (study.best_trial.number, study.best_value) == (run.best()["number"], run.best()["score"])
     assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED", "FAIL"}
     for trial, own in zip(study.trials, run.state.trials.values(), strict=True):
         assert trial.params["x"] == own.params["x"] and trial.params.get("fault_step") == own.params.get("fault_step")
         assert list(trial.intermediate_values.values()) == own.scores
+    assert [trial.params["sleep"] for trial in study.trials[:2]] == [1e-9, 0]
     optuna.create_study(direction="maximize").add_trials(study.trials)  # which validates each
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "tests" / "fixtures").glob("format-*")), ids=lambda path: path.name)
+def test_a_run_of_any_format_is_a_study(folder):
+    run = tuner.open_run(folder / "runs" / "project")
+    trials = run.study().trials
+    for number, own in run.state.trials.items():
+        assert own.params.items() <= trials[number].params.items()
+        assert trials[number].values is None or own.state == "pruned" or trials[number].values[0] == own.score
 
 
 @slow

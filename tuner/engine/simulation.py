@@ -208,4 +208,8 @@ def simulate(
     if not isinstance(workers, int) or workers < 1:
         raise InputError(f"workers must be a whole number of at least 1, got {workers!r}.")
     spec = load_search(file, open_task=False)
+    if spec.settings.optuna:
+        raise spec.error(
+            "a simulation needs a `space`, and never runs the objective. Write `task` and `space`.", "optuna"
+        )
     return simulation_json(play(spec, SimulatedExecutor(spec, score, workers, seconds)))

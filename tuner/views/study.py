@@ -19,7 +19,10 @@ from tuner.methods.optuna.frozen import (
 from tuner.methods.optuna.study import STUDY, Storage
 from tuner.record.run import Run
 from tuner.record.state import RunState
+from tuner.record.text import value_text
+from tuner.spec.files.references import MISSING
 from tuner.views.analysis.parameters import Parameter, parameters_of
+from tuner.views.analysis.values import TrialValues
 
 
 def _range(dimension: dict[str, Any], values: list[float]) -> BaseDistribution:
@@ -45,6 +48,19 @@ def _distribution(parameter: Parameter, dimension: dict[str, Any]) -> BaseDistri
     return CategoricalDistribution(parameter.options)
 
 
+def _add_listed_key(state: RunState, key: str, params: dict[int, Params]) -> None:
+    """Adds a key that is not in the space, as in a queue, as a choice among the values that trials were given."""
+    lookup = TrialValues(state)
+    found = {number: lookup.get(trial, key) for number, trial in state.trials.items()}
+    values = {number: value for number, value in found.items() if value is not MISSING}
+    if not all(are_plain([value]) for value in values.values()):
+        values = {number: value_text(value) for number, value in values.items()}
+    distribution = CategoricalDistribution(list(dict.fromkeys(values.values())))
+    for number, value in values.items():
+        params[number].values[key] = value
+        params[number].distributions[key] = distribution
+
+
 def _params(state: RunState) -> dict[int, Params]:
     """Returns each trial's parameters, by its number, under the names that the report gives them."""
     params = {number: suggested_params(trial) for number, trial in state.trials.items()}
@@ -55,6 +71,10 @@ def _params(state: RunState) -> dict[int, Params]:
         for number, value in parameter.values.items():
             params[number].values[parameter.label] = distribution.to_external_repr(value)
             params[number].distributions[parameter.label] = distribution
+    tuned = {dimension["label"] for dimension in state.space.values()} if state.drivers else set()
+    for key in TrialValues(state).keys:
+        if key not in tuned:
+            _add_listed_key(state, key, params)
     return params
 
 

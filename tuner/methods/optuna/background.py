@@ -44,6 +44,6 @@ class Background:
         if self.error is None:
             try:
                 return call()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self.error = error
         return None
