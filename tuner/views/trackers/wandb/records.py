@@ -118,10 +118,13 @@ def run_file(trial: TrialRun, earlier: bytes, identity: Mapping[str, Any]) -> by
     history = _history(trial, earlier)
     last_values = {item.key: item.value_json for row in history for item in row.item}
     summary = trial.facts | {key: json.loads(value) for key, value in last_values.items()}
+    tags = {f"trial-{trial.number}", *trial.tags}  # W&B sends no empty list, which would leave a former winner its tag
+    if trial.is_best:
+        tags.add(BEST_TAG)
     start = {
         **identity,
         "display_name": trial.name,
-        "tags": sorted({*trial.tags, BEST_TAG}) if trial.is_best else trial.tags,
+        "tags": sorted(tags),
         "config": {"update": _items(trial.config)},
         "start_time": {"seconds": int(trial.started)},
     }

@@ -1,0 +1,276 @@
+"""W&B and MLflow get the same of a search, so most tests give both trackers one search and expect the same of each."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import COUNTING, NOISY, runs_of, wait_for
+from tuner.errors import InputError, SearchFailed
+from tuner.record.run import Run
+from tuner.spec.search_file import load_search
+from tuner.views.trackers import sending
+from tuner.views.trackers.sync import sync_run
+from tuner.views.trackers.trial_runs import Point, continued
+
+TOKEN = "hf_" + "Zq7" * 9
+LOGS_BY_ITSELF = """
+import os, time
+import mlflow, wandb
+
+def train(config, report=None):
+    if report is None:
+        from tuner import report
+    wandb.login()
+    wandb.init(project="mine", mode="online", dir=".", config={"batch": 8, "token": config["token"]}, tags=["own"])
+    mlflow.set_tracking_uri(os.environ["SERVER"])
+    mlflow.set_experiment("mine")
+    mlflow.log_params({"batch": 8, "token": config["token"]})
+    mlflow.log_text("notes", "notes.txt")
+    for step in (10, 20, 30, 40):
+        metrics = {"noise": step + config["x"]}
+        if step % 20 == 0:
+            metrics["score"] = step * config["x"]
+        wandb.log(metrics, step=step)
+        mlflow.log_metrics(metrics, step=step)
+        if "score" in metrics:
+            report(metrics | {"step": step})
+
+if __name__ == "__main__":
+    import sys
+    train({"x": float(sys.argv[1]), "token": sys.argv[2]}, lambda metrics: None)
+"""
+WAITS = """
+import os, time, tuner
+
+def train(config):
+    for step in (100, 200, 300, 400):
+        tuner.report({"score": config["x"] * step, "acc@1": 0.5, "step": step})
+        while step == 200 and not os.path.exists(os.environ["GO"]):
+            time.sleep(0.05)
+"""
+
+
+def series_of(rows):
+    series = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            series[name].append((row["step"], value))
+    return series
+
+
+def offline_runs(folder):
+    """Each `.wandb` file below a folder as W&B's own reader gives it, by its run's name."""
+    reader = Path(find_spec("wandb").origin).with_name("bin") / "wandb-core"  # what `wandb leet inspect` runs
+    runs = {}
+    for file in folder.rglob("*.wandb"):
+        options = ["--no-observability", "--json", "--run-file", file, file.parents[1]]
+        printed = subprocess.check_output([reader, "leet", "inspect", *options])
+        records = defaultdict(list)
+        for record in map(json.loads, printed.splitlines()):
+            records[record["type"]].append(record[record["type"]])
+        (run,), (summary,), (ending,) = records["run"], records["summary"], records["exit"]
+        assert run["display_name"] not in runs
+        series = series_of(row["item"] for row in records["history"])
+        runs[run["display_name"]] = (
+            run | ending | {"series": series, "config": run["config"]["update"], "summary": summary["update"]}
+        )
+    return runs
+
+
+@pytest.mark.slow
+def test_a_run_without_trackers_is_synced_later_and_its_winner_can_change(project, mlflow_server, wandb_server):
+    def sync():
+        return sync_run(Run(project.run), [("tracking.mlflow.experiment", "later"), ("tracking.wandb.entity", "us")])
+
+    def write(*rates, **changes):
+        runs = runs_of(*({"lr": rate} for rate in rates))
+        search = {"method": "queue", "trials": None}
+        return project.write(NOISY, task="draws.py:Draws", space=None, search=search, runs=runs, **changes)
+
+    write(1e-9).inline()
+    write(1e-9, tracking={"mlflow": {"uri": mlflow_server.uri}})  # the run does not know of this
+    wandb_server.refusal = lambda path: 400 if path.endswith("file_stream") else None
+    with pytest.raises(SearchFailed, match=r"W&B lacks 1 trial(.|\n)*Sent 1 trial to MLflow"):
+        sync()
+    del wandb_server.refusal
+    assert mlflow_server.runs("later")["project: trial 0"]["tags"]["best"] == "true"
+    assert offline_runs(project.run)["project: trial 0"]["tags"] == ["best", "trial-0"]
+
+    write(1e-9, 0.05).inline()
+    write(1e-9, 0.05, tracking={"mlflow": {"uri": mlflow_server.uri}})
+    assert sorted(sync().splitlines()) == ["Sent 2 trials to MLflow.", "Sent 2 trials to W&B."]
+    requests = wandb_server.requests
+    assert sync().count("has all of this run already") == 2
+    assert wandb_server.requests == requests
+
+    in_mlflow = mlflow_server.runs("later")
+    in_wandb = {run["displayName"]: run for run in wandb_server.runs.values()}
+    search = in_mlflow.pop("project")
+    assert (search["status"], search["tags"]["best_trial"]) == ("FINISHED", "1")
+    assert len(in_mlflow) == len(in_wandb) == 2
+    for trial in Run(project.run).state.trials.values():
+        mlflows, wandbs = in_mlflow[f"project: {trial.label}"], in_wandb[f"project: {trial.label}"]
+        curve = [(evaluation.at.steps, evaluation.score) for evaluation in trial.repeats[0].evaluations]
+        series = series_of(wandbs["rows"].values())
+        assert mlflows["series"]["loss"] == series["loss"] == curve
+        assert len(mlflows["series"]["train/loss"]) == len(series["train/loss"]) == 4
+        assert float(mlflows["config"]["lr"]) == json.loads(wandbs["config"])["lr"]["value"] == trial.params["lr"]
+        assert ("best" in mlflows["tags"]) == ("best" in wandbs["tags"]) == (trial.number == 1)
+        assert (mlflows["status"], mlflows["tags"]["mlflow.parentRunId"]) == ("FINISHED", search["run_id"])
+        assert (wandbs["complete"], wandbs["groupName"], wandbs["entity"]) == (True, "project", "us")
+        pictures = [value["path"] for _, value in series["picture"]]
+        assert len(pictures) == 4
+        assert all(f"/upload/{path}" in wandb_server.uploads for path in pictures)
+        assert all(Path(path).name in mlflows["files"] for path in pictures)
+
+
+@pytest.mark.slow
+def test_each_point_is_there_once_after_the_follower_the_driver_and_the_server_are_killed(project, mlflow_server):
+    def scores():
+        return mlflow_server.runs("kills").get("project: trial 0", {"series": {}})["series"].get("score")
+
+    def follower():
+        children = psutil.Process(driver.pid).children()
+        return next(
+            (child for child in children if child.status() != "zombie" and "follower" in child.cmdline()[-1]), None
+        )
+
+    (project.folder / "waits.py").write_text(WAITS)
+    password = "Xk29vLq81mmZ"
+    uri = mlflow_server.uri.replace("//", f"//me:{password}@")
+    tracking = {"mlflow": {"uri": uri, "experiment": "kills"}, "wandb": {"offline": True}}
+    project.write(COUNTING, task="waits.py:train", loop=None, runs=runs_of({"x": 1}, {"x": 2}), tracking=tracking)
+    go = {"GO": str(project.folder / "go")}
+    driver = project.start("tune-run", "search.yaml", "--address", "inline", env=go)
+    project.wait_for_scores(2)
+    first = follower()
+    first.kill()
+    wait_for(lambda: follower() not in (None, first))
+    wait_for(lambda: scores() == [(100, 100), (200, 200)] and offline_runs(project.run))
+    assert {run["status"] for run in mlflow_server.runs("kills").values()} == {"RUNNING"}
+    assert offline_runs(project.run)["project: trial 0"]["not_complete"]
+    driver.kill()
+    project.finish(driver, -signal.SIGKILL)
+
+    mlflow_server.kill()
+    (project.folder / "go").touch()
+    warned = project.call("tune-run", "search.yaml", "--address", "inline", env=go).stderr
+    assert warned.count("MLflow cannot be reached") == 1
+    mlflow_server.start()
+    assert "Sent 2 trials to MLflow" in sync_run(Run(project.run))
+
+    in_mlflow, in_wandb = mlflow_server.runs("kills"), offline_runs(project.run)
+    assert sorted(in_mlflow) == ["project", *sorted(in_wandb)] == ["project", "project: trial 0", "project: trial 1"]
+    for name, x in (("project: trial 0", 1), ("project: trial 1", 2)):
+        curve = [(step, x * step) for step in (100, 200, 300, 400)]
+        assert in_mlflow[name]["series"]["score"] == in_wandb[name]["series"]["score"] == curve
+        assert len(in_mlflow[name]["series"]["acc_1"]) == len(in_wandb[name]["series"]["acc@1"]) == 4
+        assert in_mlflow[name]["tags"]["state"] == in_wandb[name]["summary"]["state"] == "completed"
+    assert password not in warned
+    assert not any(password.encode() in file.read_bytes() for file in project.run.rglob("*") if file.is_file())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["command", "function"])
+def test_what_code_logs_by_itself_goes_into_its_trials_run(project, mlflow_server, monkeypatch, kind):
+    (project.folder / "own.py").write_text(LOGS_BY_ITSELF)
+    code = {"task": "own.py:train"}
+    if kind == "command":
+        code = {"task": None, "command": "python own.py ${x} ${token}"}
+    xs = [1] if kind == "command" else [1, 2]  # a worker's second function must not log on in the first one's run
+    monkeypatch.setenv("SERVER", mlflow_server.uri)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.uri)
+    search = COUNTING | {"base": {"x": 0, "token": TOKEN}, "loop": None}
+    project.write(search, **code, runs=runs_of(*({"x": x} for x in xs)))
+    project.inline(("tracking", {"mlflow": {"experiment": kind}, "wandb": {"offline": True}}))
+
+    in_mlflow, in_wandb = mlflow_server.runs(kind), offline_runs(project.folder)
+    assert not mlflow_server.runs("mine")
+    assert len(in_mlflow) - 1 == len(in_wandb) == len(xs)
+    for number, x in enumerate(xs):
+        mlflows, wandbs = in_mlflow[f"project: trial {number}"], in_wandb[f"project: trial {number}"]
+        for run in (mlflows, wandbs):
+            assert run["series"]["score"] == [(20, 20 * x), (40, 40 * x)]
+            assert run["series"]["noise"] == [(step, step + x) for step in (10, 20, 30, 40)]
+            assert [name for name in run["series"] if name.endswith("/score")] == ["best/score"]
+            assert int(run["config"]["batch"]) == 8
+            assert TOKEN not in str(run)
+        assert "own" in wandbs["tags"]
+        assert mlflows["files"] == ["notes.txt"]
+
+
+@pytest.mark.slow
+def test_a_retried_trial_keeps_its_run_and_a_silent_server_is_given_up_on(project, mlflow_server, monkeypatch):
+    project.write(base={"fault": "raise"}, runs=runs_of({"x": 1}, {"x": 2, "fault": None})).inline()
+    overrides = [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "retried"})]
+    sync_run(Run(project.run), overrides)
+    before = mlflow_server.runs("retried")["project: trial 0"]
+    assert (before["status"], before["tags"]["state"]) == ("FAILED", "failed")
+
+    task = project.folder / "scripted.py"
+    task.write_text(task.read_text().replace('fault == "raise"', "False"))
+    project.inline(retry_failed=True)
+    monkeypatch.setattr(sending, "ANSWER_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(SearchFailed, match="no answer from"):
+        sync_run(Run(project.run), [("tracking.mlflow.uri", f"http://127.0.0.1:{silent.getsockname()[1]}")])
+    monkeypatch.setattr(sending, "ANSWER_SECONDS", 60)
+    sync_run(Run(project.run), overrides)
+    after = mlflow_server.runs("retried")["project: trial 0"]
+    assert (after["run_id"], after["status"]) == (before["run_id"], "FINISHED")
+    assert "traceback" in before["tags"] and "traceback" not in after["tags"]
+    curve = after["series"].get("retry1/score") or after["series"]["score"]
+    assert [score for _, score in curve] == Run(project.run).trial(0).scores
+    assert all(len(points) == len(dict(points)) for points in after["series"].values())
+
+
+@pytest.mark.parametrize("package", ["wandb", "mlflow"])
+def test_a_missing_package_is_named_as_the_file_is_read(project, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InputError, match=rf"search.yaml:\d+.*tracking.{package}.*pip install 'tuner\[{package}\]'"):
+        load_search(project.write(runs=runs_of({"x": 1}), tracking={package: True}).file)
+
+
+def test_sync_refuses_other_keys_and_names_a_wrong_one(project):
+    run = project.write(COUNTING, runs=runs_of({"x": 1})).inline()
+    for key, message in (("search.trials", "only keys under `tracking`"), ("tracking.mlflow.url", "uri")):
+        with pytest.raises(InputError, match=message):
+            sync_run(run, [(key, "x")])
+
+
+@pytest.mark.parametrize(
+    ("held", "new", "is_resumed", "added"),
+    [
+        ([1, 2], [1, 2, 3], False, [3]),  # replayed from the start
+        ([1, 2, 3], [3, 4], True, [4]),  # replayed from a checkpoint
+        ([0, 1], [0, 1], True, [2, 3]),  # W&B counts the steps, and starts again
+        ([0, 0], [0, 0, 0], False, [0]),  # MLflow does not count
+        ([0, 0], [0], True, [0]),
+    ],
+)
+def test_a_later_attempt_adds_only_what_it_has_not_replayed(held, new, is_resumed, added):
+    held, new = ([Point(step, 0, 0) for step in steps] for steps in (held, new))
+    assert [point.step for point in continued(held, new, is_resumed=is_resumed)] == added
+
+
+@pytest.mark.slow
+@given(st.lists(st.sampled_from([0, 1, 32740, 32747, 32754, 32761, 70000]), max_size=4), st.floats(0, 1))
+def test_a_wandb_file_that_is_cut_off_gives_its_whole_records(sizes, share):
+    from tuner.views.trackers.wandb.log_file import pack, unpack
+
+    records = [os.urandom(size) for size in sizes]
+    file = pack(records)
+    assert list(unpack(file)) == records
+    cut = int(len(file) * share)
+    whole = [record for count, record in enumerate(records, 1) if len(pack(records[:count])) <= cut]
+    assert list(unpack(file[:cut])) == whole
