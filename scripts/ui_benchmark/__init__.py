@@ -1,0 +1,1 @@
+"""Measures the page of `tuner ui` on a large run."""
