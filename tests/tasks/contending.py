@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pynvml
+import ray
 from notes import note
 
 import tuner
@@ -15,7 +16,7 @@ def train(config):
     gates = Path(config["gates"])
     if (gates / "hurry").exists():
         return {"score": config["x"]}
-    note("started", x=config["x"], card=pynvml.own_card())
+    note("started", x=config["x"], card=pynvml.own_card(), node=ray.get_runtime_context().get_node_id())
     try:
         pynvml.use(config["size"], config["busy"])
         for _ in range(config["reports"]):

@@ -20,16 +20,16 @@ from tuner.cluster.pool.packer import Packer
 from tuner.cluster.pool.share import Share, card_name
 from tuner.core.cards import Card, CardReading
 from tuner.core.decisions import Outcome
-from tuner.core.files import SavedFile
+from tuner.core.files import SavedFile, trial_folder
 from tuner.core.progress import Progress
-from tuner.core.states import Cause, TrialState
+from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.core.usage import Usage
 from tuner.engine.loop import DriverLoop
 from tuner.engine.mailbox import WorkerReport
-from tuner.planning.messages import SetUp
+from tuner.planning.messages import SetUp, Trained
 from tuner.planning.planner import Planner
 from tuner.planning.resume_compatibility import driver_event
-from tuner.record.events import CheckpointSaved, Evaluated
+from tuner.record.events import CheckpointSaved, Evaluated, FinalEvaluated
 from tuner.record.state import RunState
 from tuner.spec.search_file import load_search
 
@@ -57,6 +57,7 @@ class World:
     step: float = 0.5
     knows_peaks: bool = True
     has_nvml: bool = True
+    final_memory: float = 0  # that a final evaluation takes
     is_silent: bool = False  # trials report only their result
     is_exclusive: bool = False  # a card takes only one process
 
@@ -216,8 +217,16 @@ class Simulation:
             worker.attempt = None
         return report
 
+    def _final(self, worker):
+        if self.world.final_memory - worker.held > self.world.total - self._used(worker.card):
+            self.out_of_memory.append((worker.attempt.number, len(self._on(worker.card))))
+            return FinalEvaluated(trial=worker.attempt.number, repeat=0, metrics=None, error=OUT_OF_MEMORY.reason)
+        return FinalEvaluated(trial=worker.attempt.number, repeat=0, metrics={})
+
     def _train(self, worker, trials):
         world, attempt, before = self.world, worker.attempt, worker.at
+        if attempt.kind is AttemptKind.FINAL:
+            return WorkerReport([self._final(worker)], outcome=Outcome(TrialState.COMPLETED))
         if worker.waited < world.setup:
             worker.waited += world.step
             return WorkerReport([SetUp(world.setup)] if worker.waited >= world.setup else [])
@@ -238,14 +247,19 @@ class Simulation:
         if not world.is_silent:
             report.at = at
             report.stride = at.epochs - before.epochs, seconds
+        weights = SavedFile(f"{trial_folder(attempt.number)}/{attempt.id}", size=0) if world.final_memory else None
         ids = {"trial": attempt.number, "repeat": 0, "at": at}
         if at.is_complete or (int(at.epochs) > int(before.epochs) and not world.is_silent):
-            report.messages.append(Evaluated(**ids, metrics={}, score=attempt.config["lr"]))
+            report.messages.append(Evaluated(**ids, metrics={}, score=attempt.config["lr"], weights=weights))
         if at.is_complete:
             report.outcome = Outcome(TrialState.COMPLETED, at=at)
+            if world.final_memory:
+                report.messages += [Trained(report.outcome), self._final(worker)]
         elif worker.decision:
             self.paused.append(attempt.number)
-            report.messages.append(CheckpointSaved(**ids, file=SavedFile(f"trials/{attempt.id}", size=0)))
+            report.messages.append(
+                CheckpointSaved(**ids, file=SavedFile(f"{trial_folder(attempt.number)}/{attempt.id}", size=0))
+            )
             report.outcome = worker.decision.outcome(at)
         return report
 

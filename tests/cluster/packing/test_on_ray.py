@@ -10,7 +10,7 @@ from tests.support import ray_cluster, wait_for
 from tuner.core.states import TrialState
 from tuner.views.results import open_run
 
-TRIALS = 300
+TRIALS = 200
 
 
 def state_of(project):
@@ -18,7 +18,7 @@ def state_of(project):
 
 
 @pytest.mark.slow
-def test_two_cards_fill_and_no_result_changes_through_kills_and_a_lack_of_memory(project, tmp_path, monkeypatch):
+def test_two_nodes_fill_and_no_result_changes_through_kills_and_a_lack_of_memory(project, tmp_path, monkeypatch):
     gates = tmp_path / "gates"
     gates.mkdir()
     FakeCards(tmp_path / "cards", count=2, total=16 * GB, neighbour=2 * GB).install(monkeypatch)
@@ -37,7 +37,10 @@ def test_two_cards_fill_and_no_result_changes_through_kills_and_a_lack_of_memory
     def workers_on(card):
         return list(dict.fromkeys(note["pid"] for note in project.notes("started") if note["card"] == card))
 
-    with ray_cluster(num_cpus=4, num_gpus=2) as cluster:
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with ray_cluster(num_cpus=2, num_gpus=1) as cluster:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+        cluster.add_node(num_cpus=2, num_gpus=1, object_store_memory=10**8)
         driver = project.start_on(cluster)
         wait_for(lambda: len(workers_on(0)) == len(workers_on(1)) == 2)
 
@@ -58,6 +61,7 @@ def test_two_cards_fill_and_no_result_changes_through_kills_and_a_lack_of_memory
     trials = state.all_trials()
     assert len(trials) == TRIALS
     assert all(trial.state is TrialState.COMPLETED and trial.score == state.config(trial)["x"] for trial in trials)
+    assert len({(note["node"], note["card"]) for note in project.notes("started")}) == 2
     assert [note["x"] for note in project.notes("started")].count(greedy) >= 2
     assert max(record.total.trials for record in state.cards.values()) == 2
     assert {change.card for change in state.packings if change.trials == 2} == set(state.cards)

@@ -146,6 +146,12 @@ def test_a_lack_of_memory_counts_against_a_config_only_when_it_is_alone(tmp_path
     assert {number for number, _ in search.out_of_memory} > failed
 
 
+def test_a_final_evaluation_that_lacks_memory_beside_others_runs_again_alone(tmp_path):
+    search = Simulation(tmp_path, World(final_memory=78 * GB), search={"trials": 8}, loop={"final": "all"}).run(300)
+    assert search.out_of_memory and has_only_whole_trials(search)
+    assert [trial.current.final.error for trial in search.state.all_trials()] == [None] * 8
+
+
 def test_time_lost_to_sharing_is_no_cost(tmp_path):
     search = Simulation(tmp_path, World(CURVES["ever less"], spread=0.3)).run(50)
     late = [trial for trial in search.state.all_trials()[10:] if trial.state is TrialState.COMPLETED]

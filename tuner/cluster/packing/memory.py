@@ -72,6 +72,7 @@ class MemoryModel:
         for _ in range(2):  # the first fit shows how much the regression leaves unexplained
             covariance = np.linalg.inv(np.eye(len(names)) + seen.T @ seen / noise)
             coefficients = covariance @ seen.T @ centred / noise
-            noise = max(noise, np.mean((centred - seen @ coefficients) ** 2))
+            fitted = 1 + len(names) - np.trace(covariance)  # the degrees of freedom that the fit has used up
+            noise = max(noise, np.sum((centred - seen @ coefficients) ** 2) / max(1, len(seen) - fitted))
         deviation = math.sqrt(new @ covariance @ new + noise)
         return MARGIN * float(np.exp(peaks.mean() + new @ coefficients + deviations * deviation))

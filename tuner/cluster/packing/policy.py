@@ -205,9 +205,14 @@ class CardPolicy:
         """The number of attempts on the card."""
         return len(self._runs)
 
+    @property
+    def is_taken(self) -> bool:
+        """Whether a trial has the card to itself."""
+        return any(run.is_alone for run in self._runs.values())
+
     def has_place(self) -> bool:
         """Returns whether the card may run one more trial, if that fits."""
-        return self.running < self.limit and not any(run.is_alone for run in self._runs.values())
+        return self.running < self.limit and not self.is_taken
 
     def fits(self, trial: int, params: Mapping[str, Any], waited: float = 0) -> bool:
         """Returns whether the card has the memory for a trial that has waited this long. A lone worker always has."""
@@ -226,7 +231,8 @@ class CardPolicy:
 
     def has_shared(self, key: int) -> bool:
         """Returns whether another worker has been on the card during this one's attempt."""
-        return key in self._runs and self._runs[key].has_shared
+        run = self._runs.get(key)
+        return run is not None and run.has_shared and not run.is_alone
 
     def speed(self, key: int) -> float:
         """Returns the recent pace of a worker's trial, as a share of its pace alone."""

@@ -14,17 +14,18 @@ from dataclasses import dataclass, field, replace
 
 from tuner.cluster.packing import rules
 from tuner.cluster.packing.memory import MemoryModel
-from tuner.cluster.packing.policy import CardPolicy, Load
+from tuner.cluster.packing.policy import LONG_SECONDS, CardPolicy, Load
+from tuner.cluster.pool.retries import may_stem_from_sharing
 from tuner.cluster.pool.share import Share, node_and_devices
 from tuner.cluster.pool.worker_pool import Slot, WorkerPool
 from tuner.core.decisions import Outcome
 from tuner.core.progress import START, Progress
-from tuner.core.states import AttemptKind
+from tuner.core.states import AttemptKind, TrialState
 from tuner.engine.mailbox import WorkerReport
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Message, SetUp, Trained
 from tuner.planning.planner import Planner
-from tuner.record.events import CheckpointSaved, Evaluated, Measured, PackingChanged
+from tuner.record.events import CheckpointSaved, Evaluated, FinalEvaluated, Measured, PackingChanged
 from tuner.spec.search_file import SearchFile
 
 logger = logging.getLogger(__name__)
@@ -89,6 +90,7 @@ class Packer:
         self._reason_not_to_share: str | None = None
         self._alone_until: dict[int, Progress | None] = {}  # by trial: where it ran out of memory; None for all of it
         self._positions: dict[int, Progress] = {}  # of each slot's attempt, with the time that it has lost
+        self._failed_finals: dict[int, Outcome] = {}  # of slots whose attempts have yet to end
         self._host_bytes: dict[int, int] = {}  # of each slot
         self._host_capacity: dict[str, float] = {}  # the workers that each node's memory holds
         for trial in planner.status().state.all_trials():  # what earlier drivers have seen
@@ -106,6 +108,7 @@ class Packer:
     def on_close(self, slot: Slot) -> None:
         """Takes a slot that has closed."""
         self._host_bytes.pop(slot.index, None)
+        self._failed_finals.pop(slot.index, None)
         if card := self._card_of(slot):
             card.started.discard(slot.index)
             card.policy.remove_worker(slot.index, self._clock())
@@ -129,6 +132,8 @@ class Packer:
             card.held_at = now
         if report.host_memory:
             self._note_host(slot, card.node, *report.host_memory)
+        if policy.has_shared(slot.index):
+            self._withhold_failed_final(slot, report)
         if slot.attempt and slot.attempt.kind is AttemptKind.TRAIN:
             self._mark_lost_time(slot, report, policy.speed(slot.index))
             if report.stride:
@@ -205,7 +210,8 @@ class Packer:
         sizes = {}
         for slot in holders:
             card = self._card_of(slot)
-            if slot.worker and card and not card.waiting and len(card.policy.workers) < card.policy.workers_wanted:
+            is_open = card and not card.waiting and not card.policy.is_taken
+            if slot.worker and card and is_open and len(card.policy.workers) < card.policy.workers_wanted:
                 sizes[slot.worker.card] = len(card.policy.workers)
         if not sizes:
             return None
@@ -228,7 +234,7 @@ class Packer:
         policy = card.policy
         if len(policy.workers) > policy.most_workers or self._clock() - card.held_at > PATIENCE_SECONDS:
             return True
-        if any(self._must_be_alone(attempt) for attempt in card.waiting):
+        if policy.is_taken or any(self._must_be_alone(attempt) for attempt in card.waiting):
             return True
         return not policy.running and any(not policy.fits(attempt.number, attempt.params) for attempt in card.waiting)
 
@@ -299,7 +305,8 @@ class Packer:
     def _can_run(self, card: _Card, attempt: Attempt, waited: float) -> bool:
         policy = card.policy
         if self._must_be_alone(attempt):
-            return len(card.started) == 1
+            is_starting = len(policy.workers) > len(card.started) and waited < LONG_SECONDS  # it may never find a core
+            return len(card.started) == 1 and not is_starting
         return policy.has_place() and policy.fits(attempt.number, attempt.params, waited)
 
     def _bounds(self, card: _Card, cards: list[_Card], informed_trials: float) -> dict[str, float]:
@@ -335,6 +342,17 @@ class Packer:
         sizes = [self._host_bytes.get(index, 0) for card in cards for index in card.policy.workers]
         if all(sizes) or free_bytes < max(sizes):  # a worker that is starting holds an unknown part of its memory
             self._host_capacity[node] = (free_bytes + sum(sizes)) / max(sizes) - SPARE_HOST_WORKERS
+
+    def _withhold_failed_final(self, slot: Slot, report: WorkerReport) -> None:
+        """Turns a final evaluation that sharing may have spoilt into the attempt's failure, so that it runs again."""
+        for message in list(report.messages):
+            if isinstance(message, FinalEvaluated) and message.error:
+                failure = Outcome(TrialState.FAILED, message.error)
+                if may_stem_from_sharing(failure):
+                    report.messages.remove(message)
+                    self._failed_finals[slot.index] = failure
+        if report.outcome:
+            report.outcome = self._failed_finals.pop(slot.index, report.outcome)
 
     def _mark_lost_time(self, slot: Slot, report: WorkerReport, speed: float) -> None:
         earlier = self._positions[slot.index]

@@ -19,7 +19,7 @@ from tuner.planning.attempts import Attempt
 LOSSES_BEFORE_NEW_WORKER = 2  # one lost worker is usually a lost node, and a restart costs seconds
 MAX_WAIT_SECONDS = 60  # for a worker on a card that has been cleared; after that, the other cards are cleared too
 _GPU_WORDS = re.compile(r"cuda|cublas|cudnn|\bhip\b|\bgpu\b", re.IGNORECASE)
-_FULL_CARD_WORDS = re.compile(r"\bOOM\b|(?i:resource_?exhausted)|unable to find an engine")
+_FULL_CARD_WORDS = re.compile(r"\bOOM\b|(?i:resource_?exhausted|out of memory)|unable to find an engine")
 
 
 def is_out_of_gpu_memory(outcome: Outcome) -> bool:
