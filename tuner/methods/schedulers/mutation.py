@@ -13,24 +13,20 @@ from tuner.spec.space.dimensions import Dimension, Point
 from tuner.spec.space.distributions import Choice, Distribution
 from tuner.spec.space.injection import Assignment, TargetIndex
 
-STEP = 0.15  # the spread of a mutation, as a share of the key's range on its own scale
-REDRAW_CHANCE = 0.2  # of a key that has no order, and so no neighbours
+STEP = 0.07  # the spread of a mutation, as a share of the key's range on its own scale
+REDRAW_CHANCE = 0.25  # that a key takes any value of its range instead, which small steps would take too long to reach
 MAX_TRIES = 50  # to find values that are new and meet the constraints
 LINEAGE_KEYS = ("length", "evaluate_every", "seed")  # the loop settings that a fork has to share with its parent
 
 
-def _has_order(distribution: Distribution) -> bool:
-    return not isinstance(distribution, Choice) or distribution.is_ordered
-
-
 def _moved(distribution: Distribution, position: float | None, rng: random.Random) -> float:
-    """Returns a position near this one. The value may stay the same if it is one of few."""
-    if position is not None and _has_order(distribution):
-        spread = max(STEP, 0.5 / distribution.size)
-        return min(1.0, max(0.0, rng.gauss(position, spread)))
+    """Returns a position near this one, or sometimes any. The value may stay the same if it is one of few."""
     if position is None or rng.random() < REDRAW_CHANCE:
         return distribution.random_position(rng.random())
-    return position
+    if isinstance(distribution, Choice) and not distribution.is_ordered:
+        return position
+    moved = rng.gauss(position, max(STEP, 0.5 / distribution.size))
+    return abs(1 - abs(1 - moved) % 2)  # reflected at the ends, where values would otherwise pile up
 
 
 class Mutator:
