@@ -11,7 +11,9 @@ from tuner.cli.train import Options, train
 from tuner.engine.simulation import SimulatedExecutor, play
 from tuner.errors import InputError
 from tuner.spec.search_file import load_search
+from tuner.views.model.outcome import outcome_sentences
 from tuner.views.model.run import RunView
+from tuner.views.model.time_left import forecast
 from tuner.views.results import open_run
 
 PBT = {"method": "pbt", "trials": None, "population": 8, "exploit_every": "2 epochs"}
@@ -51,6 +53,10 @@ def played(folder, score, workers, seconds=None, search=None, **changes):
 
 def peak(number, config, epoch):
     return epoch - abs(config["x"] - 0.7)
+
+
+def moving_peak(number, config, epoch):
+    return epoch - abs(config["x"] - epoch / 20)
 
 
 def forks_of(state):
@@ -131,14 +137,36 @@ def test_forks_keep_to_the_constraints_their_branch_and_their_length(tmp_path):
 
 def test_the_winner_has_a_schedule_and_a_mean_that_spans_its_ancestors(tmp_path):
     changes = {"search": PBT, "loop": {"length": "20 epochs"}, "objective": {"use": {"mean_of_last": 15}}}
-    result = simulate(tmp_path, peak, 1, **changes)
+    result = simulate(tmp_path, moving_peak, 1, task="unused.py:train", **changes)
     best = result["best"]
     assert best["score"] == pytest.approx(sum(best["scores"][-15:]) / 15)
     assert [stage["params"] for stage in best["schedule"]] == [result["trials"][n]["params"] for n in best["lineage"]]
     assert len(best["schedule"]) > 1
     for epoch, score in enumerate(best["scores"], 1):
         params = [stage["params"] for stage in best["schedule"] if stage["at"] < epoch][-1]
-        assert score == peak(None, params, epoch)
+        assert score == moving_peak(None, params, epoch)
+
+
+def test_a_listed_run_passes_on_its_keys_outside_the_space_and_has_the_bases_values_in_the_schedule(tmp_path):
+    changes = {"search": PBT, "loop": {"length": "20 epochs"}, "base": {"z": 0}, "runs": [{"allocate|z": 9}]}
+    best = simulate(tmp_path, lambda number, config, epoch: config["z"] + epoch * config["x"], 1, **changes)["best"]
+    assert best["schedule"][0] == {"at": 0, "params": {"z": 9, "x": 0.5, "y": 0.5}}
+    assert (best["params"]["z"], best["params"]["x"] > 0.5) == (9, True)
+
+
+def test_it_is_said_if_no_mutation_has_had_any_effect(tmp_path):
+    def says_so(state):
+        return any("seem to have no effect" in sentence for sentence in outcome_sentences(state))
+
+    assert says_so(played(tmp_path, lambda number, config, epoch: -number if epoch < 3 else epoch, 2))
+    assert not says_so(played(tmp_path, peak, 2))
+
+
+def test_the_time_left_is_that_of_the_members_training(tmp_path):
+    state = played(tmp_path, peak, 2, search={"timeout": "30 s"})
+    state.ending = None
+    state.drivers[-1].settings["search"]["timeout"] = None
+    assert forecast(state, state.seconds).seconds_left == pytest.approx(160 / 2 - 30, rel=0.1)
 
 
 def test_limits_hold(tmp_path):
@@ -165,7 +193,7 @@ def test_what_it_cannot_honour_is_refused(tmp_path, changes, message):
 
 @pytest.mark.slow
 def test_a_function_trains_with_its_new_values_after_kills_and_its_schedule_replays(project, tmp_path):
-    project.write(CLIMBING)
+    project.write(CLIMBING, search={"seed": 1})  # on which a fork wins
     for kind, count in (("probed", 1), ("checkpoint", 2), ("state", 3), ("evaluation", 4)):
         left = iter(range(count - 1, -1, -1))
         assert project.crash_inline(lambda event, kind=kind, left=left: event["event"] == kind and not next(left))
@@ -196,7 +224,7 @@ def test_optimizers_and_schedulers_keep_a_forks_values_and_the_model_keeps_its_s
     keys = {"lr": "lr", "momentum": "momentum", "dropout": "dropout"}
     changes = {}
     if name == "Evolving":
-        keys |= {"noise": "noise", "late": "lr"}
+        keys |= {"noise": "noise", "late": "lr", "copy": "momentum"}
         loop = {"length": "5 steps", "evaluate_every": "1 step"}
         changes = {"loop": loop, "space": {"allocate|noise": {"uniform": [0.1, 0.2]}}, "search": {"verify": False}}
     run = project.write(EVOLVING, task=f"evolving.py:{name}", **changes).inline()
@@ -217,6 +245,7 @@ def test_optimizers_and_schedulers_keep_a_forks_values_and_the_model_keeps_its_s
     [
         ({"task": "climbing.py:reads_none"}, "this code reads none"),
         ({"task": "climbing.py:saves_none"}, "reached its end with no checkpoint"),
+        ({"task": "climbing.py:has_no_loop"}, "its checkpoints do not come from a loop"),
         ({"task": "climbing.py:skips_a_pass"}, "does not start at the pass after its checkpoint"),
         ({"space": {"allocate|rate": 0.1, "allocate|noise": 0.1}}, "has no key to mutate (width: a checkpoint would"),
     ],

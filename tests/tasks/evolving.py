@@ -35,11 +35,13 @@ class Evolving(tuner.Task):
         self.noise = config["noise"]
         self.offset = nn.Parameter(torch.zeros(1))
         self.late = None
+        self.copy = None
 
     def train_step(self, trial):
         self.late = self.late or torch.optim.SGD([self.offset], lr=self.config["lr"])
         self.used = used(self.model, self.optimizer, trial.steps) | {"noise": self.noise / 0.5**trial.steps}
-        self.used["late"] = self.late.param_groups[0]["lr"]
+        self.copy = self.copy or self.config["momentum"]
+        self.used |= {"late": self.late.param_groups[0]["lr"], "copy": self.copy}
         self.optimizer.zero_grad()
         loss_of(self.model, torch.randn(16, 4) * (1 + self.noise)).backward()
         self.optimizer.step()

@@ -39,6 +39,15 @@ class Sighting:
         return {*self.snapshot.differences(other.snapshot), *other.snapshot.differences(self.snapshot)}
 
 
+def _replaced(value: Any, floats: dict[float, Any], *, in_lists: bool) -> Any:
+    """Returns a plain value with these floats replaced. A list may be a log of values, which has to stay true."""
+    if type(value) is dict:
+        return {key: _replaced(item, floats, in_lists=in_lists) for key, item in value.items()}
+    if type(value) is tuple or (in_lists and type(value) is list):
+        return type(value)(_replaced(item, floats, in_lists=in_lists) for item in value)
+    return floats.get(value, value) if type(value) is float else value
+
+
 class Retuning:
     """The change from a parent's values to its fork's.
 
@@ -69,16 +78,17 @@ class Retuning:
             trained: The paths whose values are the parent's, and may have moved since its setup.
             settled: Those of a setup's paths that have their new values already.
         """
+        now = variables.snapshot.values
         merged = {}
         # By their holders, since a group's rate follows its `initial_lr`.
         holders: dict[str, dict[str, tuple[Any, ...]]] = defaultdict(dict)
-        for path, value in variables.snapshot.values.items():
+        for path, value in now.items():
             holder, dot, name = path.rpartition(".")
             if path not in self._old:
                 # A group or a scheduler that training has made is in no setup, so only an exact copy shows a key.
                 if ".param_groups." in path or variables.is_scheduler(path):
                     saved = decode(value)
-                    holders[holder + dot][name] = saved, saved, self._with_new_copies(saved)
+                    holders[holder + dot][name] = saved, saved, _replaced(saved, self._copies, in_lists=True)
             elif path in self._new and path not in settled and path not in self._noisy_paths:
                 old = self._old[path]
                 new = self._new[path]
@@ -89,14 +99,13 @@ class Retuning:
         for prefix, members in holders.items():
             saved, old, new = ({name: values[index] for name, values in members.items()} for index in range(3))
             merged |= {prefix + name: encode(value) for name, value in retuned(saved, plain(old), plain(new)).items()}
+        # Training may have copied a value anywhere. Only one with a random draw's digits cannot be there by chance.
+        drawn = {value: new for value, new in self._copies.items() if value != float(f"{value:.9g}")}
+        for path in filter(trained.__contains__, now):
+            saved = decode(merged.get(path, now[path]))
+            if isinstance(saved, float | dict):
+                merged[path] = encode(_replaced(saved, drawn, in_lists=False))
         variables.restore(Snapshot(merged))
-
-    def _with_new_copies(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._with_new_copies(item) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(self._with_new_copies, value))
-        return self._copies.get(value, value) if type(value) is float else value
 
 
 def probe_keys(

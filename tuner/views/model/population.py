@@ -14,6 +14,8 @@ from tuner.spec.files.references import MISSING
 from tuner.spec.settings.amounts import parse_length
 from tuner.views.analysis.values import TrialValues
 
+MIN_COMPARED = 3  # evaluations, since a coarse score may well be the same once or twice
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -97,6 +99,20 @@ def population_of(state: RunState) -> Population | None:
     )
 
 
+def _have_forks_no_effect(state: RunState) -> bool:
+    """Returns whether every fork has given exactly the metrics that its parent went on to give."""
+    compared = 0
+    for fork in state.trials.values():
+        if fork.current.ancestors:
+            parent = state.trials[fork.current.ancestors[-1].trial]
+            pairs = list(zip(fork.current.evaluations, parent.current.evaluations, strict=False))
+            for own, theirs in pairs[fork.current.inherited :]:
+                if own.metrics != theirs.metrics:
+                    return False
+                compared += 1
+    return compared >= MIN_COMPARED
+
+
 def population_sentences(state: RunState, winner: TrialRecord) -> list[str]:
     """Returns what there is to say about the winner's descent, and about the keys that are not mutated."""
     sentences = []
@@ -105,5 +121,10 @@ def population_sentences(state: RunState, winner: TrialRecord) -> list[str]:
         sentences.append(
             f"The winner descends from {whom}, so its values are the last of {counted(len(ancestors) + 1, 'stage')}. "
             "`tuner train` replays them all."
+        )
+    if _have_forks_no_effect(state):
+        sentences.append(
+            "Every fork scored exactly as its parent did, so the mutated values seem to have no effect. "
+            "Read them from the config in each pass of training."
         )
     return sentences + [one_line(f"{key} is not mutated: {why}.", 300) for key, why in _fixed_keys(state).items()]
