@@ -87,6 +87,7 @@ class TaskModes:
     """
 
     def __init__(self, task: HasMode, registry: StateRegistry) -> None:
+        task.training = True  # on the instance from the start, or the first evaluation would look like a change to it
         self._task = task
         self._registry = registry
         self._frozen: list[nn.Module] = []
