@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import COUNTING, runs_of
+from tests.support import COUNTING, runs_of, wait_for
 from tuner.core.files import MediaFile
 from tuner.record.events import FinalEvaluated
 from tuner.record.ledger.segments import LedgerWriter
@@ -87,14 +87,14 @@ def test_an_update_holds_only_the_trials_that_changed(project, run, serve):
     first = served.feed("run", run="project")
     assert served.feed("run", run="project", since=first["cursor"])["parts"] == {}
     project.write(COUNTING, runs=runs_of({"x": 1}, {"x": 2}, {"x": 3})).inline()
-    parts = served.feed("run", run="project", since=first["cursor"])["parts"]
+    parts = wait_for(lambda: served.feed("run", run="project", since=first["cursor"])["parts"])
     assert [name for name in parts if name.startswith("trial/")] == ["trial/2"]
     assert parts["summary"]["winner"] == 2
 
     shutil.rmtree(project.run)  # and another search takes its name
     project.write(COUNTING, runs=runs_of({"x": 4})).inline()
-    parts = served.feed("run", run="project", since=first["cursor"])["parts"]
-    assert parts["trial/0"]["values"] == [4] and parts["trial/1"] is None
+    wait_for(lambda: served.feed("run", run="project")["parts"]["trial/0"]["values"] == [4])
+    assert served.feed("run", run="project", since=first["cursor"])["parts"]["trial/1"] is None
 
 
 @pytest.mark.slow

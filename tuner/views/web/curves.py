@@ -92,11 +92,11 @@ def best_over_compute(state: RunState) -> dict[str, Any]:
     for trial in state.trials.values():
         can_win = not trial.state.has_crashed and not state.unmet(trial)
         for repeat in trial.repeats:
-            before = repeat.evaluations[repeat.inherited - 1].at.seconds if repeat.inherited else 0.0
+            before = repeat.evaluations[repeat.inherited - 1].at["seconds"] if repeat.inherited else 0.0
             for evaluation in repeat.evaluations[repeat.inherited :]:
                 score = _score_known_at(state, trial, evaluation) if can_win else None
-                moments.append((evaluation.time, evaluation.at.seconds - before, score, trial.number))
-                before = evaluation.at.seconds
+                moments.append((evaluation.time, evaluation.at["seconds"] - before, score, trial.number))
+                before = evaluation.at["seconds"]
     spent = 0.0
     records: list[tuple[float, float, int]] = []
     for _, seconds, score, number in sorted(moments, key=lambda moment: moment[0]):

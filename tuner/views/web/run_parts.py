@@ -142,7 +142,7 @@ def _trial_parts(view: RunView, rows: list[TrialRow], metrics: list[str]) -> Par
             "standing": [places.get(row.number, len(places)), *map(float, state.standing(trial))],
             "values": [_cell(row.values[key]) if key in row.values else None for key in keys],
             "metrics": [measured.get(name) for name in metrics],
-            "point": [parameter.values.get(row.number) for parameter in parameters],
+            "point": [as_json(parameter.values.get(row.number)) for parameter in parameters],
             "curves": score_curves(trial, unit, from_fork=True),
             "attempts": [(held.slot, round(held.since, 3), round(held.seconds, 3)) for held in trial.attempts],
         }

@@ -25,15 +25,14 @@ from tuner.views.web.feed import Feed, Parts
 from tuner.views.web.run_parts import analysis_parts, run_parts
 from tuner.views.web.trial_parts import figure_parts, is_inside, trial_parts
 
-MAX_SHARE = 0.1  # of one core, for keeping one feed up to date
+REST_FACTOR = 10  # so that a feed takes little of a core that the search needs, or of an object store's requests
 KEPT_FEEDS = 32
 
 
 @dataclass
 class _KeptFeed:
     feed: Feed = field(default_factory=Feed)
-    phases: object = None  # of its runs, when it was built
-    counts: object = None  # of their events
+    stamp: object = None  # of its runs, when it was built
     rests_until: float = 0.0
 
 
@@ -110,16 +109,15 @@ class Site:
     def _feed(self, page: str, names: Sequence[str], cursor: str, build: Callable[..., Parts]) -> str:
         """Returns what is new in a feed. The longer it took to build, the longer it rests before it is built again."""
         with self._lock:
-            runs = [self._list.open(self.store(name)) for name in names]
             kept = self._kept(page, *names)
-            phases = [(run.id, run.phase) for run in runs]
-            counts = [run.reader.count for run in runs]
-            may_differ = counts != kept.counts or not runs or any(run.is_live for run in runs)
-            if phases != kept.phases or (may_differ and time.monotonic() >= kept.rests_until):
-                started = time.thread_time()
-                kept.feed.update(build(*runs))
-                if kept.phases is not None:  # the first time also pays for imports, and for reading whole runs
-                    kept.rests_until = time.monotonic() + (time.thread_time() - started) / MAX_SHARE
-                kept.phases = phases
-                kept.counts = counts
+            started = time.monotonic()
+            if started >= kept.rests_until:
+                runs = [self._list.open(self.store(name)) for name in names]
+                stamp = [(run.id, run.phase, run.reader.count) for run in runs]
+                # The ledger does not tell of a new run in the list, nor of a live run's clock and training metrics.
+                if stamp != kept.stamp or not runs or any(run.is_live for run in runs):
+                    kept.feed.update(build(*runs))
+                if kept.stamp is not None:  # the first time also pays for imports, and for reading whole runs
+                    kept.rests_until = time.monotonic() + REST_FACTOR * (time.monotonic() - started)
+                kept.stamp = stamp
             return kept.feed.since(cursor)

@@ -16,7 +16,13 @@ if (!isReport) {
 }
 
 function fullLayout(own, element) {
-  const axis = { gridcolor: colour("grid"), linecolor: colour("line"), ticklabelstandoff: 4, zeroline: false, automargin: true };
+  const axis = {
+    gridcolor: colour("grid"),
+    linecolor: colour("line"),
+    ticklabelstandoff: 4,
+    zeroline: false,
+    automargin: true,
+  };
   const layout = {
     width: element.clientWidth,
     height: element.clientHeight,

@@ -83,6 +83,7 @@ export function cardUse(run, cards, { key, title, factor }) {
     const data = cards.map((card, index) => lines(sampleCurves(card.points, value, unitSeconds), seriesColour(index), 2,
       { name: label(card.label), hoverinfo: "y+name" }));
     const range = key === "utilisation" ? [0, 102] : undefined;
-    return { data, layout: { xaxis: axis(`${unit} of searching`), yaxis: axis(title, { rangemode: "tozero", range }) } };
+    const yaxis = axis(title, { rangemode: "tozero", range });
+    return { data, layout: { xaxis: axis(`${unit} of searching`), yaxis } };
   });
 }

@@ -4,7 +4,7 @@ import { memoized } from "lib/dom.js";
 import { matching } from "lib/filter.js";
 
 export const SELECTION_KEYS = ["q", "state", "brush", "pick", "focus"]; // of the address
-const MAX_DRAWN = 400;
+const MAX_DRAWN = 300;
 const LEADERS_DRAWN = 100;
 
 // What a brush can be put on: each parameter, and the score. The value of a choice is the index of its option.

@@ -14,6 +14,12 @@ export function card(title, { note, tools, class: extra = "", ...attributes }, .
 export const columns = (...cards) => h("div", { class: "columns" }, cards);
 export const stack = (...cards) => h("div", { class: "stack" }, cards);
 
+// Charts in rows of at most `most`, which are as even as they can be.
+export function grid(charts, most = 5) {
+  const count = charts.filter(Boolean).length;
+  return h("div", { class: "grid", style: `--across: ${Math.ceil(count / Math.ceil(count / most))}` }, charts);
+}
+
 export const badge = (state) => h("span", { class: `badge ${state}` }, capitalized(state));
 export const notice = (text) => h("p", { class: "notice" }, text);
 export const block = (text) => h("pre", { tabindex: 0 }, text);

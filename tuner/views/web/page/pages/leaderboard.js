@@ -102,6 +102,7 @@ export function leaderboard(run, selection) {
   const rowClass = (trial) => (trial === run.winner ? "winner" : trial.is_unmet && trial.score != null && "muted");
   const download = !isReport &&
     h("a", { class: "button", href: apiUrl("csv", [["run", run.name]]), download: `${run.name}.csv` }, "CSV");
-  return card("Leaderboard", { class: "flush", tools: h("div", { class: "actions" }, download, columnChooser(columns)) },
+  const tools = h("div", { class: "actions" }, download, columnChooser(columns));
+  return card("Leaderboard", { class: "flush", tools },
     table({ id: "trials", columns, rows: selection.trials, pick, rowClass }));
 }

@@ -6,7 +6,7 @@ import { h } from "lib/dom.js";
 import { hasCrashed } from "lib/run.js";
 import { axesOf } from "lib/selection.js";
 import { percentText } from "lib/text.js";
-import { card, columns, meter, stack } from "lib/widgets.js";
+import { card, columns, grid, meter, stack } from "lib/widgets.js";
 
 const MAX_CHARTS = 24;
 
@@ -48,7 +48,7 @@ function scoreCard(run, selection, ranked) {
   ];
   const charts = ranked.slice(0, MAX_CHARTS).map((parameter, index) => scoreAgainst(run, selection, parameter, index));
   const title = `${run.objective.metric} against each parameter`;
-  return card(title, { id: "parameters", note }, h("div", { class: "grid" }, charts));
+  return card(title, { id: "parameters", note }, grid(charts));
 }
 
 export function parameterCards(run, selection, importance) {
@@ -66,5 +66,5 @@ export function populationCards(run) {
   return columns(
     card("Lineage", { note: "Each line is a trial, which starts from its parent's checkpoint." }, lineage(run)),
     parameters.length > 0 && card("Schedule", { note: "The values that trained the winner, stage by stage." },
-      h("div", { class: "grid" }, parameters.map((parameter, index) => scheduleOf(run, parameter, index)))));
+      grid(parameters.map((parameter, index) => scheduleOf(run, parameter, index)), 2)));
 }

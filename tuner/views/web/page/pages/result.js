@@ -48,7 +48,7 @@ export function winnerCard(run) {
     isConfirmed && ", as the mean on fresh seeds",
     ` (${objective.mode === "max" ? "higher" : "lower"} is better)`,
   ];
-  const origin = ["from ", trialLink(winner, winner.label), size > 0 && `, with ${countText(size)} trainable parameters`];
+  const sizeNote = size > 0 && `, with ${countText(size)} trainable parameters`;
   const values = run.keys.map((key, index) => [key, valueText(winner.values[index])]);
   const metrics = run.tradeoffs.map(({ metric }, index) => [h("i", null, metric), scoreText(winner.metrics[index])]);
   return h("section", { class: "card hero" },
@@ -57,7 +57,7 @@ export function winnerCard(run) {
       h("div", { class: "title" },
         h("p", { class: "score" }, isConfirmed ? scoreText(winner.confirmed) : scoreText(winner.score, winner.spread)),
         gainMark(summary.gain, objective.mode),
-        h("p", null, origin)),
+        h("p", null, "from ", trialLink(winner, winner.label), sizeNote)),
       h("p", { class: "outcome" }, summary.outcome.join(" ")),
       facts([...values, ...metrics], { class: "tiles" }),
       h("div", { class: "commands" }, command(commands.load), command(commands.export))),

@@ -10,7 +10,7 @@ import { selectionOf } from "lib/selection.js";
 import { feed, partsOf } from "lib/source.js";
 import { counted, countText, shortened } from "lib/text.js";
 import { seriesColour } from "lib/theme.js";
-import { block, card, columns, command, figureCard, notice, pending, stack, swatch } from "lib/widgets.js";
+import { block, card, columns, command, figureCard, grid, notice, pending, stack, swatch } from "lib/widgets.js";
 import { columnsOf, filterBar, leaderboard } from "pages/leaderboard.js";
 import { parameterCards, populationCards } from "pages/parameters.js";
 import { runHeader, winnerCard } from "pages/result.js";
@@ -36,8 +36,9 @@ function explorer(run, selection) {
     ? `Charts draw the leaders and a sample: ${countText(drawn.length)} trials.`
     : "Click a mark to open its trial, and drag to zoom.";
   const ramp = h("span", { class: "ramp" }, "worst", h("i"), "best");
-  const attributes = { "aria-pressed": String(selection.focus !== null), onclick: () => address.toggle("focus", "best") };
-  const focus = h("button", { class: "chip small", ...attributes }, "Zoom to the best third");
+  const onclick = () => address.toggle("focus", "best");
+  const focus = h("button", { class: "chip small", "aria-pressed": String(selection.focus !== null), onclick },
+    "Zoom to the best third");
   const height = 280;
   return h("div", { class: "columns explorer" },
     run.parameters.length > 0 && card("The parameters together",
@@ -60,7 +61,7 @@ function gpuCard(run) {
   if (!cards.length) return null;
   return card("GPUs", { id: "gpus", note: run.summary.gpu_hours },
     h("div", null, cards.map(({ text }, index) => h("p", null, swatch(seriesColour(index)), text))),
-    h("div", { class: "grid" }, CARD_MEASURES.map((measure) => cardUse(run, cards, measure))));
+    grid(CARD_MEASURES.map((measure) => cardUse(run, cards, measure))));
 }
 
 function failuresCard(run) {

@@ -60,7 +60,8 @@ export function addButton(run, params) {
   const hints = new Map([...(params ?? []).map(([key]) => [key, ""]), ...run.space]);
   if (!hints.has("name")) hints.set("name", "optional");
   const prefill = (input) => (input.defaultValue = values.get(input.dataset.key) ?? "");
-  const field = ([key, hint]) => h("label", null, key, h("input", { "data-key": key, placeholder: hint, draw: prefill }));
+  const field = ([key, hint]) =>
+    h("label", null, key, h("input", { "data-key": key, placeholder: hint, draw: prefill }));
   const when = run.summary.state === "running" ? "next" : "when tune-run resumes the search";
   const content = [
     h("p", { class: "muted" }, `It trains ${when}. A key that is left empty has the base's value.`),

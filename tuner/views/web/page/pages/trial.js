@@ -5,7 +5,7 @@ import { h } from "lib/dom.js";
 import { isFinished, runOf } from "lib/run.js";
 import { feed, isReport, partsOf } from "lib/source.js";
 import { capitalized, countText, durationText, scoreText, sizeText, trainedText } from "lib/text.js";
-import { badge, block, card, columns, command, facts, figureCard, notice, pending, stack } from "lib/widgets.js";
+import { badge, block, card, columns, command, facts, figureCard, grid, notice, pending, stack } from "lib/widgets.js";
 import { trialLink } from "pages/leaderboard.js";
 import { logCard } from "pages/log.js";
 import { addButton, stopButton } from "pages/steering.js";
@@ -55,7 +55,7 @@ function changesCard({ changes }) {
     h("thead", null, h("tr", null, ["key", "base", "this trial"].map((title) => h("th", null, title)))),
     h("tbody", null, changes.map(row)));
   return card("Against the base", { id: "changes", class: "flush" },
-    changes.length ? h("div", { class: "scroll" }, table) : h("p", { class: "empty" }, "It has the base's own config."));
+    changes.length ? h("div", { class: "scroll" }, table) : h("p", { class: "empty" }, "It has the base's config."));
 }
 
 export function configCard(title, details) {
@@ -84,9 +84,8 @@ function curvesCard({ objective, unit, winner, parts }, trial, metrics) {
   const titled = (metric, mode, lines) => h("div", null,
     h("h3", null, metric),
     namedCurves(`metric-${metric}`, lines, { unit, objective: { metric, mode }, height: 200 }));
-  return card("Curves", {}, h("div", { class: "grid wide" },
-    titled(objective.metric, objective.mode, series),
-    others.map(({ name, curves }) => titled(name, "min", [{ name, curves, tint: "accent" }]))));
+  const charts = others.map(({ name, curves }) => titled(name, "min", [{ name, curves, tint: "accent" }]));
+  return card("Curves", {}, grid([titled(objective.metric, objective.mode, series), ...charts], 4));
 }
 
 export function trialPage(name, number) {
