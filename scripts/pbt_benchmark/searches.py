@@ -89,7 +89,7 @@ def with_ray(task: str, seed: int, folder: Path) -> Result:
     from ray.tune.schedulers import PopulationBasedTraining
     from ray.tune.search import BasicVariantGenerator
 
-    cloudpickle.register_pickle_by_value(learners)  # type: ignore[no-untyped-call]
+    cloudpickle.register_pickle_by_value(learners)
     rng = random.Random(seed)
     first = samples(load_search(_search_file(task, "pbt", seed, folder)), POPULATION)
     results: list[dict[str, Any]] = []

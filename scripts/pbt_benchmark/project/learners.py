@@ -56,7 +56,7 @@ class Network:
 
 def _log_softmax(logits: Array) -> Array:
     shifted: Array = logits - logits.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))  # type: ignore[no-any-return]
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
 class Digits:
@@ -101,7 +101,7 @@ class Adam:
         self.mean += 0.1 * (gradient - self.mean)
         self.square += 0.001 * (gradient**2 - self.square)
         corrected = rate * (1 - 0.999**self.steps) ** 0.5 / (1 - 0.9**self.steps)
-        return corrected * self.mean / (np.sqrt(self.square) + 1e-8)  # type: ignore[no-any-return]
+        return corrected * self.mean / (np.sqrt(self.square) + 1e-8)
 
 
 def _observe(state: Array) -> Array:
