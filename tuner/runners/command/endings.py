@@ -11,6 +11,7 @@ from tuner.core.decisions import Outcome
 from tuner.core.series import Series
 from tuner.core.states import Cause, TrialState
 from tuner.errors import suggest
+from tuner.runners.command.startup.tuner_connection import HYDRA_MAIN
 from tuner.runners.failures import FULL_DISK_TEXT, MAX_TRACEBACK_LENGTH, outcome_of
 from tuner.spec.settings.blocks import Objective
 
@@ -76,6 +77,11 @@ def no_score(objective: Objective, chosen: Series | None, names: Sequence[str], 
         if (nearest := suggest(objective.metric, names)).endswith("?"):
             reason += f" {nearest}"
     fix = f"Print a line like `{objective.metric}=0.5`, change objective.metric, or set objective.pattern."
+    if objective.series == HYDRA_MAIN:
+        fix = (
+            "Return a number for each objective from the function under @hydra.main. "
+            "For a score that is printed or logged, name it in objective.metric, and remove objective.series."
+        )
     output = "It printed nothing."
     if last_lines:
         output = f"Its last lines:\n{_shown(last_lines)}"

@@ -11,9 +11,17 @@ from itertools import pairwise
 from tuner.runners.command.log_files.watcher import CSV, JSON_LINES, TENSORBOARD
 from tuner.runners.command.scores.candidate import Candidate, Value
 from tuner.runners.command.scores.readings import PRINTED, REDRAWN, Kind, Phase
-from tuner.runners.command.startup.tuner_connection import LIGHTNING, MLFLOW, REPORT, WANDB_LOG, WANDB_SUMMARY
+from tuner.runners.command.startup.tuner_connection import (
+    HYDRA_MAIN,
+    LIGHTNING,
+    MLFLOW,
+    REPORT,
+    WANDB_LOG,
+    WANDB_SUMMARY,
+)
 
-SOURCES = (REPORT, WANDB_LOG, MLFLOW, LIGHTNING, TENSORBOARD, CSV, JSON_LINES, WANDB_SUMMARY, PRINTED)  # best first
+# Best first.
+SOURCES = (REPORT, HYDRA_MAIN, WANDB_LOG, MLFLOW, LIGHTNING, TENSORBOARD, CSV, JSON_LINES, WANDB_SUMMARY, PRINTED)
 FILE_SOURCES = (TENSORBOARD, CSV, JSON_LINES)
 TELLING_PRECISION = 1e-3  # relative; numbers with fewer digits are too often equal by chance
 

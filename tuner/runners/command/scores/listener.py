@@ -19,7 +19,7 @@ from tuner.runners.command.scores.joining import MAX_METRICS
 from tuner.runners.command.scores.labels import index_in, phase_of, stable_words
 from tuner.runners.command.scores.printed.stream import PrintedStream, Transcript
 from tuner.runners.command.scores.readings import INDEX, SHOWN_VALUES, Kind, Others, Phase, Reading
-from tuner.runners.command.startup.tuner_connection import LIGHTNING
+from tuner.runners.command.startup.tuner_connection import HYDRA_MAIN, LIGHTNING
 from tuner.spec.settings.blocks import Objective
 
 FLOAT32_PRECISION = 1e-6  # relative, since some loggers keep no more
@@ -87,6 +87,7 @@ class Listener:
             required.append(objective.step)
         ignored = _words_of_config(attempt)
         self._objective = objective
+        self._is_returned = objective.series == HYDRA_MAIN
         self._streams: dict[str, PrintedStream] = defaultdict(
             lambda: PrintedStream(objective.metric, objective.pattern, required, ignored)
         )
@@ -97,16 +98,21 @@ class Listener:
     @property
     def names(self) -> list[str]:
         """The names of some of the numbers that the command has given."""
+        if self._is_returned:
+            return list(self._logged_names)
         return list(dict.fromkeys([*self._logged_names, *self.transcript.names()]))
 
     def on_output(self, output: Output) -> None:
         """Takes a piece of output."""
         self.transcript.add(output.data)
-        self._add(output.stream, self._streams[output.stream].feed(output.data))
+        if not self._is_returned:
+            self._add(output.stream, self._streams[output.stream].feed(output.data))
 
     def on_message(self, message: Message) -> None:
         """Takes what a library or a log file has given."""
         if self._objective.pattern:  # it says that the score is printed
+            return
+        if (message.source == HYDRA_MAIN) != self._is_returned:  # a returned value counts only if asked for, and alone
             return
         if message.metrics is None:
             self.chooser.announced.add(message.source)

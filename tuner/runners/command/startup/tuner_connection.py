@@ -44,18 +44,21 @@ RANK_VARIABLES = (
 )
 SLURM_RANK_VARIABLE = "SLURM_PROCID"  # set to 0 instead, since libraries that see Slurm's other variables require it
 
-# The kinds of message. The first five are sources of scores.
+# The kinds of message. The first six are sources of scores.
 REPORT = "tuner.report"
 WANDB_LOG = "wandb.log"
 WANDB_SUMMARY = "wandb.summary"
 MLFLOW = "mlflow.log_metric"
 LIGHTNING = "lightning.log"
+HYDRA_MAIN = "hydra.main"
 GET_CHECKPOINT = "tuner.get_checkpoint"
 NEXT_PASS = "tuner.next_pass"  # the training loop has come round to its top, where it can be paused
 WAITING = "tuner.waiting"  # the process may have given a score, and waits until the worker has looked at its files
 SAVED_WEIGHTS = "tuner.saved_weights"  # says when the weights that `torch.save` has written were first seen
 TERMINATED = "tuner.terminated"  # the process that waits has had a SIGTERM
 USAGE = "tuner.usage"  # a sample of a process that uses CUDA, with its activity as the context
+
+RETURN_VALUE = "return_value"  # the metric that a Hydra application's `main` returns
 
 CHORE_SHARE = 0.05  # of the time, for each chore that holds a script or its worker up
 BURST_SECONDS = 2.0  # which such a chore may take at once, and so the longest that a script waits at a score

@@ -1,0 +1,43 @@
+"""Hears what a Hydra application's `main` returns, which `@hydra.main` gives to a sweeper and to nobody else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tuner_connection import HYDRA_MAIN, RETURN_VALUE, send
+
+from .cells import numbers_in
+from .wrapping import wrap
+
+
+def _metrics_in(returned: Any) -> dict[str, float]:
+    """Names one returned number `return_value`, and several `return_value_0` and so on. A mapping has its own names."""
+    if isinstance(returned, Mapping):
+        return numbers_in(returned)
+    if isinstance(returned, str):  # the Optuna sweeper takes whatever `float` does
+        with suppress(ValueError):
+            returned = float(returned)
+    # An iterator is left alone, since reading it would run the application's code.
+    is_sequence = isinstance(returned, Sequence) and not isinstance(returned, str)
+    if is_sequence or (getattr(returned, "ndim", None) == 1 and len(returned) > 1):
+        return numbers_in({f"{RETURN_VALUE}_{index}": value for index, value in enumerate(returned)})
+    return numbers_in({RETURN_VALUE: returned})
+
+
+def hook_run_job(module: Any) -> None:
+    """Listens to the function through which Hydra calls every `main`."""
+
+    def run_job(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        job = original(*args, **kwargs)
+        if job.status is module.JobStatus.COMPLETED:
+            send(HYDRA_MAIN, _metrics_in(job.return_value))
+        return job
+
+    wrap(module, "run_job", run_job)
+
+
+def hook_config_store(module: Any) -> None:
+    """Makes the group of samplers exist without the Optuna sweeper, so that a command can deselect its sampler."""
+    module.ConfigStore.instance().store(group="hydra/sweeper/sampler", name="none", node={}, provider="tuner")
