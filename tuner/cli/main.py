@@ -78,16 +78,17 @@ def check(
 @app.command()
 @exit_codes()
 def convert(
-    sweep: Annotated[Path, typer.Argument(metavar="SWEEP", help="A W&B sweep file")],
+    sweep: Annotated[Path, typer.Argument(metavar="SWEEP", help="A W&B sweep file, or the config of a Hydra sweep")],
     overrides: Overrides = None,
+    program: Annotated[Path | None, typer.Option(metavar="SCRIPT", help="The script to run; Hydra needs it")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output")] = None,
 ) -> None:
-    """Write the search file that a W&B sweep file stands for."""
+    """Write the search file that a W&B or a Hydra sweep stands for."""
     from tuner.cli.convert import converted, write_new_file
 
-    text = converted(sweep, overrides)
+    text = converted(sweep, overrides or [], program, output)
     if output:
-        say(write_new_file(text, output, sweep))
+        say(write_new_file(text, output, sweep, program))
     else:
         sys.stdout.buffer.write(text.encode())
 
