@@ -127,26 +127,25 @@ class OptunaSampler:
     def is_ready(self) -> bool:
         """Starts on the next suggestion, and returns whether `suggest` can be called. A failed sampler never is."""
         self._catch_up(None)
-        if self._proposal is None and not self._state.has_optuna_objective:
+        if self._proposal is None:
             self._proposal = self._background.run(self._propose, may_wait=self._host.may_wait(None))
         if self._host.may_wait(None):
             self._background.finish()
-        is_done = self._proposal is None or self._proposal.done()
+        is_done = self._proposal.done()
         if self._study.is_stopped or self._background.error:
             self._record()
         return is_done and self._background.error is None
 
     def suggest(self, history: History, rng: random.Random, is_usable: IsUsable) -> Suggestion | None:
         source = type(self._study.sampler).__name__ if self._spec.settings.search.sampler else None
-        if self._state.has_optuna_objective:
-            return None if self.is_stopped else Suggestion({}, source)
         assert self._proposal
         proposal = self._proposal.result()
         self._proposal = None
         if proposal is None:
             return None
         assert proposal.candidate.point is not None
-        if not is_usable(proposal.candidate.point):  # other values have given the same config
+        # Other values may have given the same config. An objective's is empty, and always the same.
+        if not (self._state.has_optuna_objective or is_usable(proposal.candidate.point)):
             self._background.run(partial(self._skip, proposal.number), may_wait=self._host.may_wait(None))
             return None
         self._offered = proposal
@@ -243,7 +242,7 @@ class OptunaSampler:
 
     def _on_new_trial(self, trial: TrialRecord) -> None:
         offered = self._offered
-        if offered and offered.candidate.params == trial.params:
+        if offered and offered.candidate.params == trial.origin.params:
             self._offered = None
             number = offered.number
             self._link(trial, number)
@@ -271,6 +270,20 @@ class OptunaSampler:
 
     def _propose(self) -> _Proposal | None:
         started = time.perf_counter()
+        proposal = self._open_trial() if self._state.has_optuna_objective else self._whole_config()
+        self._ask_seconds = time.perf_counter() - started
+        return proposal
+
+    def _open_trial(self) -> _Proposal | None:
+        """Starts a trial for an objective, and has the sampler do the part of its work that needs no `suggest` call."""
+        if self.is_stopped:
+            return None
+        trial = self._study.ask()
+        _ = trial.relative_params
+        self._live[trial.number] = trial
+        return _Proposal(trial.number, self._spec.configs.at({}))
+
+    def _whole_config(self) -> _Proposal | None:
         proposal = None
         repeats = 0
         refused: list[int] = []  # they run on meanwhile, which pushes the next suggestions elsewhere
@@ -287,7 +300,6 @@ class OptunaSampler:
                 refused.append(trial.number)
         for number in refused:
             self._skip(number)
-        self._ask_seconds = time.perf_counter() - started
         return proposal
 
     def _skipped(self, params: Params, system_attrs: dict[str, Any], repeats: int | None) -> FrozenTrial:
