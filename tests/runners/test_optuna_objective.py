@@ -64,6 +64,7 @@ def test_a_search_is_the_study_that_optimize_gives_and_shows_in_every_view(proje
     assert "defines its space as it runs" in command("check", project.file)
 
 
+@pytest.mark.slow
 def test_a_trial_keeps_its_values_when_the_driver_dies(project):
     project.write(search_of("branching", 4, confirm={"top": 1, "seeds": 1}), runs=runs_of({"layers": 2}))
     assert project.crash_inline(lambda event: event["event"] == "evaluation" and event["trial"] == 2)
@@ -77,6 +78,7 @@ def test_a_trial_keeps_its_values_when_the_driver_dies(project):
     assert state.retrainings
 
 
+@pytest.mark.slow
 def test_several_values_constraints_and_choices_that_are_objects(project):
     sampler = {"class": "optuna.samplers.NSGAIISampler", "population_size": 3, "seed": 1}
     study = optuna.create_study(
@@ -91,6 +93,7 @@ def test_several_values_constraints_and_choices_that_are_objects(project):
     assert {trial.params["kind"] for trial in run.state.trials.values()} == {"abs", "round"}
 
 
+@pytest.mark.slow
 def test_an_objective_reads_and_stops_its_study(project):
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
     study.optimize(objectives.looks_around, 9)
@@ -154,7 +157,7 @@ def test_the_manuals_objective_runs(project):
 
 @pytest.mark.slow
 def test_on_ray_a_trial_keeps_its_values_when_its_worker_dies(project, cluster):
-    project.write(search_of("dies_once", 4), resources={"cpu": 0.5}).tune(cluster)
+    project.write(search_of("dies_once", 4, concurrency=2), resources={"cpu": 0.5}).tune(cluster)
     trials = project.status()["trials"]
     assert [trial["score"] for trial in trials] == [trial["params"]["x"] + trial["params"]["y"] for trial in trials]
     calls = [[trial["number"], trial["params"]["x"]] for trial in trials]

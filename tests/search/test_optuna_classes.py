@@ -117,6 +117,7 @@ def test_branches_constraints_conditions_and_further_objectives_hold_together(pl
     assert result["front"] and result["best"]["config"]["y"] < 0.9
 
 
+@slow
 def test_a_sampler_sees_the_same_study_after_a_restart(project):
     search = {
         "method": "auto",
@@ -149,6 +150,22 @@ def test_a_sampler_sees_the_same_study_after_a_restart(project):
     assert len({trial.params["x"] for trial in run.state.trials.values()}) == 7
 
 
+@slow
+def test_tpe_learns_only_from_the_trials_that_the_space_still_holds(project, monkeypatch):
+    shown = []
+    infer = optuna.samplers.TPESampler.infer_relative_search_space
+    monkeypatch.setattr(
+        optuna.samplers.TPESampler,
+        "infer_relative_search_space",
+        lambda sampler, study, trial: shown.append(study.trials) or infer(sampler, study, trial),
+    )
+    search = {"method": "tpe", "trials": 1, "confirm": {"top": 1, "seeds": 1}}  # whose retraining takes a number
+    project.write(COUNTING, space=X, runs=runs_of({"x": 0.9}), search=search, loop=ONE_EPOCH).inline()
+    project.write(COUNTING, space={"allocate|x": {"uniform": [0, 2]}}, search=search | {"confirm": False, "trials": 3})
+    project.inline(("loop.length", "1 epoch"), ("runs", runs_of({"x": 0.9}, {"x": 7})))
+    assert [(trial.state.name, trial.number) for trial in shown[-1]] == [("COMPLETE", 0), ("RUNNING", 3)]
+
+
 def test_a_sampler_sees_running_trials(project):
     project.write(space=X, search={"method": "auto", "sampler": "optuna_classes.py:Spy", "trials": 3})
     tuner.simulate(project.file, lambda *_: 1.0, workers=3)
@@ -168,6 +185,7 @@ def test_a_sampler_sees_running_trials(project):
         ("pruner", {"class": "optuna_classes.py:FaultyPruner"}, r"(?s)ZeroDivisionError.*in prune"),
     ],
 )
+@slow
 def test_a_faulty_class_stops_the_search_and_loses_nothing(project, monkeypatch, key, written, message):
     monkeypatch.setattr("tuner.engine.driver.Driver._write_report", lambda _: None)
     search = {"method": "optuna", "trials": 4, key: {"class": "optuna_classes.py:Faulty"} | written}
@@ -220,6 +238,7 @@ def test_the_manuals_sampler_closes_in(play, tmp_path):
     assert all(abs(trial["params"]["x"] - 0.3) < 0.3 for trial in trials[20:])
 
 
+@slow
 def test_any_run_is_a_study(project):
     branches = [{"allocate|fault": None}, {"allocate|fault": "raise", "allocate|fault_step": {"int": [1, 2]}}]
     space = {"allocate|x": {"loguniform": [0.1, 1]}, "nested|kind": {"choice": branches}}
@@ -245,8 +264,17 @@ def test_a_run_of_any_format_is_a_study(folder):
 
 
 @slow
+def test_one_worker_on_ray_gets_the_suggestions_of_study_optimize(project, cluster):
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=2))
+    study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 7)
+    search = {"method": "auto", "sampler": named("TPESampler", n_startup_trials=2), "trials": 7, "concurrency": 1}
+    project.write(COUNTING, space=X, search=search, loop=ONE_EPOCH).tune(cluster)
+    assert [trial["params"] for trial in project.status()["trials"]] == [trial.params for trial in study.trials]
+
+
+@slow
 def test_a_slow_sampler_keeps_no_other_worker_waiting(project, cluster):
-    search = {"method": "auto", "sampler": "optuna_classes.py:WaitsForTheOthers", "trials": 3}
+    search = {"method": "auto", "sampler": "optuna_classes.py:WaitsForTheOthers", "trials": 3, "concurrency": 2}
     search["pruner"] = named("NopPruner")  # so that every report needs an answer
     changes = {"task": "objectives.py:outlasts_the_sampler", "loop": {"length": "9 epochs"}, "resources": {"cpu": 0.5}}
     project.write(COUNTING, space=X, runs=runs_of({"x": 0.5}), search=search, **changes).tune(cluster)

@@ -20,7 +20,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from threadpoolctl import threadpool_limits
 
-from tuner.methods.optuna.sampler import SKIPPED
+from tuner.methods.optuna.study import SKIPPED
 from tuner.record.study import CONSTRAINTS
 from tuner.spec.search_file import SearchFile
 

@@ -25,7 +25,7 @@ from tuner.methods.optuna.background import QUICK_SECONDS, Background
 from tuner.methods.optuna.frozen import Params, directions_of, distribution_of, frozen_trial, suggested_params
 from tuner.methods.optuna.host import Host, OutsideTheSpace, failure
 from tuner.methods.optuna.space import OptunaSpace
-from tuner.methods.optuna.study import Storage, Study
+from tuner.methods.optuna.study import SKIPPED, Storage, Study
 from tuner.methods.samplers.base import IsUsable, Suggestion
 from tuner.record.events import (
     DriverStarted,
@@ -42,7 +42,6 @@ from tuner.record.values import fingerprint
 from tuner.spec.search_file import SearchFile
 from tuner.spec.space.configs import Candidate
 
-SKIPPED = "tuner:skipped"  # a system attribute of the study's trials that tell nothing new
 # After this many suggestions of either kind, a random draw gives the trial its config.
 MAX_REPEATS = 8
 MAX_REFUSED = 64

@@ -17,6 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 from tuner.record.study import CONSTRAINTS, recordable
 
 STUDY = 0  # the id of a storage's one study
+SKIPPED = "tuner:skipped"  # a system attribute of the study's trials that tell nothing new
 Attributes = dict[str, dict[str, Any]]  # under `user_attrs` and `system_attrs`
 
 
@@ -48,7 +49,7 @@ class Storage(optuna.storages.InMemoryStorage):
         """Adds a trial under this number or, if that is taken, under the next. Empty failed trials fill any gap."""
         with self._lock:
             while self.size < number:
-                self.create_new_trial(STUDY, optuna.create_trial(state=TrialState.FAIL))
+                self.create_new_trial(STUDY, optuna.create_trial(state=TrialState.FAIL, system_attrs={SKIPPED: True}))
             return self.create_new_trial(STUDY, trial)
 
     def update(self, number: int, recorded: FrozenTrial) -> None:
