@@ -209,6 +209,12 @@ def test_what_code_logs_by_itself_goes_into_its_trials_run(project, mlflow_serve
         assert "own" in wandbs["tags"]
         assert mlflows["files"] == ["notes.txt"]
 
+    next(project.run.rglob("notes.txt")).with_name("left.txt").write_text(f"{TOKEN} as a killed worker leaves it")
+    sync_run(Run(project.run), [("tracking.wandb", False)])
+    assert {file.read_text() for file in mlflow_server.folder.rglob("left.txt")} == {
+        "<secret:base.token> as a killed worker leaves it"
+    }
+
 
 @pytest.mark.slow
 def test_a_retried_trial_keeps_its_run_and_a_silent_server_is_given_up_on(project, mlflow_server, monkeypatch):

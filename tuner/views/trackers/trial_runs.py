@@ -6,10 +6,16 @@ the rest, which makes sending safe to repeat after any interruption.
 
 from __future__ import annotations
 
+import posixpath
+import shutil
+import tempfile
 from abc import abstractmethod
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.core.files import MediaFile, trial_folder
@@ -19,6 +25,8 @@ from tuner.record.run import Run
 from tuner.record.values import as_json
 from tuner.secrets.placeholders import Secrets, map_texts
 from tuner.secrets.redaction import redact
+from tuner.secrets.saved_files import MAX_TEXT_BYTES, hide_in
+from tuner.storage.store import Store
 from tuner.views.model.trials import TrialDetails
 from tuner.views.trackers.journal import Batch, Cursor, Entry
 from tuner.views.trackers.sending import SendingTracker
@@ -82,6 +90,19 @@ def _without_secrets(value: Any) -> Any:
     return map_texts(Secrets().take(value, "script"), redact)
 
 
+@contextmanager
+def file_to_send(store: Store, path: str) -> Iterator[Path]:
+    """Yields a trial's file under its own name, without secrets. A worker that was killed may have left some in it."""
+    with store.reading(path) as file, tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, posixpath.basename(path))
+        if file.stat().st_size > MAX_TEXT_BYTES:
+            copy.symlink_to(file.absolute())
+        else:
+            shutil.copyfile(file, copy)
+            hide_in(Path(folder))
+        yield copy
+
+
 class TrialRunTracker(SendingTracker):
     """A tracker that is given each trial whole whenever it has changed, and works out what is new."""
 
@@ -116,7 +137,8 @@ class TrialRunTracker(SendingTracker):
 
     def deliver(self, trial: TrialDetails, batch: Batch) -> None:
         whole = self._from_record(trial, self.journal.entries(Batch(batch.trial, Cursor(), batch.end)))
-        self._add_script_runs(whole, trial)
+        if self.run.has_own_loop:
+            self._add_script_runs(whole, trial)
         self.prepare(whole)
         self._shown_running.discard(whole.number)
         if whole.state is TrialState.RUNNING:
@@ -160,9 +182,11 @@ class TrialRunTracker(SendingTracker):
         return whole
 
     def _add_script_runs(self, whole: TrialRun, trial: TrialDetails) -> None:
-        if not self.run.has_own_loop:
-            return
-        runs = self.read_script_runs(self.run.store.sizes(trial_folder(whole.number)))
+        folder = trial_folder(whole.number)
+        try:
+            runs = self.read_script_runs(self.run.store.sizes(folder))
+        except FileNotFoundError:  # a worker renames them as an attempt starts or ends
+            runs = self.read_script_runs(self.run.store.sizes(folder))
         if not runs:
             return
         is_running = whole.state is TrialState.RUNNING
@@ -170,7 +194,7 @@ class TrialRunTracker(SendingTracker):
             whole.config = _without_secrets(as_json(run.config)) | whole.config
             whole.facts = _without_secrets(run.facts) | whole.facts
             whole.tags = sorted({*whole.tags, *map(redact, run.tags)})
-            if not is_running:  # until then, they may be half written, or hold secrets
+            if not is_running:  # until then, they may be half written
                 whole.files = run.files | whole.files
 
         # The record has every score, but of other metrics only the values that came with one. And the script's own log

@@ -22,7 +22,7 @@ from tuner.record.values import flattened
 from tuner.spec.settings.blocks import Mlflow
 from tuner.views.trackers.mlflow.script_store import script_runs
 from tuner.views.trackers.sending import Result, explain, outage_at
-from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker
+from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker, file_to_send
 
 T = TypeVar("T")
 
@@ -243,7 +243,7 @@ class _Connection:
             if self._run.store.size(path) is None:
                 continue
             try:
-                with self._run.store.reading(path) as file:
+                with file_to_send(self._run.store, path) as file:
                     self._client.log_artifact(run_id, str(file), posixpath.dirname(name) or None)
             except Exception as error:
                 if not _is_refused_for_good(error):

@@ -24,7 +24,7 @@ from tuner.core.tracking import WANDB_SCRIPT_LOG, wandb_run_id
 from tuner.record.run import Run
 from tuner.spec.settings.blocks import Wandb
 from tuner.views.trackers.sending import Result, explain, outage_at, seconds_to_send
-from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker
+from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker, file_to_send
 from tuner.views.trackers.wandb.records import run_file, script_run
 
 FOLDER = "wandb"
@@ -70,7 +70,8 @@ class WandbTracker(TrialRunTracker):
             self._add_media(trial)
         for name, source in trial.files.items():
             if f"{folder}/files/{name}" not in held:
-                self._store.write(f"{folder}/files/{name}", self._store.read(source))
+                with file_to_send(self._store, source) as media:
+                    self._store.write(f"{folder}/files/{name}", media.read_bytes())
 
         identity = {
             "run_id": run_id,
