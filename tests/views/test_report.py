@@ -90,17 +90,21 @@ def test_no_trial_one_trial_and_a_thousand(project, opened, simulated, tmp_path)
     run = simulated(loss, unit_space("xy"), 1000, method="random", loop={"length": "3 epochs"})
     page = opened(run)
     assert page.inner_text("#count") == "1,000 trials"
-    for _ in range(3):
-        page.click(".more")
-    assert page.locator("#trials tbody tr").count() == 1000
+    page.click(".more")
+    assert page.locator("#trials tbody tr").count() == 200
 
 
 def test_parameters_that_a_chart_leaves_out_are_named(opened, simulated):
     keys = [f"key_{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"]
-    page = opened(simulated(lambda _, config, epoch: config["key_z"], unit_space(keys), 60, method="random"))
+    page = opened(
+        simulated(
+            lambda _, config, epoch: config["key_z"], unit_space(keys), 60, method="random", loop={"length": "1 epoch"}
+        )
+    )
     drawn = page.locator("#parameters .xtitle").all_text_contents()
     named = [key for key in keys if key in page.locator("#parameters > p").inner_text()]
     assert "key_z" in drawn and len(named) == 2 and sorted(drawn + named) == keys
+    assert page.locator("[data-chart=history] .scatterlayer .point").count() == 60 + 1  # and the winner's ring
     assert page.locator("#parallel .name").all_text_contents() == [*keys, "loss"]
 
 

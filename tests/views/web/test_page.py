@@ -136,7 +136,7 @@ def test_brushes_filters_sorting_and_columns_act_together_and_stay_in_the_addres
 
 
 def test_runs_are_listed_and_compared_on_a_phone_and_users_text_stays_text(project, page, serve):
-    odd = "<img src=x> & #1"
+    odd = "<img src=x> & #1?"
     project.write(COUNTING, name="plain", runs=runs_of({"x": 1}, {"x": 3})).inline()
     with (project.folder / "counting.py").open("a") as file:
         file.write(f"# {HOSTILE}\n")

@@ -61,6 +61,12 @@ export function highlights({ winner, parts }, { drawn, picked }) {
   return [{ trial: winner, curves: parts.winner.curves, name: "winner", tint: "ink" }, ...found];
 }
 
+// Returns a ring around the mark of each of these trials that stands out.
+export function rings(run, selection, trials, place) {
+  return highlights(run, selection).filter(({ trial }) => trials.includes(trial)).map(({ trial, name, tint }) =>
+    markers([trial], place, name, { color: colour(tint), symbol: "circle-open", size: 15, line: { width: 2 } }));
+}
+
 // Returns many curves, each a list of x and a list of y, as one trace.
 export function lines(curves, tint, width, options) {
   return {

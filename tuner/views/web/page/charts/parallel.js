@@ -64,7 +64,7 @@ function paint(canvas, run, selection) {
     context.stroke();
   };
   const [faint, worst, middling, best] = ["line", "worst", "middling", "best"].map(colour);
-  if (selection.isFiltered) for (const trial of thinned(run.trials)) stroke(trial, faint, 1, 0.5);
+  if (selection.isFiltered) for (const trial of thinned(run.trials)) stroke(trial, faint, 1, 0.8);
   const [width, opacity] = selection.drawn.length > CROWDED ? [1, 0.35] : [1.4, 0.85];
   for (const trial of selection.drawn.toReversed()) {
     const place = trial.rank ? (trial.rank - 1) / run.trials.length : 1;

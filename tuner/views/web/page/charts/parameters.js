@@ -1,18 +1,13 @@
 // Charts of how the score depends on the parameters.
 import { fittedMetricAxis, parameterAxis } from "charts/axes.js";
 import { chart } from "charts/chart.js";
-import { CROWDED, highlights, markers, trialMarkers } from "charts/marks.js";
+import { CROWDED, markers, rings, trialMarkers } from "charts/marks.js";
 import { hasCrashed } from "lib/run.js";
 import { colour } from "lib/theme.js";
 
 // Spreads out the trials of one option, each by the same amount every time.
 function jittered(parameter, trial, step = 0.618) {
   return parameter.value(trial) + (parameter.options ? 0.4 * (((trial.number * step) % 1) - 0.5) : 0);
-}
-
-function rings(run, selection, trials, place) {
-  return highlights(run, selection).filter(({ trial }) => trials.includes(trial)).map(({ trial, name, tint }) =>
-    markers([trial], place, name, { color: colour(tint), symbol: "circle-open", size: 15, line: { width: 2 } }));
 }
 
 // Crashed trials have no score, so they sit in a strip below.

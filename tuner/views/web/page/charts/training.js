@@ -1,7 +1,7 @@
 // Charts of how training went: the curves, and the best score against compute.
 import { axis, fittedMetricAxis, label, metricAxis, timeUnit } from "charts/axes.js";
 import { chart } from "charts/chart.js";
-import { byState, CROWDED, highlights, lines, trialMarkers } from "charts/marks.js";
+import { byState, CROWDED, highlights, lines, rings, trialMarkers } from "charts/marks.js";
 import { scoreText } from "lib/text.js";
 import { colour } from "lib/theme.js";
 
@@ -58,6 +58,17 @@ export function learningCurves(run, selection, height) {
     const scores = scoresOf([...(selection.focus ?? trials), ...selection.picked].flatMap((trial) => trial.curves));
     const yaxis = fittedMetricAxis(run.objective, scores);
     return { data, layout: { xaxis: axis(run.unit), yaxis, showlegend: true } };
+  });
+}
+
+// For trials that give one score each, and so have no curves.
+export function scoreByTrial(run, selection, height) {
+  return chart("history", { label: "Each trial's score", height, inputs: [selection] }, () => {
+    const trials = selection.drawn.filter((trial) => trial.score != null);
+    const place = (trial) => [trial.number, trial.score];
+    const data = [...trialMarkers(trials, place), ...rings(run, selection, trials, place)];
+    const yaxis = fittedMetricAxis(run.objective, (selection.focus ?? trials).map((trial) => trial.score));
+    return { data, layout: { xaxis: axis("trial"), yaxis } };
   });
 }
 

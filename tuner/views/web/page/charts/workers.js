@@ -48,7 +48,7 @@ export function timeline(run, selection) {
     const stateBars = ([state, group]) => bars(attemptsOf(group), unitSeconds, state, {
       color: colour(state),
       line: { color: colour("card"), width: attempts.length < 200 ? 1 : 0 },
-      pattern: { shape: PATTERNS[state] ?? "", size: 5, solidity: 0.15, fillmode: "overlay" },
+      pattern: { shape: PATTERNS[state] ?? "", size: 5, solidity: 0.15, fillmode: "overlay", fgcolor: colour("card") },
     });
     const data = attempts.length > MAX_BARS
       ? [bars(busyStretches(attempts, seconds / 200), unitSeconds, "busy", { color: colour("accent") })]

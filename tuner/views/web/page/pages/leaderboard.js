@@ -43,7 +43,7 @@ export const columnsOf = memoized((run) => {
     id: `params.${key}`,
     title: key,
     value: (trial) => trial.values[index],
-    isNumeric: typeof run.trials[0].values[index] === "number",
+    isNumeric: run.trials.some((trial) => typeof trial.values[index] === "number"),
   });
   return [
     number("rank", "rank", countText),

@@ -15,7 +15,8 @@ const parametersOf = (run) => axesOf(run).filter((axis) => !axis.isScore);
 function importanceCard(run, importance) {
   const title = "Which parameters matter";
   if (!importance?.shares.length) {
-    return card(title, { id: "importance" }, h("p", { class: "empty" }, importance?.why_unknown ?? "Fitting a model…"));
+    const why = importance?.why_unknown ?? "Fitting a model…";
+    return card(title, { id: "importance" }, h("p", { class: "empty" }, why));
   }
   const note = `Each parameter's share of the effect on ${run.objective.metric}, over the ranges that were tried. ` +
     `The model explains ${percentText(importance.explained)} of the differences between trials that it had not seen.`;

@@ -1,11 +1,11 @@
 // A run's page: its result first, and then the trials, the parameters and the compute.
 import { confirmedScores, scoreAgainstMetric } from "charts/choosing.js";
 import { parallelCoordinates } from "charts/parallel.js";
-import { learningCurves } from "charts/training.js";
+import { learningCurves, scoreByTrial } from "charts/training.js";
 import { cardUse, timeline } from "charts/workers.js";
 import * as address from "lib/address.js";
 import { h } from "lib/dom.js";
-import { runOf } from "lib/run.js";
+import { isFinished, runOf } from "lib/run.js";
 import { selectionOf } from "lib/selection.js";
 import { feed, partsOf } from "lib/source.js";
 import { counted, countText, shortened } from "lib/text.js";
@@ -44,7 +44,9 @@ function explorer(run, selection) {
     run.parameters.length > 0 && card("The parameters together",
       { id: "parallel", note: "Drag along an axis to select trials. Click it to clear.", tools: ramp },
       parallelCoordinates(run, selection, height)),
-    card("Learning curves", { note, tools: focus }, learningCurves(run, selection, height)));
+    run.trials.some((trial) => trial.evaluations > 1) || !run.trials.some(isFinished)
+      ? card("Learning curves", { note, tools: focus }, learningCurves(run, selection, height))
+      : card("Scores, trial by trial", { note, tools: focus }, scoreByTrial(run, selection, height)));
 }
 
 function choosingCards(run, selection) {
