@@ -64,6 +64,10 @@ def test_a_model_that_keeps_the_card_busy_ends_up_alone_and_a_long_trial_pauses_
     assert [trial.cause for trial in search.state.all_trials()] == [None, Cause.MADE_WAY]
 
 
+def test_a_long_first_trial_that_shows_no_memory_is_joined(tmp_path):
+    assert Simulation(tmp_path, World(seconds=500, memory=lambda *_: 0)).run(20).most_trials() > 1
+
+
 @pytest.mark.parametrize("knows_peaks", [True, False])
 def test_code_that_takes_most_of_the_memory_stays_alone(tmp_path, knows_peaks):
     search = Simulation(tmp_path, World(memory=lambda *_: 60 * GB, knows_peaks=knows_peaks)).run(30)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tuner.cluster.packing.memory import MARGIN, MemoryModel
+from tuner.cluster.packing.memory import LEAST_BYTES, MARGIN, MemoryModel
 from tuner.cluster.packing.throughput import KEPT, Choice, ThroughputCurve, level_of
 
 USABLE = 0.95  # of a card's memory
@@ -52,7 +52,7 @@ class _Run:
     @property
     def growth(self) -> float:
         """The factor by which its peak has grown since its first pace."""
-        return self.peak / self.early_peak if self.early_peak else 1
+        return max(1, self.peak / self.early_peak) if self.early_peak else 1
 
 
 class CardPolicy:
@@ -139,7 +139,7 @@ class CardPolicy:
             if run:
                 run.peak = max(run.peak, (load.used - self._neighbours) / len(self._runs))
         if run and run.has_pace:
-            run.early_peak = run.early_peak or run.peak
+            run.early_peak = run.early_peak or max(run.peak, LEAST_BYTES)
             self._memory.observe(run.trial, run.params, run.peak)
 
     def end(self, key: int, now: float, *, has_trained: bool) -> None:
