@@ -16,7 +16,7 @@ from tuner.methods.optuna.frozen import (
     frozen_trial,
     suggested_params,
 )
-from tuner.methods.optuna.study import STUDY, Storage
+from tuner.methods.optuna.study import Storage
 from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.text import value_text
@@ -85,6 +85,4 @@ def study_of(run: Run) -> optuna.Study:
     storage.restore(state.study.user_attrs, state.study.system_attrs)
     for number, params in _params(state).items():
         storage.append(frozen_trial(state, state.trials[number], params), number)
-    names = [objective.metric for objective in (state.objective, *state.tradeoffs.also)]
-    storage.set_study_system_attr(STUDY, "study:metric_names", names)
     return optuna.load_study(study_name=run.name, storage=storage)
