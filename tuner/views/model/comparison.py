@@ -63,6 +63,15 @@ def differences(mappings: Sequence[Mapping[str, Any]]) -> list[Difference]:
     return found
 
 
+def _space(run: Run) -> dict[str, Any]:
+    """Returns the space as it was written, or as far as an Optuna objective has defined it."""
+    defined = {
+        name: {key: dimension[key] for key in ("options", "low", "high", "log", "step") if key in dimension}
+        for name, dimension in run.state.study.space.items()
+    }
+    return defined or run.state.drivers[-1].written_space
+
+
 def _settings(run: Run) -> dict[str, Any]:
     """Returns the settings by dotted path. Those that are off are left out, as an earlier release left them out."""
     driver = run.state.drivers[-1]
@@ -122,7 +131,7 @@ def compare(runs: Sequence[Run]) -> Comparison:
     return Comparison(
         runs=[run_row(run) for run in runs],
         winners=[TrialTable(run.state).winner() for run in runs],
-        space=differences([run.state.study.space or run.state.drivers[-1].written_space for run in runs]),
+        space=differences([_space(run) for run in runs]),
         base=differences([flattened(driver.written_base) for driver in drivers]),
         settings=differences([_settings(run) for run in runs]),
         environment=differences([_environment(run) for run in runs]),
