@@ -122,7 +122,10 @@ class WandbTracker(TrialRunTracker):
         """Runs `wandb sync` on a local copy of these files' folders, and marks those that have arrived."""
         folders = tuple(f"{posixpath.dirname(path)}/" for path in paths)
         needed = [path for path in sizes if path.startswith(folders)]
-        with tempfile.TemporaryDirectory(prefix="tuner-wandb-", ignore_cleanup_errors=True) as copy:
+        scratch = self.run.state.drivers[-1].scratch  # which the driver removes even if it has to kill this process
+        with tempfile.TemporaryDirectory(
+            dir=scratch if os.path.isdir(scratch) else None, ignore_cleanup_errors=True
+        ) as copy:
             for folder in folders:
                 Path(copy, folder, "files").mkdir(parents=True)  # W&B writes the config and the summary there
             for path in needed:
