@@ -69,5 +69,8 @@ def merged_document(search: Path | Mapping[str, Any], overrides: list[Override])
     if is_sweep(document.data):
         document, overrides = as_search_file(document, overrides)
         document.data[FROM_SWEEP] = True
+    elif "hydra" in document.data and "objective" not in document.data:
+        fix = f"For its sweep, run `tuner convert {document.place(()).file} --program SCRIPT --output search.yaml`."
+        raise InputError(Fault(document.place(("hydra",)), "hydra", f"this is a config of Hydra's. {fix}"))
     _apply_base_and_overrides(document, folder, overrides)
     return document
