@@ -14,16 +14,19 @@ from typer.testing import CliRunner
 from tuner.cli.main import app
 from tuner.core.files import command_folder
 from tuner.errors import InputError
+from tuner.runners.command.startup import tuner_connection
 from tuner.spec.commands.override_syntax import hydra_text
+from tuner.spec.importers.hydra_sweeps import translation
 from tuner.spec.importers.hydra_sweeps.parameters import parse, translate_old_form, translate_sweep
 from tuner.spec.importers.hydra_sweeps.translation import as_search
+from tuner.spec.search_file import load_search
 from tuner.spec.space.distribution_syntax import parse_distribution
 
 APPLICATION = """\
 import json, hydra
 from omegaconf import OmegaConf
 
-@hydra.main(version_base=None, config_path="conf", config_name="config")
+@hydra.main(version_base="1.1", config_path="conf", config_name="config")
 def main(config):
     with open(hydra.core.hydra_config.HydraConfig.get().runtime.output_dir + "/seen.json", "w") as file:
         json.dump(OmegaConf.to_container(config), file)
@@ -45,6 +48,7 @@ OPTUNA = """\
 defaults:
   - override /hydra/sweeper: optuna
   - override /hydra/sweeper/sampler: random
+  - override /hydra/launcher: joblib
 returns: (config.lr * 2, config.model.width)
 hydra:
   mode: MULTIRUN
@@ -213,10 +217,21 @@ def test_an_error_names_the_line_and_the_key(translated, keys, message):
         translated(sweeper(**keys))
 
 
+def test_the_hook_and_the_importer_agree():
+    hooks = (Path(tuner_connection.__file__).parent / "tuner_hooks/hydra_main.py").read_text()
+    assert all(f'"{name}"' in hooks for name in translation._SAMPLERS)
+    assert (translation.SERIES, translation.METRIC) == (tuner_connection.HYDRA_MAIN, tuner_connection.RETURN_VALUE)
+
+
+def test_running_a_sweep_as_a_search_file_says_to_convert_it():
+    with pytest.raises(InputError, match="run `tuner convert"):
+        load_search(yaml.safe_load(sweeper()))
+
+
 @pytest.mark.slow
 def test_a_converted_sweep_is_scored_by_what_main_returns(project, convert):
     said = convert(OPTUNA, "storage=a,b (c)", name="conf/search/a.yaml")
-    assert "conf/search/a.yaml:11: hydra.sweeper.storage: this is not carried over" in said
+    assert "conf/search/a.yaml:12: hydra.sweeper.storage: this is not carried over" in said
     assert "hunter2" not in said + project.file.read_text()
     trials = project.inline().status()["trials"]
     assert len(trials) == 3

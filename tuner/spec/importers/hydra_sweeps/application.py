@@ -13,6 +13,7 @@ from tuner.spec.commands.override_syntax import hydra_text
 from tuner.spec.commands.scripts import parsed, python_sources
 from tuner.spec.files.reader import read_file
 from tuner.spec.importers.hydra_sweeps.composition import (
+    LAUNCHER_GROUP,
     SAMPLER_GROUP,
     SELF,
     SWEEPER_GROUP,
@@ -76,14 +77,12 @@ def _as_overrides(value: Any, path: KeyPath = ()) -> list[str]:
     return [f"++{dotted(path)}={hydra_text(value)}"]
 
 
-def _without_sweeper(choices: dict[str, Any]) -> list[str]:
-    """Returns the arguments that deselect a sweeper's plugin, which then need not be installed."""
-    words = []
-    if SWEEPER_GROUP in choices or SAMPLER_GROUP in choices:
-        words.append(f"{SWEEPER_GROUP}=[]")
-    if SAMPLER_GROUP in choices:  # the plugin would have listed this group, and Hydra refuses to override any other
-        words += [f"+{SAMPLER_GROUP}=[]", f"{SAMPLER_GROUP}=[]"]
-    return words
+def _without_plugins(choices: dict[str, Any]) -> list[str]:
+    """Returns the arguments with which a config composes though its sweeper and its launcher are not installed."""
+    options = {group: "[]" for group in (LAUNCHER_GROUP, SWEEPER_GROUP) if group in choices}
+    if SAMPLER_GROUP in choices:  # Hydra refuses to override a group that nothing lists, so a trial has stand-ins
+        options |= {SWEEPER_GROUP: choices.get(SWEEPER_GROUP, "optuna"), SAMPLER_GROUP: choices[SAMPLER_GROUP]}
+    return [f"{group}={option}" for group, option in options.items()]
 
 
 def compose(
@@ -129,11 +128,11 @@ def compose(
             words.append(f"--config-path={os.path.relpath(sweep.parent, application.home)}")
     else:  # a file that Hydra would not find, and that only adds to the application's config
         for entry in defaults:
-            if entry.group and entry.option and not entry.group.startswith((SWEEPER_GROUP, "hydra/launcher")):
+            if entry.group and entry.option and not entry.group.startswith((SWEEPER_GROUP, LAUNCHER_GROUP)):
                 words.append(f"{'' if entry.is_override else '+'}{entry.key}={hydra_text(entry.option)}")
         composition = composed(folder, primary)
-        words += [*_as_overrides(data), *_without_sweeper(composition.choices)]
+        words += [*_as_overrides(data), *_without_plugins(composition.choices)]
         composition.choices = dict(choices)
         composition.add(sweep)
         return composition, words
-    return composition, [*words, *_without_sweeper(composition.choices)]
+    return composition, [*words, *_without_plugins(composition.choices)]

@@ -20,6 +20,7 @@ from tuner.spec.files.reader import read_file, read_text
 GLOBAL = "_global_"
 SELF = "_self_"
 SWEEPER_GROUP = "hydra/sweeper"
+LAUNCHER_GROUP = "hydra/launcher"
 SAMPLER_GROUP = "hydra/sweeper/sampler"
 _PACKAGE_HEADER = re.compile(r"(?:\s*#[^\n]*\n)*?\s*#\s*@package[ \t]+(\S+)")
 

@@ -20,7 +20,7 @@ from tuner.spec.files.document import Document
 from tuner.spec.files.references import BadReference, Resolver, look_up
 from tuner.spec.files.scalars import without_quotes
 from tuner.spec.importers.hydra_sweeps.application import compose, find_application
-from tuner.spec.importers.hydra_sweeps.composition import SAMPLER_GROUP, SWEEPER_GROUP, Default
+from tuner.spec.importers.hydra_sweeps.composition import LAUNCHER_GROUP, SAMPLER_GROUP, SWEEPER_GROUP, Default
 from tuner.spec.importers.hydra_sweeps.parameters import parse, translate_old_form, translate_sweep
 from tuner.spec.settings.types import CLASS
 from tuner.spec.space.dimensions import ALLOCATE
@@ -91,10 +91,8 @@ class _Translator:
             objective |= self._directions()
             search = self._optuna_search()
         elif not has_mode:
-            fix = "For the highest, pass objective.mode=max. If it returns nothing, pass objective.metric=NAME."
-            self.config.warn(
-                SWEEPER, f"the basic sweeper has no direction, so the lowest that main returns wins. {fix}"
-            )
+            fix = "For the highest, pass objective.mode=max. If main returns nothing, pass objective.metric=NAME."
+            self.config.warn(SWEEPER, f"the basic sweeper has no direction, so the lowest score wins. {fix}")
         self._name_the_rest(("_target_", "params", *(_OPTUNA_KEYS if is_optuna else ())))
         self._parameters(is_grid="method" in search)
         if is_optuna and "method" in search:
@@ -165,7 +163,7 @@ class _Translator:
                 advice = _NOT_CARRIED_OVER.get(key) or suggest(str(key), known)
                 self.config.warn((*SWEEPER, key), f"this is not carried over. {advice}")
         launcher = look_up(self.config.data, "hydra.launcher")
-        if isinstance(launcher, dict) or self._composition.choices.get("hydra/launcher", "basic") != "basic":
+        if isinstance(launcher, dict) or self._composition.choices.get(LAUNCHER_GROUP, "basic") != "basic":
             advice = "Trials run on Ray, so set `resources` and search.concurrency."
             self.config.warn(("hydra", "launcher"), f"this is not carried over. {advice}")
         if isinstance(look_up(self.config.data, "hydra.callbacks"), dict):
@@ -248,7 +246,7 @@ class _Translator:
 
     def _parameter(self, override: Override, path: KeyPath, *, is_grid: bool) -> None:
         key = override.key_or_group
-        if key.startswith((SWEEPER_GROUP, "hydra/launcher", "hydra.launcher")):
+        if key.startswith((SWEEPER_GROUP, LAUNCHER_GROUP, "hydra.launcher")):
             return
         if key in ("hydra.mode", "hydra.run.dir") or key.startswith("hydra.sweep."):
             self.config.warn(path, "this is not carried over. Each trial is a single run, in its own folder.")

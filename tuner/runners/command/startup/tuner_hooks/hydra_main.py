@@ -11,6 +11,8 @@ from tuner_connection import HYDRA_MAIN, RETURN_VALUE, send
 from .cells import numbers_in
 from .wrapping import wrap
 
+SAMPLERS = ("tpe", "motpe", "random", "cmaes", "nsgaii", "nsgaiii", "gp", "qmc", "grid", "bruteforce")
+
 
 def _metrics_in(returned: Any) -> dict[str, float]:
     """Names one returned number `return_value`, and several `return_value_0` and so on. A mapping has its own names."""
@@ -39,5 +41,8 @@ def hook_run_job(module: Any) -> None:
 
 
 def hook_config_store(module: Any) -> None:
-    """Makes the group of samplers exist without the Optuna sweeper, so that a command can deselect its sampler."""
-    module.ConfigStore.instance().store(group="hydra/sweeper/sampler", name="none", node={}, provider="tuner")
+    """Lets a config that names the Optuna sweeper compose without it. If the plugin is there, it replaces these."""
+    store = module.ConfigStore.instance()
+    store.store(group="hydra/sweeper", name="optuna", node={"defaults": [{"sampler": "tpe"}]}, provider="tuner")
+    for sampler in SAMPLERS:
+        store.store(group="hydra/sweeper/sampler", name=sampler, node={}, provider="tuner")
