@@ -47,6 +47,7 @@ class _Placer:
 
     def find(self, name: str, value: Any) -> KeyPath:
         """Returns the key with the same path, or else the only one that can be meant. Otherwise raises ValueError."""
+        name = name.lstrip("+")  # Hydra's mark for a key that its config may lack
         names = [name] if name in self._paths else self._within_group(name) or self._ending_with(name)
         if len(names) > 1:
             raise ValueError(f"it could be any of {first_few(names)}")
