@@ -160,7 +160,7 @@ def test_the_older_search_space_is_read(written, entry):
         ("sweep.yaml", sweeper(), []),
         ("conf/sweep.yaml", sweeper(), []),
         ("conf/search/a.yaml", "# @package _global_\n" + sweeper(), ["search=a"]),
-        ("conf/extra/a.yaml", "# A note\n#@package _global_\n" + sweeper(), ["+extra=a"]),
+        ("conf/extra/a.yaml", "\n#@package _global_\n" + sweeper(), ["+extra=a"]),
         ("conf/hydra/sweeper/a.yaml", "defaults: [basic]\nparams: {lr: '1,2'}", ["hydra/sweeper=[]"]),
         ("conf/sweep.yaml", "defaults: [config]\n" + sweeper(), ["--config-name=sweep"]),
         ("other/a.yaml", "defaults: [{db: x}]\n" + sweeper(), ["--config-name=a", "--config-path=other"]),
@@ -207,6 +207,7 @@ def test_what_is_left_behind_is_named(translated):
         ({"params": {"lr": "glob(*)"}}, "no file in"),
         ({"params": {"model": {"lr": "1,2"}}}, "`params` is flat"),
         ({"params": {"lr": 1}}, "nothing is swept"),
+        ({"params": {"lr": None}}, "this has no value"),
         ({"direction": "max"}, "direction: expected minimize"),
         ({"n_trials": "${oc.env:N}"}, "pass hydra.sweeper.n_trials=N"),
         ({"_target_": "hydra_plugins.hydra_ax_sweeper.ax_sweeper.AxSweeper"}, "only the basic and the Optuna"),
@@ -215,6 +216,11 @@ def test_what_is_left_behind_is_named(translated):
 def test_an_error_names_the_line_and_the_key(translated, keys, message):
     with pytest.raises(InputError, match=message):
         translated(sweeper(**keys))
+
+
+def test_a_header_that_hydra_would_miss_is_an_error(translated):
+    with pytest.raises(InputError, match="the file's first line"):
+        translated("---\n" + OPTUNA, name="conf/search/a.yaml")
 
 
 def test_the_hook_and_the_importer_agree():

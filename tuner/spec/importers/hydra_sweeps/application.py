@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.errors import Fault, InputError
 from tuner.record.values import KeyPath, dotted
 from tuner.spec.commands.override_syntax import hydra_text
 from tuner.spec.commands.scripts import parsed, python_sources
 from tuner.spec.files.reader import read_file
 from tuner.spec.importers.hydra_sweeps.composition import (
+    GLOBAL,
     LAUNCHER_GROUP,
     SAMPLER_GROUP,
     SELF,
@@ -104,7 +106,8 @@ def compose(
             composition.add(file, [*further, *appended])
         return composition
 
-    data = read_file(sweep).data
+    source = read_file(sweep)
+    data = source.data
     defaults = [entry for entry in defaults_in(data) if entry.option != SELF]
     is_inside = application.folder is not None and sweep.is_relative_to(folder)
     is_whole = any(not entry.is_override for entry in defaults) and not package_header(sweep)
@@ -112,6 +115,10 @@ def compose(
     if sweep == primary:
         composition = composed(folder, sweep)
     elif is_inside and primary and sweep.parent != folder and sweep.suffix == ".yaml":  # an option of a config group
+        if "hydra" in data and package_header(sweep) != GLOBAL:
+            problem = "Hydra puts this under the name of the file's group, where it has no effect."
+            fix = f"Make `# @package {GLOBAL}` the file's first line."
+            raise InputError(Fault(source.place(("hydra",)), "hydra", f"{problem} {fix}"))
         selected = Default(sweep.parent.relative_to(folder).as_posix(), sweep.stem)
         choices = choices | {selected.key: selected.option}
         composition = composed(folder, primary)

@@ -22,7 +22,7 @@ SELF = "_self_"
 SWEEPER_GROUP = "hydra/sweeper"
 LAUNCHER_GROUP = "hydra/launcher"
 SAMPLER_GROUP = "hydra/sweeper/sampler"
-_PACKAGE_HEADER = re.compile(r"(?:\s*#[^\n]*\n)*?\s*#\s*@package[ \t]+(\S+)")
+_PACKAGE_HEADER = re.compile(r"\s*#\s*@package[ \t]+(\S+)")  # to Hydra, not even a comment may come before it
 
 
 class Default(NamedTuple):

@@ -59,7 +59,7 @@ _NOT_CARRIED_OVER = {
 def _as_instance(written: Any) -> Any:
     """Respells what Hydra would instantiate. A null stands for an argument's default."""
     if not isinstance(written, dict):
-        return written
+        return without_quotes(written)
     given = {key: value for key, value in written.items() if value is not None and key != "_partial_"}
     return {CLASS if key == "_target_" else key: _as_instance(value) for key, value in given.items()}
 
@@ -231,6 +231,8 @@ class _Translator:
             with self._errors_at(path):
                 if isinstance(written, dict):
                     raise ValueError("`params` is flat. Write nested keys with dots, like `model.lr: choice(1, 2)`.")
+                if written is None:
+                    raise ValueError("this has no value. Give it a sweep, or write 'null' in quotes.")
                 if isinstance(written, list):
                     self.config.warn(path, "as in Hydra, this list is one value. To try each item, write choice(...).")
                 text = written if isinstance(written, str) else hydra_text(written)
