@@ -31,11 +31,11 @@ LATE_TRIALS = 10  # are added while the server runs, to measure an update
 QUERIES = ("lr<0.01", "lr<0.001 optimizer=adam", "completed")
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 UNTIL_SHOWN = """async () => {
-    const frame = () => new Promise(requestAnimationFrame);
+    const pause = () => new Promise((resolve) => setTimeout(resolve, 10));
     const isInSight = ({ top, bottom }) => bottom > 0 && top < innerHeight;
     const waiting = () => [...document.querySelectorAll("[aria-busy]")].map((chart) => chart.getBoundingClientRect());
-    do await frame(); while (!document.querySelector("#trials td") || waiting().some(isInSight));
-    await frame();
+    do await pause(); while (!document.querySelector("#trials td") || waiting().some(isInSight));
+    await new Promise(requestAnimationFrame);
 }"""
 
 
@@ -119,7 +119,9 @@ def _visit(browser: Browser, run: Path, late_events: list[Event], timings: Timin
         address = server.stdout.readline().strip()
     try:
         with timings.of("the first view"):
-            page.goto(address, wait_until="commit")
+            with timings.of("the first view, up to its table"):
+                page.goto(address, wait_until="commit")
+                page.wait_for_selector("#trials td")
             page.evaluate(UNTIL_SHOWN)
         _select(page, timings)
         page.close()

@@ -1,6 +1,6 @@
 // Draws charts with Plotly: those in sight first, and one at a time, so that the page goes on answering.
 import * as address from "lib/address.js";
-import { areSame, h } from "lib/dom.js";
+import { areSame, h, redraw } from "lib/dom.js";
 import { apiUrl, isReport } from "lib/source.js";
 import { colour, theme } from "lib/theme.js";
 
@@ -8,6 +8,7 @@ const REST_MILLISECONDS = 400; // before the charts that are out of sight are dr
 const isTouched = matchMedia("(pointer: coarse)").matches; // there, a drag has to scroll the page
 const charts = new Set();
 let timer = null;
+let hasCaughtUp = false;
 
 if (!isReport) {
   const { nonce } = document.querySelector("script[type=module]");
@@ -76,10 +77,17 @@ function drawNext(hasRested) {
   if (next) {
     timer = setTimeout(drawNext, 0, hasRested);
     draw(next);
-  } else if (undrawn) {
-    timer = setTimeout(drawNext, REST_MILLISECONDS, true);
+    return;
+  }
+  if (undrawn) timer = setTimeout(drawNext, REST_MILLISECONDS, true);
+  if (charts.size && !hasCaughtUp) {
+    hasCaughtUp = true;
+    redraw();
   }
 }
+
+// Whether the first charts in sight have been drawn. Until then, other work would compete with them.
+export const hasDrawnCharts = () => hasCaughtUp;
 
 function schedule() {
   clearTimeout(timer);

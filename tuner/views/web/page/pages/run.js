@@ -1,4 +1,5 @@
 // A run's page: its result first, and then the trials, the parameters and the compute.
+import { hasDrawnCharts } from "charts/chart.js";
 import { confirmedScores, scoreAgainstMetric } from "charts/choosing.js";
 import { parallelCoordinates } from "charts/parallel.js";
 import { learningCurves, scoreByTrial } from "charts/training.js";
@@ -7,7 +8,7 @@ import * as address from "lib/address.js";
 import { h } from "lib/dom.js";
 import { isFinished, runOf } from "lib/run.js";
 import { selectionOf } from "lib/selection.js";
-import { feed, partsOf } from "lib/source.js";
+import { feed, isReport, partsOf } from "lib/source.js";
 import { counted, countText, shortened } from "lib/text.js";
 import { seriesColour } from "lib/theme.js";
 import { block, card, columns, command, figureCard, grid, notice, pending, stack, swatch } from "lib/widgets.js";
@@ -91,7 +92,7 @@ export function runPage(name) {
   const source = feed("run", [["run", name]]);
   if (!source.parts) return pending(source);
   const run = runOf(name, source.parts);
-  const analysis = feed("analysis", [["run", name]]).parts;
+  const analysis = isReport || hasDrawnCharts() ? feed("analysis", [["run", name]]).parts : null;
   return [
     runHeader(run),
     stack(source.error && notice(source.error.message), run.summary.notices.map(notice)),
