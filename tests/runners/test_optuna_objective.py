@@ -114,6 +114,22 @@ def test_what_goes_wrong_fails_only_its_trial_and_says_why(project):
     assert run.best()["number"] in (0, 4)
 
 
+@pytest.mark.slow
+def test_tensorboard_gets_the_values_that_come_after_a_trials_first_news(project):
+    from tuner.views.trackers.tensorboard_files import TensorBoardFiles
+
+    trackers = []
+
+    def follow(event):
+        if not trackers:
+            trackers.append(TensorBoardFiles(tuner.open_run(project.run), True))
+        trackers[0].catch_up(is_last=False)
+
+    project.write(search_of("suggests_late", 1)).inline(spy=follow)
+    (file,) = project.run.glob("**/events.out.tfevents.*")
+    assert b"afterthought" in file.read_bytes()
+
+
 def test_a_grid_goes_through_every_branch(project):
     run = project.write(search_of("finite", None, method="grid")).inline()
     assert sorted(trial.score for trial in run.state.trials.values()) == [0, 1, 2, 3]

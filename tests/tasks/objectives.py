@@ -63,6 +63,11 @@ def misbehaves(trial):
     return x + trial.suggest_categorical("choice", [0, 1] if trial.number == 6 else [0])
 
 
+def suggests_late(trial):
+    trial.report(0, 0)
+    return trial.suggest_float("afterthought", 0, 1)
+
+
 def finite(trial):
     return trial.suggest_int("a", 0, 1) and trial.suggest_int("b", 1, 3)
 

@@ -17,7 +17,7 @@ from tensorboard.plugins.text import metadata as text
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from tuner.record.events import TrialCreated
+from tuner.record.events import StateChanged, TrialCreated
 from tuner.record.run import Run
 from tuner.storage.store import LocalStore
 from tuner.views.model.trials import TrialDetails
@@ -96,10 +96,16 @@ class TensorBoardFiles(Tracker):
         records = io.BytesIO()
         writer = RecordWriter(records)
         for entry in self.journal.entries(batch):
-            summary = _hyperparameters(trial) if isinstance(entry.event, TrialCreated) else self._summary(entry)
+            summary = _hyperparameters(trial) if self._gives_params(entry) else self._summary(entry)
             if summary.value:
                 writer.write(BoardEvent(wall_time=entry.time, step=entry.step, summary=summary).SerializeToString())
         self._append(batch, records.getvalue())
+
+    def _gives_params(self, entry: Entry) -> bool:
+        """TensorBoard takes a trial's values once, and an Optuna objective has them all only at its end."""
+        if self.journal.state.has_optuna_objective:
+            return isinstance(entry.event, StateChanged) and entry.event.state.is_finished
+        return isinstance(entry.event, TrialCreated)
 
     def _summary(self, entry: Entry) -> Summary:
         values = []

@@ -53,6 +53,8 @@ class ExperimentWriter:
             case ModelBuilt():
                 self._experiment.log_other("trainable_parameters", event.parameters)
             case StateChanged():
+                if self._journal.state.has_optuna_objective:  # which had no values yet when it was created
+                    self._log_config()
                 self._experiment.log_others({"state": str(event.state), "reason": event.reason or str(event.state)})
                 if event.state.is_finished and entry.score is not None:
                     self._experiment.log_metric("score", entry.score, step=step, epoch=epoch)
