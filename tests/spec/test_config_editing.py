@@ -67,6 +67,7 @@ def test_only_the_values_change(tmp_path, name, text, values, expected, newline)
     ("name", "text", "value", "reason"),
     [
         ("c.toml", "a = 1\nb = 1\n", None, "no null"),
+        ("c.toml", "a = 1\n[[b]]\nx = 1\n", 3, "array of tables"),
         ("c.json", '{"a": 1, "b": 1}', float("inf"), "JSON"),
         ("c.yaml", "a: 1\nb:\n  - 1  # why\n  - 2\n", 3, "comments"),
         ("c.jsonc", '{"a": 1, "b": [1 /* why */]}', 3, "comments"),

@@ -13,8 +13,10 @@ from tuner.record.run import Run
 from tuner.record.text import first_few, one_line
 from tuner.record.trials import TrialRecord
 from tuner.record.values import KeyPath, dotted, fingerprint, flattened, walk, with_changes
-from tuner.secrets.placeholders import Secrets, names_in
+from tuner.secrets.placeholders import names_in
+from tuner.spec.commands.passing import Passing
 from tuner.spec.files.editing.config_file import ConfigFile
+from tuner.spec.files.editing.places import Places
 from tuner.spec.files.references import MISSING, BadReference, Resolver, has_references, look_up
 from tuner.spec.space.injection import LOOP, TargetIndex
 from tuner.views.analysis.values import TrialValues
@@ -22,53 +24,46 @@ from tuner.views.terminal.streams import warn
 
 
 def _tuned_values(run: Run, trial: TrialRecord) -> dict[str, Any]:
-    """Returns the trial's value in each place that the search has tuned, by dotted path."""
+    """Returns the trial's value in each place where the search has put one, by dotted path."""
     config = run.state.config(trial)
-    index = TargetIndex(config)
+    indexes = TargetIndex({} if trial.suggested else run.state.base), TargetIndex(config)
     values = {}
     for key, value in TrialValues(run.state).shown(trial).items():
-        try:
-            target = index.find(key)
-        except ValueError:  # another key has replaced the mapping around it
-            continue
-        for name, path in zip(target.names, target.paths, strict=True):
-            values[name] = value if path[0] == LOOP else look_up(config, name)
-    return {name: value for name, value in values.items() if not any(name.startswith(f"{other}.") for other in values)}
+        names = [key.removeprefix("/")]
+        for index in indexes:  # the second has the keys within a mapping that a branch has brought
+            with suppress(ValueError):
+                names = index.find(key).names
+                break
+        for name in names:
+            used = MISSING if name.startswith(f"{LOOP}.") else look_up(config, name)
+            values[name] = value if used is MISSING else used
+    within_others = {dotted(path) for name, value in values.items() for path, _ in walk(value, (name,))}
+    return {name: value for name, value in values.items() if name not in within_others}
 
 
-class _Placer:
-    """Finds the key of a file that stands for a key of a run's config."""
+def _replaced_base(run: Run, trial: TrialRecord) -> dict[str, Any]:
+    """Returns the base if the trial was given its whole config. A command may merge an argument, as Hydra does."""
+    driver = run.state.last_trainer(trial)
+    return driver.base if not driver.command or "" in Passing.of(driver).named_paths else {}
 
-    def __init__(self, config: ConfigFile, base: dict[str, Any]) -> None:
-        self._folders = config.file.resolve().parent.parts
-        self._data = config.data
-        self._base = base
-        self._paths = {dotted(path): path for path, _ in walk(config.data)}
 
-    def find(self, name: str, value: Any) -> KeyPath:
-        """Returns the key with the same path, or else the only one that can be meant. Otherwise raises ValueError."""
-        name = name.lstrip("+")  # Hydra's mark for a key that its config may lack
-        names = [name] if name in self._paths else self._within_group(name) or self._ending_with(name)
-        if len(names) > 1:
-            raise ValueError(f"it could be any of {first_few(names)}")
-        if not names and "defaults" in self._data:
-            raise ValueError("the file has no such key, and its `defaults` may name the file that has")
-        if not names:
-            raise ValueError("the file has no such key")
-        was_mapping = isinstance(look_up(self._base, name), dict) or isinstance(value, dict)
-        if isinstance(look_up(self._data, names[0]), dict) and not was_mapping:
-            raise ValueError(f"the file has a mapping at {names[0]}")
-        return self._paths[names[0]]
+def _with_untuned_keys(value: Any, own: Any, name: str, replaced_base: dict[str, Any]) -> Any:
+    """Returns a value with the keys of the file's `own` mapping, but for those that it is known to have replaced.
 
-    def _within_group(self, name: str) -> list[str]:
-        """In Hydra, `lr` in the file `optimizer/adam.yaml` is `optimizer.lr`."""
-        parts = tuple(name.split("."))
-        inner = (dotted(parts[depth:]) for depth in range(1, len(parts)) if self._folders[-depth:] == parts[:depth])
-        return [name for name in inner if name in self._paths]
-
-    def _ending_with(self, name: str) -> list[str]:
-        """Returns deeper keys, as `base.lr` in a search file. One that the run's config has too is another key."""
-        return [path for path in self._paths if path.endswith(f".{name}") and look_up(self._base, path) is MISSING]
+    Raises:
+        ValueError: If there are such keys, and the value is no mapping.
+    """
+    if not isinstance(own, dict):
+        return value
+    kept = {key: item for key, item in own.items() if look_up(replaced_base, f"{name}.{key}") is MISSING}
+    if isinstance(value, dict):
+        merged = {key: item for key, item in own.items() if key in kept or key in value}
+        for key, item in value.items():
+            merged[key] = _with_untuned_keys(item, own.get(key), f"{name}.{key}", replaced_base)
+        return merged
+    if kept:
+        raise ValueError(f"it would delete {first_few([f'{name}.{key}' for key in kept])}")
+    return value
 
 
 def _with_files_secrets(value: Any, name: str, config: ConfigFile) -> Any:
@@ -141,20 +136,24 @@ def apply_values(run: Run, number: int | None, file: Path, say: Callable[[str], 
     if not run.state.drivers:
         raise InputError(f"{run.store}: the ledger's line with the base is lost. Run the same tune-run command again.")
     config = ConfigFile(file)
-    Secrets().take(config.data, "base")  # so that no line of the difference shows one
     base = run.state.drivers[-1].written_base
-    placer = _Placer(config, base)
     values = _tuned_values(run, trial)
-    places = {}
+    finder = Places(config, values, run.state.config(trial))
+    places: dict[str, KeyPath] = {}
+    to_write = {}
     problems = {}
-    for name, value in values.items():
+    for name in sorted(values, key=lambda name: name.count(".")):
         try:
-            path = placer.find(name, value)
-            values[name] = _with_files_secrets(value, dotted(path), config)
+            path = finder.find(name)
+            if taken_by := [other for other, place in places.items() if path[: len(place)] == place]:
+                raise ValueError(f"{taken_by[0]} takes its place")
+            value = _with_files_secrets(values[name], dotted(path), config)
+            own = look_up(config.data, dotted(path))
+            to_write[name] = _with_untuned_keys(value, own, name, _replaced_base(run, trial))
             places[name] = path
         except ValueError as error:
             problems[name] = str(error)
-    problems |= _write_what_fits(config, places, values)
+    problems |= _write_what_fits(config, places, to_write)
 
     faults = [
         one_line(f"{file}: {name}: cannot be placed, since {reason}. Set it to {values[name]!r} yourself.", 600)
@@ -162,16 +161,19 @@ def apply_values(run: Run, number: int | None, file: Path, say: Callable[[str], 
     ]
     if faults and len(problems) == len(values):
         raise InputError(*faults)
-    if diff := config.diff():
+    if config.has_changed:
         config.save()
-        say("\n".join([*diff, f"Wrote the values of {one_line(trial.label)} into {file}."]))
+        say("\n".join([*config.diff(), f"Wrote the values of {one_line(trial.label)} into {file}."]))
     else:
         say(f"{file} already has {'the other' if faults else 'the'} values of {one_line(trial.label)}.")
     for fault in faults:
         warn(fault)
+    written = {name: value for name, value in to_write.items() if name not in problems}
+    if kept := [name for name in flattened(written) if name not in flattened(values)]:
+        warn(f"{file}: kept {one_line(first_few(kept))}, which the tuned mapping lacks, as the run may have used it.")
     if others := _untuned_differences(config, base, values):
         warn(f"{file}: the run also had other values for {one_line(first_few(others))}, which it did not tune.")
     if trial.origin.parent is not None:
         warn(f"{one_line(trial.label)} is a fork, so these values are only its last. `tuner best` shows its schedule.")
-    if diff and _is_part_of_the_search(run, file):
+    if config.has_changed and _is_part_of_the_search(run, file):
         say("A run resumes only with the base that it began with. To search on from these values, add --name NEW.")

@@ -14,6 +14,8 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.record.values import Change, KeyPath, children, dotted, fingerprint, with_changes
+from tuner.secrets.placeholders import Secrets
+from tuner.secrets.rules import Syntax
 from tuner.spec.files.editing import json_text, toml_text, yaml_text
 from tuner.spec.files.reader import missing_file_fix, parse_text, read_text
 
@@ -47,6 +49,7 @@ class ConfigFile:
         file: A file that exists. Its suffix names its format, as for a base.
 
     Attributes:
+        original: The text as it was read.
         data: What the text holds now.
 
     Raises:
@@ -63,7 +66,7 @@ class ConfigFile:
         if file.suffix.lower() == ".py":
             raise InputError(f"{file}: only YAML, JSON and TOML can be edited. `tuner best` shows the values to copy.")
         try:
-            self._original = self._text = read_text(file)
+            self.original = self._text = read_text(file)
             self._content = file.read_bytes()
         except OSError as error:
             raise InputError(f"{file}: cannot be read: {error.strerror}. {missing_file_fix(file)}") from None
@@ -109,15 +112,22 @@ class ConfigFile:
         self._text, self.data = text, data
         return [path for path in edited if not any(path[: len(given)] == given for given in values)]
 
+    @property
+    def has_changed(self) -> bool:
+        return self._text != self.original
+
     def diff(self) -> list[str]:
-        """Returns the changed lines as a unified diff, without the lines around them, which may hold secrets."""
-        before, after = (text.splitlines() for text in (self._original, self._text))
-        return list(difflib.unified_diff(before, after, str(self.file), str(self.file), n=0, lineterm=""))
+        """Returns the changes as a unified diff, with a placeholder for each secret in the lines around them."""
+        secrets = Secrets()
+        secrets.take(self.data, "base")
+        texts = (secrets.take_from_file(text, self.file.name, Syntax.CONFIG) for text in (self.original, self._text))
+        before, after = (text.splitlines() for text in texts)
+        return list(difflib.unified_diff(before, after, str(self.file), str(self.file), lineterm=""))
 
     def save(self) -> None:
         """Replaces the file in one step, in its own encoding and with its own permissions. A link stays a link."""
-        encoding = next(name for name in _ENCODINGS if self._content.endswith(self._original.encode(name)))
-        byte_order_mark = self._content.removesuffix(self._original.encode(encoding))
+        encoding = next(name for name in _ENCODINGS if self._content.endswith(self.original.encode(name)))
+        byte_order_mark = self._content.removesuffix(self.original.encode(encoding))
         target = self.file.resolve()
         try:
             with target.open("r+b") as present:  # which fails for a read-only file, as renaming would not

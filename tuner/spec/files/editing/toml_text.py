@@ -36,6 +36,9 @@ def set_value(text: str, data: Any, path: KeyPath, value: Any, newline: str) -> 
     for key in path[:-1]:
         parent = parent[key]
     old = parent[path[-1]]
+    tables = [value] if isinstance(parent, AoT) else value if isinstance(old, AoT) else []
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise ValueError("the file has an array of tables there, which can hold only tables")
     if isinstance(old, MutableMapping) and isinstance(value, dict):
         old.update({key: _inline(item) for key, item in value.items() if key not in old})
         for key in old.keys() - value.keys():
