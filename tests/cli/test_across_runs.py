@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import shutil
 import threading
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -12,6 +14,8 @@ from tests.support import COUNTING, ROOT, is_alive, merged, runs_of, wait_for
 from tuner.storage.lock import acquire_lock
 from tuner.storage.store import open_store
 from tuner.views.model.logs import read_log
+from tuner.views.model.runs import run_row
+from tuner.views.terminal.runs import list_lines
 
 QUEUE = merged(COUNTING, {"runs": runs_of({"x": 0.1}, {"x": 0.7}, {"x": 0.3})})
 HALVING = merged(
@@ -130,10 +134,19 @@ def test_logs_are_kept_inline_and_followed_to_the_end(project, tuner_command):
     assert tuner_command("logs", project.run, 1, "--follow").stdout == "starting with x=0.7\nmore\nunfinished\n"
 
 
+def test_a_stopped_search_is_listed_so_and_secrets_are_not_called_the_same(project, tuner_command):
+    project.write(QUEUE, base={"password": "correct-horse-9"}).inline()
+    assert "may differ unseen: base.password" in tuner_command("compare", project.run, project.run).stderr
+    assert " completed " in tuner_command("list").stdout
+    stopped = replace(run_row(tuner.open_run(project.run)), reason="was stopped by `tuner stop`")
+    assert " stopped " in list_lines([stopped])[1]
+
+
 def test_cleaning_asks_first_and_leaves_the_record_and_the_winner(project, tuner_command):
     before = project.write(QUEUE).inline().status()
     assert "Add --yes" in tuner_command("clean", project.run, code=2).stderr
-    assert "Nothing was deleted" in tuner_command("clean", project.run, input="n\n").stdout
+    asked = tuner_command("clean", project.run, input="n\n").stdout
+    assert re.search(r"largest are:\n.*B  trials/\*/.* \(\d files\)\n(?s:.*)Delete them.*Nothing was deleted", asked)
     assert saved_by(project.run) == ["0000", "0001", "0002"]
 
     assert "Freed" in tuner_command("clean", project.run, input="y\n").stdout

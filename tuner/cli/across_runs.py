@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import time
+from collections import defaultdict
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from tuner.record.run import Run
 
 POLL_SECONDS = 0.5
+LARGEST_SHOWN = 5  # kinds of file, before cleaning
 
 
 @exit_codes()
@@ -100,10 +103,25 @@ def logs(
         warn(f"{one_line(run.trial(trial).label)} has printed nothing{f' in rank {rank}' if rank else ''}.")
 
 
+def _largest_lines(sizes: dict[str, int]) -> list[str]:
+    """Returns the files that take the most room. Those whose paths differ only in numbers share a line."""
+    alike = defaultdict(list)
+    for path in sorted(sizes):
+        alike[re.sub(r"\d+", "*", path)].append(path)
+    totals = {pattern: sum(sizes[path] for path in paths) for pattern, paths in alike.items()}
+    lines = []
+    for pattern in sorted(totals, key=totals.__getitem__, reverse=True)[:LARGEST_SHOWN]:
+        paths = alike[pattern]
+        name = paths[0] if len(paths) == 1 else f"{pattern} ({counted(len(paths), 'file')})"
+        lines.append(f"{size_text(totals[pattern]):>10}  {one_line(name)}")
+    return lines
+
+
 def _cleaning_lines(run: Run, cleaning: Cleaning) -> list[str]:
     lines = [
         f"This frees {size_text(cleaning.freed)} of the {size_text(cleaning.size)} in {run.short_location}, "
-        f"by deleting {counted(len(cleaning.paths), 'file')} of saved state.",
+        f"by deleting {counted(len(cleaning.paths), 'file')} of saved state. The largest are:",
+        *_largest_lines(cleaning.paths),
         f"The files of the winner, {one_line(cleaning.winner.label)}, stay. So do all scores, curves, logs and plots.",
     ]
     if written := sum(map(len, cleaning.script_files.values())):

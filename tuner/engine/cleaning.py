@@ -26,7 +26,7 @@ class Cleaning:
         winner: The training whose files stay, along with those of the trial that it stands for.
         trials: Those that lose files.
         script_files: The size of each file that goes of what scripts have written, by its trial and its path.
-        paths: Every file that goes.
+        paths: Every file that goes, with its size.
         size: The bytes that the run takes now.
         freed: The bytes that it will take less.
     """
@@ -34,7 +34,7 @@ class Cleaning:
     winner: TrialRecord
     trials: list[TrialRecord]
     script_files: dict[int, dict[str, int]]
-    paths: set[str]
+    paths: dict[str, int]
     size: int
     freed: int
 
@@ -97,11 +97,15 @@ def plan_cleaning(run: Run) -> Cleaning:
     kept = {trial.number: trial for trial in (run.winner(), model)}
     losers = [trial for trial in run.state.all_trials() if trial.number not in kept]
     script_files = _files_of_scripts(run, losers)
-    stored = {*filter(SAVED_STATE.fullmatch, run.store.sizes("trials")), *run.store.sizes(SHARED_FOLDER)}
+    sizes = {path: size for path, size in run.store.sizes("trials").items() if SAVED_STATE.fullmatch(path)}
+    sizes |= run.store.sizes(SHARED_FOLDER)
+    stored = set(sizes)
     if run.damage:  # a damaged line may have named any of the others, and even made it the winner's
         stored &= {path for trial in losers for file in trial.files() for path in with_companion(file.path)}
-    paths = stored - _paths_of([file for trial in kept.values() for file in trial.files()])
-    paths.update(*script_files.values())
+    stored -= _paths_of([file for trial in kept.values() for file in trial.files()])
+    paths = {path: sizes[path] for path in stored}
+    for written in script_files.values():
+        paths |= written
     trials = [trial for trial in losers if any(trial.files()) or trial.number in script_files]
     size = stored_bytes(run.store)
     return Cleaning(model, trials, script_files, paths, size, size - stored_bytes(run.store, without=paths))

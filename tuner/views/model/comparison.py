@@ -11,7 +11,9 @@ from tuner.errors import InputError
 from tuner.record.code.archive import snapshot_files
 from tuner.record.code.snapshot import PROJECT
 from tuner.record.run import Run
+from tuner.record.text import first_few
 from tuner.record.values import fingerprint, flattened
+from tuner.secrets.placeholders import names_in
 from tuner.secrets.redaction import redact
 from tuner.secrets.saved_files import as_text
 from tuner.views.model.runs import RunRow, run_row
@@ -49,7 +51,7 @@ class Comparison:
     settings: list[Difference]  # the task, the objective, the search, the loop and the rest
     environment: list[Difference]  # the git commit, and the versions of packages
     code: list[CodeDifference]  # empty too where a copy of the code is damaged
-    warnings: list[str]  # why scores or code cannot be compared
+    warnings: list[str]  # why scores, code or secrets cannot be compared
 
 
 def differences(mappings: Sequence[Mapping[str, Any]]) -> list[Difference]:
@@ -128,6 +130,8 @@ def compare(runs: Sequence[Run]) -> Comparison:
     except InputError as error:
         warnings.append(f"{UNKNOWN_CODE} {error}")
     drivers = [run.state.drivers[-1] for run in runs]
+    if secrets := names_in([(driver.written_base, driver.written_space, driver.command) for driver in drivers]):
+        warnings.append(f"A run stores no secrets, so these may differ unseen: {first_few(secrets)}.")
     return Comparison(
         runs=[run_row(run) for run in runs],
         winners=[TrialTable(run.state).winner() for run in runs],
