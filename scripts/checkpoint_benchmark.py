@@ -23,7 +23,7 @@ import tuner
 from tuner.core.decisions import Decision
 from tuner.core.progress import Progress
 from tuner.planning.attempts import Attempt
-from tuner.planning.messages import Message
+from tuner.planning.messages import Answer, Message, Question
 from tuner.record.events import CheckpointSaved
 from tuner.runners.code.task_code import TaskCode
 from tuner.runners.reporter import Reporter
@@ -65,6 +65,9 @@ class Measurements:
 
     def ask(self) -> None:
         pass
+
+    def query(self, question: Question) -> Answer:
+        return Answer()
 
 
 def timed(task_class: Any, measurements: Measurements, pause: float) -> type[tuner.Task]:

@@ -53,7 +53,8 @@ class CausalAttention(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         rows, length, width = states.shape
         heads = self.projection(states).view(rows, length, -1, HEAD_WIDTH).transpose(1, 2)
-        attended = scaled_dot_product_attention(*heads.chunk(3, dim=1), is_causal=True)
+        queries, keys, values = heads.chunk(3, dim=1)
+        attended = scaled_dot_product_attention(queries, keys, values, is_causal=True)
         return attended.transpose(1, 2).reshape(rows, length, width)
 
 

@@ -30,7 +30,7 @@ SPACES = {  # every range is log-uniform
     "digits": {"lr": (1e-3, 0.3), "decay": (1e-5, 0.1), "noise": (0.01, 1.0)},
     "pendulum": {"lr": (1e-4, 0.03), "exploration": (0.1, 2.0), "horizon": (4.0, 200.0), "clip": (0.05, 0.5)},
 }
-SEARCHES = {
+SEARCHES: dict[str, dict[str, Any]] = {
     "pbt": {"method": "pbt", "population": POPULATION, "exploit_every": f"{EXPLOIT_EVERY} epochs"},
     "auto": {"method": "auto"},
 }

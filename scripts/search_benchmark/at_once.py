@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--development", action="store_true")
     options = parser.parse_args()
 
-    ranks = []  # of each loss among all of its problem's, so that problems can be averaged
+    ranks: list[np.ndarray] = []  # of each loss among all of its problem's, so that problems can be averaged
     for name, count in PROBLEMS.items():
         suite = load_suite(name, options.curves, options.lcbench, is_reporting=not options.development)
         for problem in suite.problems[:count]:

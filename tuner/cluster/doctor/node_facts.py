@@ -121,7 +121,7 @@ def sharing_facts() -> SharingFacts:
 
     readers = visible_cards()
     readings = [reader.read() for reader in readers]
-    figures = {
+    figures: dict[str, list[float | None]] = {
         "utilisation": [reading.utilisation for reading in readings],
         "memory": [reading.used_bytes for reading in readings],
         "energy": [reading.watts if reading.joules is None else reading.joules for reading in readings],

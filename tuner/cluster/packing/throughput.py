@@ -84,7 +84,7 @@ class ThroughputCurve:
         """Takes the work that a trial did in some seconds, during which the card held this many trials on average."""
         level = level_of(trials)
         visits = {number: visit for number, visit in self._visits.get(level, {}).items() if not visit.is_stale(now)}
-        visit = visits[trial] = visits.pop(trial, None) or _Visit()
+        visit = visits[trial] = visits.pop(trial, _Visit())
         visit.values.append(math.log(trials * work / seconds))
         visit.seconds += seconds
         visit.seen_at = now

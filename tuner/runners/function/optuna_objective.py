@@ -33,6 +33,7 @@ from tuner.runners.reporter import Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.reports.metrics import as_number, numbers_among
 from tuner.secrets.redaction import redact
+from tuner.spec.settings.blocks import FurtherObjective, Objective
 
 RETRY_SECONDS = 0.05  # between questions to a sampler that is still working
 PassOn = Callable[[Callable[[], Outcome | None]], None]
@@ -250,7 +251,8 @@ def _as_metrics(returned: Any, names: list[str]) -> dict[str, float]:
 
 def _call(objective: Callable[[optuna.Trial], Any], line: Line) -> dict[str, float] | None:
     """Returns the objective's values as metrics, along with the user attributes that are numbers."""
-    objectives = [line.context.settings.objective, *line.context.settings.objective.also]
+    first = line.context.settings.objective
+    objectives: list[Objective | FurtherObjective] = [first, *first.also]
     name = str(line.context.store).rstrip("/").rpartition("/")[2]
     storage = _Storage(name, [DIRECTIONS[objective.mode] for objective in objectives], line)
     trial = optuna.Trial(_Study(storage, line), storage.trial_id)

@@ -48,7 +48,7 @@ class DeviceRates:
         swapped = []
         for group, tensor in zip(groups, self._tensors, strict=False):
             if group.get("fused"):
-                own = {key: group[key] for key in ("lr", "capturable") if key in group}
+                own: Group = {key: group[key] for key in ("lr", "capturable") if key in group}
                 swapped.append((group, own))
                 group.update({key: tensor if key == "lr" else True for key in own})
         try:

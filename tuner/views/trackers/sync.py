@@ -48,7 +48,7 @@ def _trackers_to_sync(run: Run, overrides: Sequence[Override]) -> dict[str, Any]
     written = _written_trackers(run)
     if not written and not overrides:
         written = {"comet": True}
-    document = merged_document({"tracking": written, "base": {}}, overrides)
+    document = merged_document({"tracking": written, "base": {}}, list(overrides))
     tracking, faults = validated(Tracking, document.data["tracking"])
     if tracking:
         faults += tracking.missing_packages()

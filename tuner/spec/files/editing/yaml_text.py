@@ -47,6 +47,7 @@ def _parse(event: Any, events: Iterator[Any], text: str) -> _Node:
         node.items[key] = item
         node.end = item.end
     if not node.is_block:
+        assert inner.end_mark
         node.end = inner.end_mark.index
     return node
 
@@ -154,6 +155,7 @@ def set_value(text: str, data: Any, path: KeyPath, value: Any, newline: str) -> 
             if not isinstance(data, dict):
                 return _overwritten(text, node, list(replaced(data, path[depth:], value)))
             merge = f"{{<<: *{node.event.anchor}, {as_flow_yaml(own)[1:]}"
+            assert node.event.start_mark
             return text[: node.event.start_mark.index] + merge + text[node.end :]
         if item is None:  # `<<` merges it in
             return _with_entry(text, node, key, replaced(data[key], path[depth + 1 :], value), newline)

@@ -238,10 +238,10 @@ class _Translator:
                 text = written if isinstance(written, str) else hydra_text(written)
                 self._parameter(parse(f"{key}={text}"), path, is_grid=is_grid)
         for argument in self._arguments:
-            path = (argument.get_key_element(),)
-            self.config.places[path] = COMMAND_LINE
-            with self._errors_at(path):
-                self._parameter(argument, path, is_grid=is_grid)
+            place = (argument.get_key_element(),)
+            self.config.places[place] = COMMAND_LINE
+            with self._errors_at(place):
+                self._parameter(argument, place, is_grid=is_grid)
         if not self._space and not self.config.faults:
             fix = "Add `params`, like `lr: choice(0.1, 0.01)`, or pass a sweep such as lr=0.1,0.01."
             self.config.fault(SWEEPER, f"nothing is swept. {fix}")

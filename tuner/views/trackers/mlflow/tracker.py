@@ -195,7 +195,8 @@ class _Connection:
             self._send_files(run_id, trial, skipped)
         tags = _texts(trial.facts) | ({BEST_TAG: "true"} if trial.is_best else {})
         for key in (BEST_TAG, "score", "traceback"):  # which a trial loses to a new winner or a retry
-            if key not in tags and self._tags[run_id].pop(key, None):
+            if key not in tags and key in self._tags[run_id]:
+                del self._tags[run_id][key]
                 self._client.delete_tag(run_id, key)
         self._set_status(held, _TRIAL_STATUSES.get(trial.state, "FINISHED"), trial.ended)
         self._set_tags(held, tags | {DIGEST_TAG: digest})

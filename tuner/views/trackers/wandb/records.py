@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from wandb.proto.wandb_internal_pb2 import HistoryRecord, Record
+from wandb.proto.wandb_internal_pb2 import HistoryRecord, Record  # type: ignore[attr-defined]
 
 from tuner.core.states import TrialState
 from tuner.views.trackers.trial_runs import Point, ScriptRun, TrialRun
