@@ -133,6 +133,11 @@ def test_logs_are_kept_inline_and_followed_to_the_end(project, tuner_command):
     threading.Timer(0.2, print_more_and_end).start()
     assert tuner_command("logs", project.run, 1, "--follow").stdout == "starting with x=0.7\nmore\nunfinished\n"
 
+    lock = acquire_lock(open_store(project.run), print)
+    threading.Timer(0.2, lock.release).start()
+    waited = tuner_command("logs", project.run, 9, "--follow", code=2).stderr
+    assert re.search("Waiting for it(?s:.*)there is no trial 9", waited)
+
 
 def test_a_stopped_search_is_listed_so_and_secrets_are_not_called_the_same(project, tuner_command):
     project.write(QUEUE, base={"password": "correct-horse-9"}).inline()

@@ -84,6 +84,8 @@ def logs(
     from tuner.views.model.logs import read_log
 
     run = opened(location)
+    if follow and run.is_live and not run.state.has_trial(trial):
+        warn(f"trial {trial} has not started. Waiting for it, until the search ends.")
     offset = 0
     while True:
         is_last = not (follow and _may_print_more(run, trial))  # asked first, so that the last read misses nothing
