@@ -1,4 +1,5 @@
 import json
+import statistics
 from unittest import mock
 
 import pytest
@@ -58,3 +59,9 @@ def test_the_estimate_follows_the_nearest_limit(tmp_path, search, settings):
 
 def test_nothing_is_said_of_a_search_that_has_only_a_target(tmp_path):
     assert [estimate for estimate, _ in forecasts(tmp_path, {"target": 9})] == [Forecast(), Forecast()]
+
+
+def test_paused_trials_count_as_work_to_come(tmp_path):
+    search = {"method": "auto", "halving": {"factor": 3}, "trials": 20}
+    found = [pair for seed in range(3) for pair in forecasts(tmp_path, search | {"seed": seed}, workers=4)]
+    assert statistics.median(abs(estimate.seconds_left / truth - 1) for estimate, truth in found) < 0.25

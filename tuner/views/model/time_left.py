@@ -23,9 +23,10 @@ from tuner.record.text import duration_text
 from tuner.record.trials import TrialRecord
 from tuner.spec.settings.amounts import parse_amount
 
-# Both were chosen on the development tasks of scripts/search_benchmark/time_left.py.
+# These were chosen on the development tasks of scripts/search_benchmark/time_left.py.
 TAIL_SHARE = 0.6  # of a worker's usual time to finish its trial, for which the last ones leave the other workers idle
 PRIOR_TRIALS = 8  # the weight of what halving should give, against trials that it has been seen to stop
+LATE_PROMOTIONS = 0.5  # the rungs that a paused trial has yet to climb, on average
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,19 @@ class _Estimator:
         stopped = sum(not _goes_on(trial) and not trial.state.is_trained for trial in self._state.trials.values())
         return float(stopped * self._survival.mean + PRIOR_TRIALS * by_design) / (stopped + PRIOR_TRIALS)
 
+    def _late_promotions(self) -> float:
+        """Returns the work of paused trials that will go on after all. An idle worker shows that none is due."""
+        halving = self._search["halving"]
+        if not halving or len(self._going_on) < self._workers:
+            return 0.0
+        unfinished = (trial for trial in self._state.trials.values() if not trial.state.is_finished)
+        to_next_rungs = (
+            min(1 - trial.progress, (halving["factor"] - 1) * trial.progress) * self._whole(trial)
+            for trial in unfinished
+            if not _goes_on(trial)
+        )
+        return LATE_PROMOTIONS * float(sum(to_next_rungs))
+
     def _until_last_trial(self) -> float:
         state = self._state
         has_listed_configs = self._driver.space or self._search["method"] == "queue"
@@ -158,7 +172,8 @@ class _Estimator:
         new = max(0, min(filter(None, counts)) + state.added - len(state.trials))
         not_begun = min(new, sys.maxsize) * self._share_of_new_trial() * self._usual_whole
         rests = [self._rest(trial) for trial in self._going_on]
-        return max([self._shared_out(sum(rests) + not_begun, not_begun), *rests])
+        work = sum(rests) + not_begun + self._late_promotions()
+        return max([self._shared_out(work, not_begun), *rests])
 
     def _until_population_ends(self) -> float:
         """Every member trains to its length, by itself or as the fork that takes its place."""
