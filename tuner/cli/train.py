@@ -163,7 +163,7 @@ def _train_task(job: _Job, folder: Path, options: Options, show: Callable[[Event
 def _train_into(folder: Path, job: _Job, options: Options, recorder: RerunRecorder | None = None) -> _Result:
     train_it = _train_own_loop if job.code.is_function else _train_task
     stages = Stages(LocalStore(str(folder.absolute())))
-    results: list[Any] = []
+    results: list[_Result] = []
 
     def hear(event: Event) -> None:
         _show(event)
