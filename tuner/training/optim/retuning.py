@@ -67,7 +67,8 @@ def _retuned_dict(saved: dict[Any, Any], old: dict[Any, Any], new: dict[Any, Any
         if base not in old or base not in new:
             base = key
         has_moved = plain(saved[key]) != old[key]
-        if key in _FIRST_RATES and (has_moved or base != key) and old[base]:
+        is_rate = key in _FIRST_RATES and not isinstance(saved[key], dict)  # and not a scheduler of that name
+        if is_rate and (has_moved or base != key) and old[base]:
             merged[key] = _scaled(saved[key], old[base], new[base])
         elif hasattr(saved[key], "ndim") and isinstance(old[key], float) and not has_moved:
             merged[key] = saved[key] * 0 + new[key]  # of the same kind, and on the same device
