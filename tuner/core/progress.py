@@ -35,6 +35,10 @@ class Progress:
     def is_complete(self) -> bool:
         return self.fraction >= 1
 
+    def comes_after(self, other: Progress) -> bool:
+        """Compares two places in one training by their counters, since the estimate of a fraction may have changed."""
+        return (self.epochs, self.steps) > (other.epochs, other.steps)
+
     def is_ahead_of(self, other: Progress) -> bool:
         return self.steps > other.steps or self.epochs > other.epochs or self.fraction > other.fraction
 

@@ -190,7 +190,7 @@ class RunState(Standings):
         checkpoint = parent.checkpoints[-1]
         theirs = parent.current
         own = trial.current
-        earlier = [evaluation for evaluation in theirs.evaluations if not evaluation.at.is_ahead_of(checkpoint.at)]
+        earlier = [evaluation for evaluation in theirs.evaluations if not evaluation.at.comes_after(checkpoint.at)]
         own.evaluations = [replace(evaluation, trial=trial.number, weights=None) for evaluation in earlier]
         own.inherited = len(earlier)
         own.ancestors = theirs.ancestors
