@@ -211,7 +211,7 @@ def test_a_function_trains_with_its_new_values_after_kills_and_its_schedule_repl
 @pytest.mark.slow
 def test_what_differs_between_any_two_setups_is_left_alone(project):
     run = project.write(CLIMBING, task="climbing.py:unseeded").inline()
-    assert list(RunView(run).population.fixed) == ["width"]
+    assert list(RunView(run).population.fixed) == ["noise", "width", "start"]  # it reads only the second
     assert forks_of(run.state)
     for fork in forks_of(run.state):
         biases = [evaluation.metrics["bias"] for evaluation in fork.current.evaluations]
@@ -254,6 +254,76 @@ def test_code_that_cannot_be_forked_stops_the_search_at_its_first_trial(project,
     state = project.write(CLIMBING, **changes).inline().state
     assert (state.ending.state, len(state.trials)) == ("failed", 1)
     assert message in state.ending.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["lightning", "transformers"])
+def test_a_function_under_a_callback_is_refused_before_it_trains(project, library):
+    search = {key: EVOLVING[key] for key in ("objective", "search")} | {"space": {"allocate|lr": [0.01, 0.1]}}
+    base = {"lr": 0.1, "validates": True, "trainer": {}}
+    state = project.write(search, task=f"frameworks.py:with_{library}", base=base).inline().state
+    assert (state.ending.state, len(state.trials), state.trials[0].scores) == ("failed", 1, [])
+    assert "`method: pbt` does not work under TunerCallback" in state.ending.reason
+
+
+@pytest.mark.slow
+def test_an_alias_does_not_bring_a_parents_value_back_and_late_forks_have_their_whole_curve(project):
+    fixed = {"allocate|noise": 0, "allocate|width": 1, "allocate|start": 0}
+    search = {"population": 4, "exploit_every": "1 epoch"}
+    state = project.write(CLIMBING, task="climbing.py:keeps_an_alias", space=fixed, search=search).inline().state
+    assert_forks_used_their_values(state, rate="rate")
+    assert {len(trial.scores) for trial in state.trials.values() if trial.state == "completed"} == {6}
+    assert any(fork.current.evaluations[0].at.fraction for fork in forks_of(state) if fork.current.inherited == 5)
+
+
+@pytest.mark.slow
+def test_a_key_is_mutated_only_for_as_long_as_training_reads_it(project):
+    run = project.write(CLIMBING, task="climbing.py:warms_up", search={"population": 4}).inline()
+    assert run.state.counts["completed"] == 4
+    assert_forks_used_their_values(run.state, rate="rate")
+    fixed = RunView(run).population.fixed
+    assert {key: why.partition(",")[0] for key, why in fixed.items()} == {
+        "rate": "after epoch 4",
+        "width": "after epoch 1",
+        "start": "after epoch 1",
+    }
+    mutated = {
+        (fork.current.inherited > 3, fork.params["rate"] != run.state.trials[fork.origin.parent].params["rate"])
+        for fork in forks_of(run.state)
+    }
+    assert mutated == {(False, True), (True, False)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "space", "reasons"),
+    [
+        (
+            "scheduled",
+            {"total": [30, 40], "end": [30, 40], "warm": [5, 9], "batch": [2, 4]},
+            {
+                "total": "`schedulers.lr`",
+                "end": "`schedulers.closure`",
+                "warm": "`schedulers.warm`",
+                "batch": "`steps`",
+            },
+        ),
+        (
+            "Batched",
+            {"batch": [1, 2], "gain": [0.5, 1.0], "unused": [0.5, 1.0]},
+            {"batch": "the length or the shape", "unused": "exactly the same"},
+        ),
+    ],
+)
+def test_a_key_that_reshapes_a_schedule_is_fixed(project, name, space, reasons):
+    search = {key: EVOLVING[key] for key in ("objective", "search")} | {"loop": {"length": "3 epochs"}}
+    space = {f"allocate|{key}": values for key, values in (space | {"lr": {"uniform": [0.01, 0.1]}}).items()}
+    run = project.write(search, task=f"evolving.py:{name}", space=space).inline()
+    fixed = RunView(run).population.fixed
+    assert (run.state.counts["completed"], fixed.keys()) == (3, reasons.keys())
+    for key, reason in reasons.items():
+        assert reason in fixed[key]
+    assert_forks_used_their_values(run.state, lr="lr")
 
 
 @pytest.mark.slow

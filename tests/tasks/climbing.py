@@ -1,6 +1,7 @@
 """Functions without torch for population-based training. Each report says which values its pass has really used."""
 
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -62,3 +63,37 @@ def has_no_loop(config):
     Path("state.json").write_text("{}")
     tuner.report({"score": 0}, checkpoint="state.json")
     tuner.report({"score": 1}, checkpoint="state.json")
+
+
+class Agent:
+    def __init__(self, rate):
+        self.rate = rate
+        self.weight = 0.0
+
+
+def keeps_an_alias(config):
+    """What it has loaded stays in a variable, and leads to the same agent."""
+    agent = Agent(config["rate"])
+    first = 0
+    if folder := tuner.get_checkpoint():
+        saved = pickle.loads((folder / "state.pkl").read_bytes())
+        agent, first = saved["agent"], saved["epoch"]
+    for epoch in range(first, 6):
+        agent.weight += agent.rate
+        rate = agent.rate / 0.9**epoch
+        agent.rate *= 0.9
+        Path("state.pkl").write_bytes(pickle.dumps({"agent": agent, "epoch": epoch + 1}))
+        tuner.report({"score": agent.weight, "rate": rate}, checkpoint="state.pkl")
+
+
+def warms_up(config):
+    """It reads its rate only in the first three passes, and its noise in all."""
+    rate, weight, first = 0.0, np.zeros(1), 0
+    if folder := tuner.get_checkpoint():
+        rate, weight, first = pickle.loads((folder / "state.pkl").read_bytes())
+    for epoch in range(first, 7):
+        rate = config["rate"] * (epoch + 1) / 3 if epoch < 3 else rate * 0.9
+        weight = weight + rate + config["noise"]
+        peak = rate / (0.9 ** (epoch - 2) if epoch >= 3 else (epoch + 1) / 3)
+        Path("state.pkl").write_bytes(pickle.dumps((rate, weight, epoch + 1)))
+        tuner.report({"score": weight[0], "rate": peak}, checkpoint="state.pkl")

@@ -1,11 +1,15 @@
 """One model as a task and as a function. Each evaluation says which values its last step has really used."""
 
+import math
+
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 import tuner
 
 EPOCHS = 5
+FLOOR = 0.005
 
 
 def build(config):
@@ -14,7 +18,7 @@ def build(config):
     model.append(nn.Linear(config["width"], 1))
     nn.init.normal_(model[0].weight, std=config["scale"])
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=config["momentum"])
-    return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: epoch / EPOCHS)
+    return model, optimizer, lr_scheduler.LambdaLR(optimizer, lambda epoch: epoch / EPOCHS)
 
 
 def loss_of(model, inputs):
@@ -69,3 +73,49 @@ def train(config):
         states = [part.state_dict() for part in (model, optimizer, scheduler)]
         torch.save({"states": states, "epoch": epoch + 1}, "state.pt")
         tuner.report({"loss": loss_of(model.eval(), torch.eye(4)).item(), **values}, checkpoint="state.pt")
+
+
+def scheduled(config):
+    """Every key but `lr` moves a schedule that counts steps."""
+    weight = nn.Parameter(torch.ones(1))
+    optimizers = {name: torch.optim.SGD([weight], lr=config["lr"]) for name in ("lr", "closure", "warm", "by_hand")}
+    schedulers = {
+        "lr": lr_scheduler.OneCycleLR(optimizers["lr"], config["lr"], total_steps=config["total"]),
+        "closure": lr_scheduler.LambdaLR(optimizers["closure"], lambda step: 1 - step / config["end"]),
+        "warm": lr_scheduler.LinearLR(optimizers["warm"], total_iters=config["warm"]),
+    }
+    parts = [*optimizers.values(), *schedulers.values()]
+    first = steps = 0
+    if folder := tuner.get_checkpoint():
+        weight.data, states, first, steps = torch.load(folder / "state.pt", weights_only=False)
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+    for epoch in range(first, 3):
+        for _ in range(8 // config["batch"]):
+            steps += 1
+            optimizers["by_hand"].param_groups[0]["lr"] = config["lr"] / steps
+            weight.grad = weight.detach().clone()
+            for part in parts:
+                part.step()
+        torch.save((weight.data, [part.state_dict() for part in parts], epoch + 1, steps), "state.pt")
+        peak = optimizers["lr"].param_groups[0]["max_lr"]
+        tuner.report({"loss": weight.item(), "lr": peak}, checkpoint="state.pt")
+
+
+class Batched(tuner.Task):
+    """Its batch size sets its scheduler's length, and it never reads its `unused`."""
+
+    def setup(self, config, trial):
+        self.config = config
+        self.model = nn.Linear(4, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=config["lr"])
+        self.train_data = trial.loader(list(torch.eye(4)), batch_size=config["batch"])
+        trial.schedule(lr_scheduler.CosineAnnealingLR(self.optimizer, trial.total_steps, eta_min=FLOOR))
+
+    def loss(self, batch):
+        return loss_of(self.model, batch * self.config["gain"])
+
+    def evaluate(self, trial):
+        share = (1 + math.cos(math.pi * trial.progress)) / 2
+        rate = {"lr": FLOOR + (self.optimizer.param_groups[0]["lr"] - FLOOR) / share if share else self.config["lr"]}
+        return {"loss": loss_of(self.model, torch.eye(4)).item(), **rate}

@@ -361,6 +361,7 @@ class KeysProbed(RepeatEvent):
     """The trial's checkpoint was loaded under other values, to see which keys a fork may change."""
 
     why_fixed: dict[str, str | None]  # by the id of each dimension; None if a fork may change it
+    temporary: list[str] = field(default_factory=list)  # the ids for which that None holds only up to this checkpoint
     noisy_paths: list[str] = field(default_factory=list)  # of the plain values in which two equal setups differ
 
 

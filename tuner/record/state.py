@@ -68,6 +68,7 @@ class RunState(Standings):
         self.first_share: float | None = None  # of the length, at the run's first evaluation after some training
         self.rungs: events.RungsChanged | None = None  # the latest
         self.why_fixed: dict[str, str | None] = {}  # by each dimension that was probed; None if a fork may change it
+        self.probed_until: dict[str, Progress] = {}  # for those of them that later checkpoints need a new probe of
         self.noisy_paths: set[str] = set()  # in the code's variables, at which two equal setups differ
         self.study = StudyRecord()
         self.unknown_kinds: Counter[str] = Counter()  # events that this release cannot read
@@ -282,6 +283,10 @@ class RunState(Standings):
                 self._on_checked(trial, event)
             case events.KeysProbed():
                 self.why_fixed |= event.why_fixed
+                for name in event.why_fixed:
+                    self.probed_until.pop(name, None)
+                at = trial.checkpoints[-1].at if trial.checkpoints else START
+                self.probed_until |= dict.fromkeys(event.temporary, at)
                 self.noisy_paths.update(event.noisy_paths)
 
     def _advance(self, repeat: Repeat, at: Progress) -> None:

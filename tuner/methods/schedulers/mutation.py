@@ -6,6 +6,7 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
+from tuner.core.progress import START, Progress
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.spec.space.configs import Candidate, Configs
@@ -43,14 +44,21 @@ class Mutator:
         self._index = TargetIndex(configs.base)
         self._dimensions: dict[int, list[Dimension]] = {}  # by trial
 
-    def unprobed(self, trial: TrialRecord) -> list[Dimension]:
-        """Returns the trial's dimensions of which it is not known yet whether a fork may change them."""
-        return [dimension for dimension in self._tuned(trial) if dimension.id not in self._state.why_fixed]
+    def unprobed(self, trial: TrialRecord, at: Progress | None = None) -> list[Dimension]:
+        """Returns the dimensions of which it is not known whether a fork may change them, at the latest checkpoint."""
+        state = self._state
+        at = at or (trial.checkpoints[-1].at if trial.checkpoints else START)
+        return [
+            dimension
+            for dimension in self._tuned(trial)
+            if dimension.id not in state.why_fixed or at.comes_after(state.probed_until.get(dimension.id, at))
+        ]
 
     def mutable(self, trial: TrialRecord) -> list[Dimension]:
         """Returns the trial's dimensions whose new values are known to take effect in a fork."""
-        why_fixed = self._state.why_fixed
-        return [dimension for dimension in self._tuned(trial) if why_fixed.get(dimension.id, "unknown") is None]
+        unknown = {dimension.id for dimension in self.unprobed(trial)}
+        known = (dimension for dimension in self._tuned(trial) if dimension.id not in unknown)
+        return [dimension for dimension in known if self._state.why_fixed[dimension.id] is None]
 
     def mutated(self, parent: TrialRecord, rng: random.Random) -> Candidate | None:
         """Returns a config near the parent's, or None if none is allowed."""

@@ -86,7 +86,7 @@ class PopulationBasedTraining(Scheduler):
             return None
         waiting = (member for member in self._members.values() if member.state is TrialState.PAUSED)
         is_anothers_turn = self._has_vacancy() or any(self._generation(member) <= generation for member in waiting)
-        if is_anothers_turn or self.mutator.unprobed(trial) or self._replacement(trial):
+        if is_anothers_turn or self.mutator.unprobed(trial, trial.current.at) or self._replacement(trial):
             return Decision.pause(f"at the end of generation {generation}", Cause.RUNG)
         return None
 

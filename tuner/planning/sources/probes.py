@@ -68,9 +68,11 @@ class Probes(WorkSource):
         why_fixed = self._state.why_fixed
         dimensions = self._spec.configs.space.dimensions.values()
         tuned = [dimension for dimension in dimensions if dimension.target and dimension.distribution.size > 1]
-        if not all(why_fixed.get(dimension.id) for dimension in tuned):
+        has_forks = any(other.current.ancestors for other in self._state.trials.values())
+        if has_forks or not all(why_fixed.get(dimension.id) for dimension in tuned):
             return None
         reasons = "; ".join(f"{dimension.label}: {why_fixed[dimension.id]}" for dimension in tuned)
-        return (
-            f"`method: pbt` has no key to mutate ({reasons}). Tune one such as a learning rate, or use `method: auto`"
-        )
+        fix = "Tune one such as a learning rate"
+        if "would overwrite" in reasons:
+            fix = "Set such a value from the config after the load, as with an estimator's set_params"
+        return f"`method: pbt` has no key to mutate ({reasons}). {fix}, or use `method: auto`"

@@ -1,4 +1,4 @@
-"""Calls a function only as far as the top of its training loop, to see what its config has put into its variables."""
+"""Calls a function as far as the top of its training loop, or its next report, to see what its config has done."""
 
 from __future__ import annotations
 
@@ -13,15 +13,21 @@ from tuner.planning.attempts import Attempt
 from tuner.runners.calls import TrialStopped, listening, resumer
 from tuner.runners.code.fresh_modules import FreshCode
 from tuner.runners.processes.state import numeric_settings_kept, seed_everything
+from tuner.runners.reports.metrics import as_metrics
 from tuner.runners.resume.forks import Retuning, Sighting
 from tuner.runners.resume.loops import Loop, LoopTracer, loops_of
+from tuner.runners.resume.probe import Trained
 from tuner.runners.resume.state import ResumeState, read_resume_state
 from tuner.runners.resume.training_loop import Takeover, variables_of
 from tuner.secrets.placeholders import reveal
 
 NO_LOOP = (
     "its checkpoints do not come from a loop around tuner.report that follows tuner.get_checkpoint(), so a fork could "
-    "not be given its own values. Under TunerCallback, the framework would put the old ones back. Write such a loop"
+    "not be given its own values. Write such a loop"
+)
+UNDER_CALLBACK = (
+    "`method: pbt` does not work under TunerCallback, since the framework would give a fork its parent's values back. "
+    "Use `method: auto`, or write a tuner.Task or a loop with tuner.get_checkpoint() and tuner.report"
 )
 
 
@@ -31,18 +37,22 @@ class SetupCalls:
     Args:
         code: The user's.
         folder: The unpacked checkpoint, which names the loop.
+        metric: The objective's name.
 
     Attributes:
         has_loop: Whether it does. If not, there is no place at which to stop a call.
     """
 
-    def __init__(self, code: FreshCode, folder: Path) -> None:
+    def __init__(self, code: FreshCode, folder: Path, metric: str) -> None:
+        self._metric = metric
         self._code = code
         self._folder = folder
         self._loop = read_resume_state(folder).get("loop")
         self.has_loop = self._loop is not None
         self._seen: Sighting | None = None
         self._difference: str | None = None
+        self._training: tuple[Loop, FrameType] | None = None  # the loop that `train` has let go on
+        self._score = 0.0
 
     def set_up(self, attempt: Attempt) -> Sighting:
         """Returns the variables of a fresh start. Nobody listens to it, as outside a search."""
@@ -63,10 +73,23 @@ class SetupCalls:
 
     def load(self, attempt: Attempt, retuning: Retuning) -> Sighting:
         """Returns the variables of a fork that has loaded the checkpoint, and has been given its own values."""
+        return self._fork(attempt, Takeover(retuning, self._stop))
 
+    def train(self, attempt: Attempt, retuning: Retuning) -> Trained:
+        """Returns the variables and the score of such a fork at its next report that has a checkpoint."""
+
+        def go_on(loop: Loop, frame: FrameType) -> None:
+            self._training = loop, frame
+
+        try:
+            return self._fork(attempt, Takeover(retuning, go_on)), self._score
+        finally:
+            self._training = None
+
+    def _fork(self, attempt: Attempt, takeover: Takeover) -> Sighting:
         def call(function: Callable[[], object]) -> None:
             with listening(self):
-                resumer().takeover = Takeover(retuning, self._stop)
+                resumer().takeover = takeover
                 function()
 
         return self._sighting(attempt, call)
@@ -75,8 +98,12 @@ class SetupCalls:
         return False
 
     def on_report(self, metrics: Any, checkpoint: str | None, resume_state: ResumeState | None) -> None:
-        self._difference = (resume_state or {}).get("difference")
-        raise TrialStopped
+        if not self._training:
+            self._difference = (resume_state or {}).get("difference")
+            raise TrialStopped
+        if checkpoint:
+            self._score = as_metrics(metrics)[self._metric]
+            self._stop(*self._training)
 
     def on_next_pass(self, resume_state: ResumeState) -> None:
         raise TrialStopped

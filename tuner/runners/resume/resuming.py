@@ -83,6 +83,7 @@ class Resumer:
         self.save_unscored_model: Callable[[Path], object] | None = None
         self.loop: TrainingLoop | None = None  # once the code itself has called `get_checkpoint`
         self.takeover: Takeover | None = None  # in a function's first attempt as a fork
+        self.on_training: Callable[[], None] = lambda: None  # hears of a callback's, and may raise to end the trial
         self._trainings = 0
         self._resumed_training = 0
 
@@ -96,6 +97,7 @@ class Resumer:
 
         Earlier trainings run again, since the code may use their models in any way.
         """
+        self.on_training()
         self._trainings += 1
         self.save_unscored_model = None
         if folder is None:

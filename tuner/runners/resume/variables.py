@@ -28,6 +28,7 @@ from typing import Any, NamedTuple
 from tuner.runners.resume.generators import MAX_ITEMS, generator_types, is_library, members_of
 from tuner.runners.resume.gradients import pending_gradients
 from tuner.runners.resume.plain_values import MAX_VALUES, NotPlain, decode, encode, fill
+from tuner.runners.resume.schedules import is_scheduler
 
 Scopes = dict[str, dict[str, Any]]  # variables, by the prefix of their paths, such as `train:` or `train.py:`
 
@@ -311,9 +312,13 @@ class Variables:
                     layout[f"{path}.{name}"] = getattr(member, "__name__", member)
         return layout
 
-    def is_scheduler(self, path: str) -> bool:
-        """Returns whether the value at a path is one of torch's schedulers."""
-        return path in self._places and "base_lrs" in members_of(self._places[path].value)
+    def schedulers(self) -> dict[str, Any]:
+        """Returns torch's schedulers among them, by their paths."""
+        return {path: place.value for path, place in self._places.items() if is_scheduler(place.value)}
+
+    def again(self) -> Variables:
+        """Returns a new look at the same variables."""
+        return Variables(self._scopes, self._skips)
 
     def restore(self, saved: Snapshot) -> None:
         """Puts back the plain values that differ, as far as they have a place."""
@@ -321,7 +326,7 @@ class Variables:
             if path in saved.values and not self._fill(path, saved.values[path]):
                 self._assign(path, saved.values[path])
         # Two variables may share a list now that had one each when they were saved.
-        again = Variables(self._scopes, self._skips)
+        again = self.again()
         for path in saved.differences(again.snapshot):
             if path in saved.values:
                 again._assign(path, saved.values[path])

@@ -25,7 +25,8 @@ from tuner.record.events import (
 )
 from tuner.runners.failures import outcome_of
 from tuner.runners.reporter import INCOMPLETE, Reporter, as_recorded
-from tuner.runners.resume.forks import Retuning, probe_keys
+from tuner.runners.resume.forks import Retuning
+from tuner.runners.resume.probe import Probe
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
 from tuner.runners.task.forks import Setups, sighting_of, take_over
@@ -117,7 +118,8 @@ class TaskAttempt(TrainerCallback):
         if self._attempt.kind is AttemptKind.CHECK:
             return self._checks.check_winner()
         if self._attempt.kind is AttemptKind.PROBE:
-            self._reporter.record(KeysProbed, **probe_keys(self._attempt, self._setups.set_up, self._setups.set_up))
+            self.artifacts.is_read_only = True
+            self._reporter.record(KeysProbed, **Probe(self._attempt, self._setups).findings())
             return COMPLETED
         is_final = self._attempt.kind is AttemptKind.FINAL
         try:

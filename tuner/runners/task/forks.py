@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tuner.planning.attempts import Attempt
 from tuner.runners.processes.state import free_memory
 from tuner.runners.resume.forks import Retuning, Sighting
+from tuner.runners.resume.probe import Trained
 from tuner.runners.resume.variables import Variables
 from tuner.runners.task.artifacts import TrialArtifacts
 from tuner.runners.task.context import TaskContext
 from tuner.training.trainer import Trainer
+
+_Seen = TypeVar("_Seen")
 
 
 def _variables(trainer: Trainer, *, with_optimizers: bool = True) -> Variables:
@@ -26,8 +30,8 @@ def _variables(trainer: Trainer, *, with_optimizers: bool = True) -> Variables:
 
 
 def sighting_of(trainer: Trainer) -> Sighting:
-    """Returns what the trainer's task holds now."""
-    return Sighting.of(_variables(trainer))
+    """Returns what the task of a trainer that is about to train holds now."""
+    return Sighting.of(_variables(trainer), will_train=True)
 
 
 def take_over(trainer: Trainer, saved: dict[str, Any], retuning: Retuning) -> None:
@@ -50,14 +54,32 @@ class Setups:
         self._context = context
         self._artifacts = artifacts
 
-    def set_up(self, attempt: Attempt, retuning: Retuning | None = None) -> Sighting:
-        """Returns what a fresh task holds or, with a `retuning`, one that has taken over the attempt's checkpoint."""
+    def set_up(self, attempt: Attempt) -> Sighting:
+        """Returns what a fresh task holds."""
+        return self._look(attempt, None, lambda trainer: Sighting.of(_variables(trainer)))
+
+    def load(self, attempt: Attempt, retuning: Retuning) -> Sighting:
+        """Returns what a task holds that has taken over the attempt's checkpoint."""
+        return self._look(attempt, retuning, lambda trainer: Sighting.of(_variables(trainer)))
+
+    def train(self, attempt: Attempt, retuning: Retuning) -> Trained | None:
+        """Returns what such a task holds at its next evaluation, and the score."""
+
+        def trained(trainer: Trainer) -> Trained:
+            score = trainer.components.evaluator.score_of(trainer.train_until_evaluation())
+            return Sighting.of(_variables(trainer)), score
+
+        if self._context.ranks.size > 1:  # each would decide by itself what to train, and wait for the others
+            return None
+        return self._look(attempt, retuning, trained)
+
+    def _look(self, attempt: Attempt, retuning: Retuning | None, look: Callable[[Trainer], _Seen]) -> _Seen:
         trainer = self._context.trainer_for(attempt, self._artifacts)
         try:
             trainer.set_up(will_load=True)
             if retuning and attempt.checkpoint:
                 take_over(trainer, self._artifacts.read_weights(attempt.checkpoint), retuning)
-            return sighting_of(trainer)
+            return look(trainer)
         finally:
             trainer.close()
             del trainer
