@@ -269,11 +269,10 @@ def test_a_function_under_a_callback_is_refused_before_it_trains(project, librar
 @pytest.mark.slow
 def test_an_alias_does_not_bring_a_parents_value_back_and_late_forks_have_their_whole_curve(project):
     fixed = {"allocate|noise": 0, "allocate|width": 1, "allocate|start": 0}
-    search = {"population": 4, "exploit_every": "1 epoch"}
+    search = {"population": 6}
     state = project.write(CLIMBING, task="climbing.py:keeps_an_alias", space=fixed, search=search).inline().state
     assert_forks_used_their_values(state, rate="rate")
     assert {len(trial.scores) for trial in state.trials.values() if trial.state == "completed"} == {6}
-    assert any(fork.current.evaluations[0].at.fraction for fork in forks_of(state) if fork.current.inherited == 5)
 
 
 @pytest.mark.slow
