@@ -119,9 +119,7 @@ def _visit(browser: Browser, run: Path, late_events: list[Event], timings: Timin
         address = server.stdout.readline().strip()
     try:
         with timings.of("the first view"):
-            with timings.of("the first view, up to its table"):
-                page.goto(address, wait_until="commit")
-                page.wait_for_selector("#trials td")
+            page.goto(address, wait_until="commit")
             page.evaluate(UNTIL_SHOWN)
         _select(page, timings)
         page.close()
