@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from tuner.errors import InputError
 from tuner.methods.base_config import nearest_to_base
 from tuner.methods.history import History
 from tuner.methods.limits import Limits
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from tuner.methods.optuna.pruner import OptunaPruner
     from tuner.methods.optuna.sampler import OptunaSampler
     from tuner.methods.surrogate.model import Surrogate
+
+OLDEST_OPTUNA = (5, 1)  # as in pyproject.toml
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,16 @@ def build_method(spec: SearchFile, state: RunState, limits: Limits, host: Host) 
     return replace(method, sampler=TransferSampler(method.sampler, earlier, method.surrogate))
 
 
+def _check_optuna_version() -> None:
+    """Raises InputError if a package that was installed after tuner has brought an older Optuna."""
+    from optuna import __version__ as version
+
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_OPTUNA:
+        oldest = ".".join(map(str, OLDEST_OPTUNA))
+        fix = "Uninstall what holds it back, such as hydra-optuna-sweeper, and run `pip install --upgrade optuna`."
+        raise InputError(f"Optuna {version} is installed, and tuner needs {oldest} or later. {fix}")
+
+
 def _optuna_parts(
     spec: SearchFile, state: RunState, history: History, host: Host
 ) -> tuple[OptunaSampler | None, OptunaPruner | None]:
@@ -71,6 +84,7 @@ def _optuna_parts(
     is_built_in = search.method in ("tpe", "gp")
     if not (is_built_in or search.sampler or search.pruner):
         return None, None
+    _check_optuna_version()
     from tuner.methods.optuna.built_in import BuiltInSampler
     from tuner.methods.optuna.classes import named_pruner, named_sampler
     from tuner.methods.optuna.pruner import OptunaPruner
