@@ -80,6 +80,7 @@ def no_score(objective: Objective, chosen: Series | None, names: Sequence[str], 
     if objective.series == HYDRA_MAIN:
         fix = (
             "Return a number for each objective from the function under @hydra.main. "
+            "A tuple or a list, even of one number, gives return_value_0 and so on, and suits several objectives. "
             "For a score that is printed or logged, name it in objective.metric, and remove objective.series."
         )
     output = "It printed nothing."

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from tuner_connection import HYDRA_MAIN, RETURN_VALUE, send
 
 from .cells import numbers_in
-from .wrapping import wrap
-
-SAMPLERS = ("tpe", "motpe", "random", "cmaes", "nsgaii", "nsgaiii", "gp", "qmc", "grid", "bruteforce")
 
 
 def _metrics_in(returned: Any) -> dict[str, float]:
@@ -29,20 +26,22 @@ def _metrics_in(returned: Any) -> dict[str, float]:
 
 
 def hook_run_job(module: Any) -> None:
-    """Listens to the function through which Hydra calls every `main`."""
+    """Listens where Hydra stores what `main` returned. Wrapping the call would put this file in Hydra's warnings."""
+    stored = module.JobReturn.return_value
+    if not isinstance(stored, property):  # Hydra 1.0, whose applications still run and may print a score
+        return
 
-    def run_job(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        job = original(*args, **kwargs)
-        if job.status is module.JobStatus.COMPLETED:
-            send(HYDRA_MAIN, _metrics_in(job.return_value))
-        return job
+    def store(job: Any, returned: Any) -> None:
+        stored.fset(job, returned)
+        if not isinstance(returned, BaseException):  # which is how Hydra stores a failure
+            send(HYDRA_MAIN, _metrics_in(returned))
 
-    wrap(module, "run_job", run_job)
+    module.JobReturn.return_value = stored.setter(store)
 
 
 def hook_config_store(module: Any) -> None:
     """Lets a config that names the Optuna sweeper compose without it. If the plugin is there, it replaces these."""
     store = module.ConfigStore.instance()
-    store.store(group="hydra/sweeper", name="optuna", node={"defaults": [{"sampler": "tpe"}]}, provider="tuner")
-    for sampler in SAMPLERS:
-        store.store(group="hydra/sweeper/sampler", name=sampler, node={}, provider="tuner")
+    store.store(
+        group="hydra/sweeper", name="optuna", node={"defaults": [{"optional sampler": "tpe"}]}, provider="tuner"
+    )
