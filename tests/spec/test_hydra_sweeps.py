@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ from hypothesis import strategies as st
 from optuna.distributions import IntDistribution
 from typer.testing import CliRunner
 
+import tuner
 from tuner.cli.main import app
 from tuner.core.files import command_folder
 from tuner.errors import InputError
+from tuner.record.run import Run
 from tuner.runners.command.startup import tuner_connection
 from tuner.spec.commands.override_syntax import hydra_text
 from tuner.spec.importers.hydra_sweeps import translation
@@ -21,6 +24,7 @@ from tuner.spec.importers.hydra_sweeps.parameters import parse, translate_old_fo
 from tuner.spec.importers.hydra_sweeps.translation import as_search
 from tuner.spec.search_file import load_search
 from tuner.spec.space.distribution_syntax import parse_distribution
+from tuner.views.model.commands import repeat_command
 
 APPLICATION = """\
 import json, hydra
@@ -29,7 +33,7 @@ from omegaconf import OmegaConf
 @hydra.main(version_base="1.1", config_path="conf", config_name="config")
 def main(config):
     with open(hydra.core.hydra_config.HydraConfig.get().runtime.output_dir + "/seen.json", "w") as file:
-        json.dump(OmegaConf.to_container(config), file)
+        json.dump(OmegaConf.to_container(config, resolve=True), file)
     for epoch in range(3):
         print(f"epoch {epoch} val return_value={epoch} return_value_0={epoch} loss={config.lr + epoch}")
     return eval(config.returns)
@@ -50,6 +54,7 @@ defaults:
   - override /hydra/sweeper/sampler: random
   - override /hydra/launcher: joblib
 returns: (config.lr * 2, config.model.width)
+job: ${hydra:job.num}-${hydra:job.id}
 hydra:
   mode: MULTIRUN
   sweeper:
@@ -66,7 +71,9 @@ hydra:
       +model.act: choice("a,b", "1")
       ++tag: ${seed}x
 """
-ONE_RUN = ["${args_no_hyphens}", "hydra.mode=RUN", 'hydra.run.dir="${trial_dir}"']
+ARGS = "${args_no_hyphens}"
+JOB = ["hydra.job.num=${envvar:TUNER_TRIAL}", "hydra.job.id=${envvar:TUNER_TRIAL}"]
+ONE_RUN = [ARGS, "hydra.mode=RUN", 'hydra.run.dir="${trial_dir}"', *JOB]
 
 
 def sweeper(**keys):
@@ -165,6 +172,7 @@ def test_the_older_search_space_is_read(written, entry):
         ("conf/sweep.yaml", "defaults: [config]\n" + sweeper(), ["--config-name=sweep"]),
         ("other/a.yaml", "defaults: [{db: x}]\n" + sweeper(), ["--config-name=a", "--config-path=other"]),
         ("sweep.yaml", "defaults: [{override /model: large}]\na: {b: 1}\n" + sweeper(), ["model=large", "++a.b=1"]),
+        ("sweep.yaml", "a: {b: {}}\n" + sweeper(), ["++a.b={}"]),
     ],
 )
 def test_the_command_selects_the_file_wherever_it_lies(translated, name, text, words):
@@ -178,7 +186,7 @@ def test_a_file_inherits_and_the_command_line_comes_last(translated):
     arguments = ["seed=3", "lr=0.5", "loop.length=1,2", "~x", "hydra.sweeper.n_trials=9", "hydra/sweeper/sampler=qmc"]
     text = "# @package _global_\ndefaults: [common]\nhydra: {sweeper: {direction: maximize}}"
     data = translated(text, *arguments, name="conf/search/a.yaml").data
-    assert data["command"][-7:] == ["++tag=3x", "seed=3", "lr=0.5", "~x", *ONE_RUN]
+    assert data["command"][-9:] == ["lr=0.5", "++tag=3x", "seed=3", "~x", *ONE_RUN]
     assert list(data["space"]) == ["allocate|model", "allocate|+model.act", "allocate|/loop.length"]
     assert data["objective"] == {"metric": "return_value", "mode": "max", "series": "hydra.main"}
     sampler = {"class": "optuna.samplers.QMCSampler"}
@@ -211,6 +219,7 @@ def test_what_is_left_behind_is_named(translated):
         ({"direction": "max"}, "direction: expected minimize"),
         ({"n_trials": "${oc.env:N}"}, "pass hydra.sweeper.n_trials=N"),
         ({"_target_": "hydra_plugins.hydra_ax_sweeper.ax_sweeper.AxSweeper"}, "only the basic and the Optuna"),
+        ({"_target_": "optuna_mlflow.OptunaMlflowSweeper", "optuna_config": {}}, "only the basic and the Optuna"),
     ],
 )
 def test_an_error_names_the_line_and_the_key(translated, keys, message):
@@ -223,9 +232,77 @@ def test_a_header_that_hydra_would_miss_is_an_error(translated):
         translated("---\n" + OPTUNA, name="conf/search/a.yaml")
 
 
+@pytest.mark.parametrize(
+    ("params", "arguments"),
+    [
+        ({"d": "{p:5},{p:6}"}, ["d.p=9"]),
+        ({"d.p": "5,6"}, ["d={p:9,q:9}"]),
+        ({"d": "{q:3,p:0}", "d.p": "5,6"}, []),
+        ({"+n": "1,2"}, ["++n=4"]),
+        ({"d.p": "5,6", "d": "{p:0}"}, ["d.p=7,8"]),
+        ({"lr": "1,2", "d": "{p:0}", "d.p": "5,6"}, ["d.p.x=3"]),
+        ({"+extra": "a,b"}, ["+model=large"]),
+    ],
+)
+def test_overlapping_overrides_come_in_hydras_order(translated, params, arguments):
+    write({"conf/extra/a.yaml": "{}"})
+    text = yaml.safe_dump({"hydra": {"sweeper": {"params": params}}}, sort_keys=False)
+    data = translated(text, *arguments).data
+    swept = [
+        f"{key.removeprefix('allocate|')}={hydra_text(entry['choice'][0])}" for key, entry in data["space"].items()
+    ]
+    ours = [part for word in data["command"][: -len(ONE_RUN[1:])] for part in (swept if word == ARGS else [word])]
+    overrides = [parse(word) for word in [*(f"{key}={value}" for key, value in params.items()), *arguments]]
+    hydras = BasicSweeper.split_arguments(overrides, None)[0][0]
+    assert [word.replace(" ", "") for word in ours if "lr" not in word] == [word for word in hydras if "lr" not in word]
+
+
+def test_the_optuna_sweeper_passes_fixed_values_last(translated):
+    data = translated(sweeper(n_trials=2, params={"d": "{p:0}", "d.p": "5,6"})).data
+    assert data["command"][:2] == [ARGS, "d={p:0}"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["d.p=1,2", "d={p:0}", "d.q=1,2"], "cannot be kept"), (["d.p=1,2", "d={p:0},{p:3}"], "replace those of d.p")],
+)
+def test_an_order_that_cannot_be_kept_is_an_error(translated, arguments, message):
+    with pytest.raises(InputError, match=message):
+        translated(sweeper(), *arguments)
+
+
+@pytest.mark.parametrize("prefix", ["", "+", "++"])
+def test_the_sweeper_is_set_with_any_prefix(translated, prefix):
+    settings = ["params.seed='3,4'", "sampler.seed=3", "direction=maximize"]
+    arguments = [f"{prefix}hydra.sweeper.{setting}" for setting in settings]
+    data = translated(sweeper(), *arguments, "~hydra.sweeper.params.lr").data
+    assert data["space"] == {"allocate|seed": {"choice": [3, 4]}}
+    assert (data["search"]["seed"], data["objective"]["mode"]) == (3, "max")
+
+
+@pytest.mark.parametrize("text", ["name: x\n" + sweeper(), sweeper(params={"+extra": "plain,named"})])
+def test_a_key_that_the_application_has_is_its_own(project, convert, text):
+    write({"conf/extra/plain.yaml": "{}", "conf/extra/named.yaml": "# @package _global_\nname: x"})
+    convert(text, "name=a,b", "search.concurrency=1")
+    data = yaml.safe_load(project.file.read_text())
+    assert data["space"]["allocate|name"] == {"choice": ["a", "b"]}
+    assert (data.get("name"), data["search"]["concurrency"]) == (None, 1)
+
+
+def test_what_no_config_file_has_and_equal_values_are_named(translated):
+    arguments = ["nosuch=1,2", "model=small,zzz", "seed=1,1.0", "model.width=1,2", "+d={p:1}", "d.p=1,2", "sed=1"]
+    warnings = translated(sweeper(), *arguments).warnings
+    assert [warning.key for warning in warnings] == ["nosuch", "model", "seed", "sed"]
+
+
+def test_the_optuna_that_hydras_plugin_installs_is_named_as_too_old(project, convert, monkeypatch):
+    convert(sweeper(n_trials=2))
+    monkeypatch.setattr("optuna.__version__", "2.10.1")
+    with pytest.raises(InputError, match=r"Optuna 2\.10\.1 .* hydra-optuna-sweeper"):
+        tuner.run(project.file, address="inline")
+
+
 def test_the_hook_and_the_importer_agree():
-    hooks = (Path(tuner_connection.__file__).parent / "tuner_hooks/hydra_main.py").read_text()
-    assert all(f'"{name}"' in hooks for name in translation._SAMPLERS)
     assert (translation.SERIES, translation.METRIC) == (tuner_connection.HYDRA_MAIN, tuner_connection.RETURN_VALUE)
 
 
@@ -237,7 +314,7 @@ def test_running_a_sweep_as_a_search_file_says_to_convert_it():
 @pytest.mark.slow
 def test_a_converted_sweep_is_scored_by_what_main_returns(project, convert):
     said = convert(OPTUNA, "storage=a,b (c)", name="conf/search/a.yaml")
-    assert "conf/search/a.yaml:12: hydra.sweeper.storage: this is not carried over" in said
+    assert "conf/search/a.yaml:13: hydra.sweeper.storage: this is not carried over" in said
     assert "hunter2" not in said + project.file.read_text()
     trials = project.inline().status()["trials"]
     assert len(trials) == 3
@@ -246,17 +323,21 @@ def test_a_converted_sweep_is_scored_by_what_main_returns(project, convert):
         seen = json.loads(Path("a,b (c)/project", command_folder(trial["number"], 0), "seen.json").read_text())
         assert (seen["lr"], seen["tag"]) == (params["lr"], "7x")
         assert seen["model"] == {"width": {"small": 1, "large": 9}[params["model"]], "act": params["+model.act"]}
+        assert seen["job"] == f"{trial['number']}-{trial['number']}"
         assert trial["scores"] == [2 * params["lr"]]
         assert trial["metrics"]["return_value_1"] == seen["model"]["width"]
     assert not {"outputs", "multirun"} & set(os.listdir())
+    run = Run("a,b (c)/project")
+    again = subprocess.run(repeat_command(run, run.state.trials[1]), capture_output=True, text=True, check=False)
+    assert again.returncode == 0, again.stderr
 
 
 @pytest.mark.slow
 def test_a_main_that_returns_nothing_is_not_scored_by_its_output_unless_asked(project, convert):
     assert "has no direction" in convert(sweeper(), "returns=None")
-    assert (
-        "Return a number for each objective"
-        in project.call("tune-run", "search.yaml", "--address=inline", code=1).stderr
-    )
+    failed = project.call("tune-run", "search.yaml", "--address=inline", code=1)
+    assert "Return a number for each objective" in failed.stderr
+    output = failed.stdout + failed.stderr
+    assert "Future Hydra versions" in output and "hydra_main.py" not in output  # its warnings do not blame the hook
     convert(sweeper(), "objective.metric=loss", "name=printed")
     assert [trial["scores"] for trial in project.inline().status()["trials"]] == [[1, 2, 3], [2, 3, 4]]

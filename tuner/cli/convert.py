@@ -22,7 +22,7 @@ from tuner.spec.search_file import OWN_KEYS, SearchFile
 from tuner.spec.settings.blocks import Settings
 from tuner.views.terminal.streams import warn
 
-# An override of any other key is Hydra's. Applications often have a `task`, and a converted file never does.
+# An override of any other key is Hydra's, as is one that the application has. A converted file never has a `task`.
 _SEARCH_KEYS = {*OWN_KEYS, *Settings.model_fields} - {"task", "optuna", "command", "base"}
 
 
@@ -58,16 +58,22 @@ def _from_hydra(
         raise InputError(*document.faults)
     if not find_spec("hydra"):
         raise InputError(f"{sweep}: reading this takes Hydra's own parser. Run `pip install hydra-core`.")
-    from tuner.spec.importers.hydra_sweeps.translation import as_search
+    from tuner.spec.importers.hydra_sweeps.application import find_application
+    from tuner.spec.importers.hydra_sweeps.translation import as_search, keys_of_application
 
     if not program.is_file() and (folder / program).is_file():
         program = folder / program
     if not program.is_file():
         raise InputError(f"--program: there is no file {program}. {missing_file_fix(program)}")
-    ours = [text for text in overrides if text.partition("=")[0].partition(".")[0] in _SEARCH_KEYS]
-    keys = {text.partition("=")[0] for text in ours}
+    keys = {key for text in overrides if (key := text.partition("=")[0]).partition(".")[0] in _SEARCH_KEYS}
+    others = [text for text in overrides if text.partition("=")[0] not in keys]
+    keys -= keys_of_application(sweep, program, others, keys)
+    ours = [text for text in overrides if text.partition("=")[0] in keys]
     theirs = [text for text in overrides if text not in ours]
     search = as_search(sweep, program, theirs, has_mode=bool(keys & {"objective", "objective.mode"}))
+    if keys and find_application(program.resolve(), sweep.resolve()).has_config_store:
+        problem = f"{', '.join(sorted(keys))} went to the search file, since configs that code registers are not read."
+        warn(printable(f"{problem} If a key is the application's, write it as ++KEY=VALUE."))
     for warning in search.warnings:
         warn(printable(str(warning)))
     search.data["command"][:0] = ["python", str(program)]

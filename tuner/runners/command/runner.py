@@ -130,7 +130,7 @@ class CommandRunner:
         defaults = {"PYTHONHASHSEED": "0", "GIT_OPTIONAL_LOCKS": "0"}  # `git status` would rewrite the user's index
         if os.path.lexists(working.path / ".venv"):
             defaults["UV_NO_SYNC"] = "1"  # or `uv run` would install this copy in the user's environment
-        environment = defaults | os.environ | trial_variables(attempt.seed, attempt.repeat)
+        environment = defaults | os.environ | trial_variables(attempt.number, attempt.seed, attempt.repeat)
         environment["PWD"] = str(working.path)
         if "OMP_NUM_THREADS" not in settings.environment.variables:
             environment["OMP_NUM_THREADS"] = str(max(1, int(settings.resources.cpu)))

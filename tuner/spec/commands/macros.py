@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from tuner.errors import TaskError
@@ -33,7 +34,7 @@ OPTION_FORMS = ("args", "args_no_equals", "args_no_boolean_flags")
 _OVERRIDE_PREFIXES = {"args_no_hyphens": "", "args_append_hydra": "+", "args_override_hydra": "++"}
 ARGUMENT_FORMS = (*OPTION_FORMS, *_OVERRIDE_PREFIXES)
 # The macros that give one piece of text, and so can also stand inside an argument.
-TEXT_MACROS = ("args_json", "args_json_file", "config_file", "trial_dir", "interpreter", "env")
+TEXT_MACROS = ("args_json", "args_json_file", "config_file", "trial_dir", "interpreter", "env", "hydra_stand_ins")
 
 
 def macros_in(words: Iterable[str]) -> list[str]:
@@ -41,9 +42,9 @@ def macros_in(words: Iterable[str]) -> list[str]:
     return [match["name"].strip() for word in words for match in MACRO.finditer(word) if not match["escape"]]
 
 
-def trial_variables(seed: int, repeat: int) -> dict[str, str]:
-    """Returns the environment variables that tell a command which seed and which fold or repeat it has."""
-    return {"TUNER_SEED": str(seed), "TUNER_REPEAT": str(repeat)}
+def trial_variables(number: int, seed: int, repeat: int) -> dict[str, str]:
+    """Returns the environment variables that tell a command its trial, its seed, and its fold or repeat."""
+    return {"TUNER_TRIAL": str(number), "TUNER_SEED": str(seed), "TUNER_REPEAT": str(repeat)}
 
 
 def tuned_values(params: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
@@ -198,6 +199,7 @@ class Macros:
             "trial_dir": self.trial_dir,
             "interpreter": sys.executable,
             "env": "/usr/bin/env",
+            "hydra_stand_ins": str(Path(__file__).with_name("hydra_stand_ins")),
         }
         if name in paths:
             return paths[name]

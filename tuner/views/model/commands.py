@@ -74,7 +74,7 @@ def sample_command(spec: SearchFile, candidate: Candidate, number: int) -> list[
     if not isinstance(spec.task, Command):
         return None
     location = without_secrets(spec.location)
-    known = trial_variables(derived_seed(spec.settings.search.seed, number), repeat=0)
+    known = trial_variables(number, derived_seed(spec.settings.search.seed, number), repeat=0)
     macros = Macros(
         passed_params(planned_driver(spec), candidate.params, candidate.config),
         candidate.config,
@@ -121,7 +121,7 @@ def repeat_command(run: Run, trial: TrialRecord) -> list[str] | None:
     config = run.state.config(trial, driver)
     if names_in([config, driver.command]):  # no line can hold its secrets, and this reads them from where they came
         return ["tuner", "train", str(run.store), "--trial", str(trial.number), "--repeat", str(repeat)]
-    variables = trial_variables(trial.repeats[repeat].seed, repeat)
+    variables = trial_variables(trial.number, trial.repeats[repeat].seed, repeat)
     macros = Macros(
         passed_params(driver, trial.params, config),
         config,

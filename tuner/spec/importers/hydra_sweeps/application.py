@@ -74,7 +74,7 @@ def _as_overrides(value: Any, path: KeyPath = ()) -> list[str]:
     """Returns the arguments that set all of a file's values, but those for a multirun."""
     if path == ("defaults",) or (len(path) == 2 and path[0] == "hydra" and path[1] in _MULTIRUN_KEYS):
         return []
-    if isinstance(value, dict):
+    if isinstance(value, dict) and (value or not path):
         return [word for key, item in value.items() for word in _as_overrides(item, (*path, key))]
     return [f"++{dotted(path)}={hydra_text(value)}"]
 
@@ -82,8 +82,8 @@ def _as_overrides(value: Any, path: KeyPath = ()) -> list[str]:
 def _without_plugins(choices: dict[str, Any]) -> list[str]:
     """Returns the arguments with which a config composes though its sweeper and its launcher are not installed."""
     options = {group: "[]" for group in (LAUNCHER_GROUP, SWEEPER_GROUP) if group in choices}
-    if SAMPLER_GROUP in choices:  # Hydra refuses to override a group that nothing lists, so a trial has stand-ins
-        options |= {SWEEPER_GROUP: choices.get(SWEEPER_GROUP, "optuna"), SAMPLER_GROUP: choices[SAMPLER_GROUP]}
+    if SAMPLER_GROUP in choices:  # Hydra refuses to override a group that nothing lists, so this takes stand-ins
+        options |= dict.fromkeys((SWEEPER_GROUP, SAMPLER_GROUP), "stand_in")
     return [f"{group}={option}" for group, option in options.items()]
 
 

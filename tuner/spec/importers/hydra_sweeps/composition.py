@@ -6,6 +6,7 @@ structured configs that the application's code registers. Here, whatever is not 
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -80,6 +81,7 @@ class Composition:
         choices: The options that the command line gives to config groups.
 
     Attributes:
+        folder: The config folder.
         document: The merged config.
         choices: The option of each group that has been overridden, on the command line or in a file.
         groups: The groups that the defaults lists have.
@@ -87,7 +89,7 @@ class Composition:
     """
 
     def __init__(self, folder: Path, choices: dict[str, Any]) -> None:
-        self._folder = folder
+        self.folder = folder
         self.document = Document({}, {(): Place(str(folder))})
         self.choices = dict(choices)
         self.groups: set[str] = set()
@@ -95,11 +97,16 @@ class Composition:
 
     def add(self, file: Path, appended: Sequence[Default] = ()) -> None:
         """Merges a primary config and all that it lists, and then the entries of `+group=option`."""
+        appended = [entry for entry in appended if self.is_group(str(entry.group))]  # the rest are values
         # The last override of a group wins, so the lists are read backwards.
         for package, source in reversed(list(self._sources(file, "", (), [], appended))):
             content = {key: value for key, value in source.data.items() if key != "defaults"}
             self.set(package, content, source.place(()))
             self.document.places |= {(*package, *path): place for path, place in source.places.items()}
+
+    def is_group(self, name: str) -> bool:
+        """Returns whether a key of the command line names a config group."""
+        return name in self.groups or os.path.isdir(self.folder / name)
 
     def set(self, path: KeyPath, value: Any, place: Place) -> None:
         """Merges one value into the config."""
@@ -125,7 +132,7 @@ class Composition:
                 yield package, source
             elif not entry.is_override:
                 for listed in self._files_of(entry):
-                    its_group = posixpath.dirname(listed.relative_to(self._folder).as_posix())
+                    its_group = posixpath.dirname(listed.relative_to(self.folder).as_posix())
                     its_package = _within(package, entry.package or its_group.removeprefix(group))
                     if not entry.package and (header := package_header(listed)):
                         its_package = _within((), header.replace("_group_", its_group))
@@ -137,7 +144,7 @@ class Composition:
             self.groups.add(entry.key)
             options = self.choices.get(entry.key, options)
         for option in reversed(options) if isinstance(options, list) else [options]:
-            file = self._folder / (entry.group or "") / f"{str(option).removesuffix('.yaml').lstrip('/')}.yaml"
+            file = self.folder / (entry.group or "") / f"{str(option).removesuffix('.yaml').lstrip('/')}.yaml"
             if file.is_file():
                 yield file
 

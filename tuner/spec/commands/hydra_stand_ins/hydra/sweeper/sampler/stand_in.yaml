@@ -1,0 +1,2 @@
+# A single run samples nothing.
+{}
