@@ -72,6 +72,33 @@ def test_parameters_that_the_kernels_do_not_fit_are_stepped_as_before(kind):
     assert trained() == trained(fused=False)
 
 
+@pytest.mark.parametrize("block", [{}, {"name": "SGD", "lr": 0.1, "momentum": 0.9}])
+def test_a_model_may_turn_to_channels_last_after_its_first_steps(block):
+    def trained(**choice):
+        torch.manual_seed(0)
+        model = nn.Conv2d(2, 3, 2)
+        (optimizer,) = build_optimizers(model, block | choice)
+        for memory_format in (torch.contiguous_format, torch.channels_last, torch.channels_last):
+            model.to(memory_format=memory_format).zero_grad()
+            model(torch.randn(1, 2, 3, 3)).square().sum().backward()
+            optimizer.step()
+        return model.weight
+
+    torch.testing.assert_close(trained(), trained(fused=False))
+
+
+def test_a_hook_on_the_step_does_not_run_for_a_skipped_update(train):
+    steps = []
+
+    class Hooked(Network):
+        def add_optimizer(self, config, trial):
+            super().add_optimizer(config, trial)
+            self.optimizers[0].register_step_post_hook(lambda *_: steps.append(trial.steps))
+
+    skipped = train(Hooked, {"bad_rows": 2}).of("log")[-1]["metrics"]["skipped_updates"]
+    assert (skipped > 0, len(steps)) == (True, 26 - skipped)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_no_update_waits_for_the_card(train, precision):

@@ -15,6 +15,7 @@ FUSED_ON: dict[type[Optimizer], tuple[str, ...]] = {
     SGD: ("cpu", "cuda"),
     Adagrad: ("cpu",),
 }
+MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum"}  # of the parameter's shape
 
 
 def fuse(optimizer: Optimizer) -> None:
@@ -36,7 +37,7 @@ def is_fused(optimizer: Optimizer) -> bool:
 
 def can_skip_on_device(optimizer: Optimizer) -> bool:
     """Returns whether `step_unless` can take the optimizer's next step, with the gradients as they are."""
-    if not is_fused(optimizer):
+    if not is_fused(optimizer) or _has_hooks(optimizer):
         return False
     _unfuse_where_unfit(optimizer)
     # A parameter's first step makes its state, which fused SGD would leave uninitialised if it skipped that step.
@@ -55,6 +56,12 @@ def step_unless(optimizers: Sequence[Optimizer], is_skipped: torch.Tensor) -> No
             del vars(optimizer)["found_inf"]
 
 
+def _has_hooks(optimizer: Optimizer) -> bool:
+    """Returns whether the task has hooks on the optimizer's step, which must not run for an update that is skipped."""
+    hooks = [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+    return any(hook is not _before_step for hook in hooks)
+
+
 def _before_step(optimizer: Optimizer, arguments: Any, options: Any) -> None:
     if "found_inf" not in vars(optimizer):  # or else `can_skip_on_device` has just looked
         _unfuse_where_unfit(optimizer)
@@ -65,6 +72,9 @@ def _unfuse_where_unfit(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         if group.get("fused") and not _fits(optimizer, group):
             group["fused"] = None
+            for parameter in group["params"]:  # the default counts steps on the host
+                if "step" in (state := optimizer.state.get(parameter, {})):
+                    state["step"] = state["step"].cpu()
 
 
 def _with_gradient(group: dict[str, Any]) -> list[torch.Tensor]:
@@ -85,13 +95,14 @@ def _fits(optimizer: Optimizer, group: dict[str, Any]) -> bool:
             has_kernel = parameter.dtype in (torch.float32, torch.float64)
         else:
             has_kernel = may_use_cuda and parameter.is_cuda and parameter.is_floating_point()
-        if not has_kernel or not _are_laid_out_alike(parameter, gradient):
+        moments = [held for name, held in optimizer.state.get(parameter, {}).items() if name in MOMENTS]
+        if not has_kernel or not _are_laid_out_alike([parameter, gradient, *moments]):
             return False
     return True
 
 
-def _are_laid_out_alike(parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
-    """The kernels walk through memory and ignore strides."""
-    if parameter.is_contiguous():
-        return gradient.is_contiguous()
-    return all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in (parameter, gradient))
+def _are_laid_out_alike(tensors: list[torch.Tensor]) -> bool:
+    """The kernels walk through memory and ignore strides. A model's may change after its optimizer's state is made."""
+    if all(map(torch.Tensor.is_contiguous, tensors)):
+        return True
+    return all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in tensors)
