@@ -51,6 +51,20 @@ def hide_in(folder: Path) -> None:
     _rewrite(folder, active().hide)
 
 
+def hide_in_tracker_logs(folder: Path) -> None:
+    """Takes what looks like a secret out of W&B's debug logs and MLflow's parameters and tags in a trial's folder.
+
+    Such a secret may be one that only the trial's code knows, so it cannot be put back.
+    """
+    for pattern in ("wandb/*run-*/logs/*.log", "mlruns/*/*/params/**/*", "mlruns/*/*/tags/**/*"):
+        for file in folder.glob(pattern):
+            with suppress(OSError):
+                if not file.is_symlink() and (text := as_text(file.read_bytes())):
+                    key = f"{file.name}="  # its name can show that a value is secret
+                    if (hidden := redaction.redact(key + text).removeprefix(key)) != text:
+                        _replace(file, hidden)
+
+
 def fill_in(folder: Path) -> None:
     """Undoes `hide_in`, for the code that resumes from those files."""
     _rewrite(folder, active().fill)

@@ -19,8 +19,11 @@ from tuner.core.states import AttemptKind
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command.inputs.folders import trial_folders
-from tuner.runners.command.inputs.wandb_agent import hand_over_wandb_files, trials_wandb_id
-from tuner.secrets.saved_files import filled_meanwhile
+from tuner.runners.command.inputs.wandb_agent import hand_over_wandb_files, mlflow_variables, trials_wandb_id
+from tuner.runners.command.startup.tuner_hooks import mlflow_store
+from tuner.runners.command.startup.tuner_hooks.wandb_calls import write_calls_down
+from tuner.secrets.saved_files import filled_meanwhile, hide_in_tracker_logs
+from tuner.spec.settings.blocks import Tracking
 
 
 class _AfterImport:
@@ -76,7 +79,9 @@ def _keep_wandb(folder: Path, run_id: str, cleanup: ExitStack) -> None:
             # A module may keep this function for later trials, so the folder comes from the environment.
             if "disabled" not in (options.get("mode"), os.environ.get("WANDB_MODE")):
                 options |= {"mode": "offline", "dir": os.environ.get("WANDB_DIR"), "id": next(ids, None)}
-            return original(*args, **options)
+            run = original(*args, **options)
+            write_calls_down(run)
+            return run
 
         _replace(wandb, "init", init, cleanup)
         _replace(wandb, "login", lambda *_, **__: True, cleanup)
@@ -86,23 +91,17 @@ def _keep_wandb(folder: Path, run_id: str, cleanup: ExitStack) -> None:
     _AfterImport("wandb", hook, cleanup)
 
 
-def _keep_mlflow(folder: Path, cleanup: ExitStack) -> None:
-    store = (folder / "mlruns").absolute().as_uri()
-    os.environ.update(MLFLOW_TRACKING_URI=store, MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
+def _keep_mlflow(folder: Path, tracking: Tracking, cleanup: ExitStack) -> None:
+    os.environ.update(mlflow_variables(folder, os.environ, tracking))
     os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
 
     def hook(mlflow: Any) -> None:
-        original = mlflow.MlflowClient.create_run
-
-        def create_run(client: Any, experiment_id: Any, *args: Any, **options: Any) -> Any:
-            return original(client, "0", *args, **options)  # the one experiment that a new store has
-
         def end_runs() -> None:
             while mlflow.active_run():
                 mlflow.end_run()
 
-        _replace(mlflow.tracking._tracking_service.utils, "_resolve_tracking_uri", lambda *_, **__: store, cleanup)
-        _replace(mlflow.MlflowClient, "create_run", create_run, cleanup)
+        for name in mlflow_store.WRAPPERS:
+            mlflow_store.hook_module(importlib.import_module(name))
         _replace(mlflow.tracking.fluent, "_active_experiment_id", None, cleanup)
         cleanup.callback(end_runs)
 
@@ -118,10 +117,11 @@ def own_tracking_kept(context: WorkerContext, attempt: Attempt) -> Iterator[None
             if attempt.kind is AttemptKind.TRAIN:
                 folder = cleanup.enter_context(trial_folders(context.store, attempt)).own
                 cleanup.enter_context(filled_meanwhile(folder))
+                cleanup.callback(hide_in_tracker_logs, folder)
             else:
                 folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
             if tracking.wandb:
                 _keep_wandb(folder, trials_wandb_id(context, attempt), cleanup)
             if tracking.mlflow:
-                _keep_mlflow(folder, cleanup)
+                _keep_mlflow(folder, tracking, cleanup)
         yield

@@ -31,6 +31,7 @@ def test_every_way_to_log_is_heard_without_the_scripts_server(script):
         mlflow.log_metrics(dict(loss=10))
     """
     script.run(source, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+    assert script.output.count("The MLflow server does not answer") == 1
     assert {message.source for message in script.messages} == {"mlflow.log_metric"}
     assert script.messages[0].metrics is None
     assert script.heard("metrics", "step", "context", "is_part") == [

@@ -15,7 +15,6 @@ from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command import startup
 from tuner.runners.command.startup.tuner_connection import (
-    MLFLOW_STORE_VARIABLE,
     SLURM_RANK_VARIABLE,
     WANDB_DIR_VARIABLE,
     WANDB_OFFLINE_VARIABLE,
@@ -23,8 +22,11 @@ from tuner.runners.command.startup.tuner_connection import (
     WANDB_RUN_VARIABLE,
     WANDB_TRACKED_VARIABLE,
 )
+from tuner.runners.command.startup.tuner_hooks.mlflow_store import STORE_VARIABLE, TRACKED_VARIABLE
+from tuner.secrets.saved_files import hide_in_tracker_logs
 from tuner.spec.commands.macros import WANDB_FILE, tuned_values
 from tuner.spec.files.writer import as_yaml
+from tuner.spec.settings.blocks import Tracking
 
 
 def _unless_set(environment: Mapping[str, str], defaults: dict[str, str]) -> dict[str, str]:
@@ -53,12 +55,16 @@ def repeat_variables(number: int, declared: Collection[str] = ()) -> dict[str, s
     return {name: value for name, value in variables.items() if name == "PYTHONPATH" or name not in declared}
 
 
-def _mlflow_variables(trial_dir: Path, environment: Mapping[str, str]) -> dict[str, str]:
+def mlflow_variables(trial_dir: Path, environment: Mapping[str, str], tracking: Tracking) -> dict[str, str]:
+    """Returns the variables that give MLflow a store in the trial's folder, unless the user has exported one."""
     variables = _unless_set(environment, {"MLFLOW_DISABLE_TELEMETRY": "true"})
-    if environment.get("MLFLOW_TRACKING_URI"):
+    exported = environment.get("MLFLOW_TRACKING_URI")
+    if tracking.mlflow:
+        variables[TRACKED_VARIABLE] = exported or tracking.mlflow.uri or ""
+    elif exported:
         return variables
     store = (trial_dir / "mlruns").absolute().as_uri()  # files, since MLflow's lightest package has no database
-    return variables | {"MLFLOW_TRACKING_URI": store, MLFLOW_STORE_VARIABLE: store, "MLFLOW_ALLOW_FILE_STORE": "true"}
+    return variables | {"MLFLOW_TRACKING_URI": store, STORE_VARIABLE: store, "MLFLOW_ALLOW_FILE_STORE": "true"}
 
 
 def trials_wandb_id(context: WorkerContext, attempt: Attempt) -> str:
@@ -94,9 +100,7 @@ def wandb_agent(
         run_id = trials_wandb_id(context, attempt)
         if environment.get("WANDB_MODE") != "disabled":
             environment["WANDB_MODE"] = "offline"
-    if tracking.mlflow:
-        environment.pop("MLFLOW_TRACKING_URI", None)
-    variables = _agent_variables(run_id, environment) | _mlflow_variables(trial_dir, environment)
+    variables = _agent_variables(run_id, environment) | mlflow_variables(trial_dir, environment, tracking)
     variables |= {
         "WANDB_DIR": str(trial_dir),
         "WANDB_SWEEP_PARAM_PATH": str(file),
@@ -111,6 +115,7 @@ def wandb_agent(
     try:
         yield variables
     finally:
+        hide_in_tracker_logs(trial_dir)
         if tracking.wandb:
             hand_over_wandb_files(trial_dir)
         if not was_kept and not (trial_dir / "wandb").exists():

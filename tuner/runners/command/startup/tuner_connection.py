@@ -16,7 +16,6 @@ WANDB_OFFLINE_VARIABLE = "TUNER_WANDB_OFFLINE"
 WANDB_DIR_VARIABLE = "TUNER_WANDB_DIR"
 WANDB_RUN_VARIABLE = "TUNER_WANDB_RUN_ID"
 WANDB_TRACKED_VARIABLE = "TUNER_WANDB_TRACKED"  # set under `tracking.wandb`
-MLFLOW_STORE_VARIABLE = "TUNER_MLFLOW_STORE"
 WANDB_PLACEHOLDER = "tuner-local"  # stands for a sweep, an entity or a project that no server knows
 
 # The folder in which the worker lists the values that the command passes, and the hooks note what became of each.

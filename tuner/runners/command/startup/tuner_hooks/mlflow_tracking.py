@@ -1,26 +1,25 @@
-"""Hears the metrics that a script logs to MLflow, and keeps its store in the trial's folder, whichever server it names.
+"""Hears the metrics that a script logs to MLflow.
 
 Every way to log a metric ends in `MlflowClient`.
 """
 
 from __future__ import annotations
 
-import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from tuner_connection import MLFLOW, MLFLOW_STORE_VARIABLE, send
+from tuner_connection import MLFLOW, send
 
 from .cells import as_number, numbers_in
+from .mlflow_store import hook_module
 from .wrapping import by_name, call_after, wrap
 
 _has_step = ContextVar("has_step", default=True)
 _is_nested: dict[str, bool] = {}  # by run id
 _latest_times: dict[tuple[str, str], int] = {}  # by run id and metric
-STORE = os.environ.get(MLFLOW_STORE_VARIABLE)  # None if the user has chosen a store
 
 
 def _send(client: Any, run_id: str, values: dict[str, Any], step: Any) -> None:
@@ -67,49 +66,10 @@ def hook_client(module: Any) -> None:
     call_after(module.MlflowClient, "create_run", lambda *_, **__: send(MLFLOW))
     call_after(module.MlflowClient, "log_metric", _hear_metric)
     call_after(module.MlflowClient, "log_batch", _hear_batch)
-    expect_any_experiment(module.MlflowClient)
+    hook_module(module)
 
 
 def hook_fluent(module: Any) -> None:
     """Watches the steps of `mlflow.log_metric` and `mlflow.log_metrics`."""
     wrap(module, "log_metric", _note_step)
     wrap(module, "log_metrics", _note_step)
-
-
-def _trial_store(*_: Any, **__: Any) -> str | None:
-    return STORE
-
-
-def hook_tracking_uri(module: Any) -> None:
-    """Makes every client use the trial's store."""
-    if STORE:
-        wrap(module, "get_tracking_uri", _trial_store)
-        wrap(module, "_resolve_tracking_uri", _trial_store)
-
-
-def hook_registry_uri(module: Any) -> None:
-    """Makes the trial's store the model registry too."""
-    if STORE:
-        wrap(module, "_resolve_registry_uri", _trial_store)
-
-
-def hook_file_store(module: Any) -> None:
-    """Creates an experiment that the script knows by its id on the server, since the trial's store starts empty."""
-
-    def get_experiment(original: Callable[..., Any], store: Any, experiment_id: Any) -> Any:
-        if experiment_id is not None and not store._has_experiment(str(experiment_id)):
-            store._create_experiment_with_id(f"experiment {experiment_id}", str(experiment_id), None, None)
-        return original(store, experiment_id)
-
-    if STORE:
-        wrap(module.FileStore, "get_experiment", get_experiment)
-
-
-def expect_any_experiment(client_class: type) -> None:
-    """Creates an experiment that the script looks up by its name."""
-
-    def get_experiment_by_name(original: Callable[..., Any], client: Any, name: str) -> Any:
-        return original(client, name) or client.get_experiment(client.create_experiment(name))
-
-    if STORE:
-        wrap(client_class, "get_experiment_by_name", get_experiment_by_name)

@@ -23,6 +23,7 @@ from tuner_connection import (
 )
 
 from . import wandb_metrics, wandb_offline
+from .wandb_calls import write_calls_down
 from .wrapping import by_name, wrap
 
 _sweep_runs = {os.environ.get(WANDB_RUN_VARIABLE)}  # their ids
@@ -71,6 +72,8 @@ def _init(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 options.pop(option, None)
         run = _start_run(original, options)
 
+    if WANDB_TRACKED_VARIABLE in os.environ:
+        write_calls_down(run)
     if is_in_sweep:
         _sweep_runs.add(run.id)
     if not run.disabled:
