@@ -191,7 +191,7 @@ def test_a_run_that_the_first_release_left_half_synced_gets_the_rest(project, se
 @pytest.mark.parametrize("is_sent_between", [True, False])
 def test_only_the_present_winner_of_an_extended_search_is_tagged_best(project, server, is_sent_between):
     def sync(**variables):
-        project.call("tuner", "sync", project.run, env=variables)
+        project.call("tuner", "sync", project.run, env=variables, code=0 if variables else 1)
 
     project.write(runs=runs_of({"x": 1})).inline()
     sync(**server.environment if is_sent_between else {})

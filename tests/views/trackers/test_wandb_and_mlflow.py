@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,6 +51,66 @@ def train(config, report=None):
 if __name__ == "__main__":
     import sys
     train({"x": float(sys.argv[1]), "token": sys.argv[2]}, lambda metrics: None)
+"""
+READS_ITS_SERVER = """
+import os, pathlib, mlflow
+
+def train(config):
+    mlflow.set_tracking_uri(os.environ["SERVER"])
+    client = mlflow.MlflowClient()
+    mlflow.set_experiment("earlier")
+    if mlflow.get_tracking_uri() == os.environ["SERVER"] and not config:
+        with mlflow.start_run(run_name="teacher"):
+            mlflow.log_text("7", "x.txt")
+            mlflow.log_metric("score", 7)
+            model = mlflow.pyfunc.log_model(name="model", python_model=lambda model_input: 7, pip_requirements=[])
+            mlflow.register_model(model.model_uri, "teacher")
+            client.set_registered_model_alias("teacher", "champion", "1")
+        return
+    with mlflow.start_run():
+        (best,) = mlflow.search_runs(order_by=["metrics.score DESC"], max_results=1, output_format="list")
+        assert len(mlflow.search_runs(output_format="list")) == 2
+        teacher = best.info.run_id
+        assert client.get_run(teacher).info.run_name == "teacher"
+        assert pathlib.Path(mlflow.artifacts.download_artifacts(f"runs:/{teacher}/x.txt")).read_text() == "7"
+        for uri in ("models:/teacher/1", "models:/teacher@champion", f"runs:/{teacher}/model"):
+            assert mlflow.pyfunc.load_model(uri).predict([0]) == 7
+        with mlflow.start_run(nested=True):
+            mlflow.log_param("depth", 2)
+            mlflow.log_metric("inner", 1)
+            mlflow.log_text("inner", "n.txt")
+        mlflow.log_param("depth", 1)
+        mlflow.log_text("outer", "n.txt")
+        mlflow.log_metric("score", 1)
+    with mlflow.start_run():
+        mlflow.log_param("depth", 3)
+        mlflow.set_tag("hf_token", "aB3dE5gH7j" * 3)
+    return 1
+
+if __name__ == "__main__":
+    train(os.environ.get("STUDENT"))
+"""
+GIVES_NO_STEPS = """
+import os, pathlib, time, psutil, tuner, wandb
+
+def train(config):
+    checkpoint = tuner.get_checkpoint()
+    first = int((checkpoint / "epoch").read_text()) if checkpoint else 0
+    wandb.init(config={"built": "hf_" + "aB3dE5gH7j" * 3})
+    wandb.define_metric("acc", summary="max")
+    wandb.define_metric("acc", step_metric="tenth")
+    for epoch in range(first, 3):
+        for batch in range(4):
+            wandb.log({"batch": 4 * epoch + batch, "state": 7})
+        score = [5, 9, 2][epoch]
+        wandb.log({"score": score, "acc": score / 10, "f1": score, "tenth": 10 * epoch})
+        if epoch == 1 and not first:
+            for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
+                process.kill()
+        pathlib.Path("epoch").write_text(str(epoch + 1))
+        tuner.report({"score": score, "f1": score}, checkpoint="epoch")
+    wandb.log({"test": 1})
+    wandb.summary["f1"] = 9
 """
 WAITS = """
 import os, time, tuner
@@ -143,7 +205,8 @@ def test_each_point_is_there_once_after_the_follower_the_driver_and_the_server_a
     def follower():
         children = psutil.Process(driver.pid).children()
         return next(
-            (child for child in children if child.status() != "zombie" and "follower" in child.cmdline()[-1]), None
+            (child for child in children if child.status() != "zombie" and "follower" in "".join(child.cmdline()[-1:])),
+            None,
         )
 
     (project.folder / "waits.py").write_text(WAITS)
@@ -168,7 +231,8 @@ def test_each_point_is_there_once_after_the_follower_the_driver_and_the_server_a
     warned = project.call("tune-run", "search.yaml", "--address", "inline", env=go).stderr
     assert warned.count("MLflow cannot be reached") == 1
     mlflow_server.start()
-    assert "Sent 2 trials to MLflow" in sync_run(Run(project.run))
+    with pytest.raises(SearchFailed, match=r"^W&B has no API key.*\nSent 2 trials to MLflow"):
+        sync_run(Run(project.run))
 
     in_mlflow, in_wandb = mlflow_server.runs("kills"), offline_runs(project.run)
     assert sorted(in_mlflow) == ["project", *sorted(in_wandb)] == ["project", "project: trial 0", "project: trial 1"]
@@ -217,6 +281,70 @@ def test_what_code_logs_by_itself_goes_into_its_trials_run(project, mlflow_serve
 
 
 @pytest.mark.slow
+def test_a_script_keeps_its_server_and_a_tracked_trial_reads_from_it(project, mlflow_server, monkeypatch):
+    (project.folder / "own.py").write_text(READS_ITS_SERVER)
+    monkeypatch.setenv("SERVER", mlflow_server.uri)
+    command = {"task": None, "command": "python own.py ${x}"}
+    search = COUNTING | {"base": {"x": 0}, "loop": None}
+    assert project.write(search, **command, runs=runs_of({"x": 1})).inline().trial(0).scores == [7]
+    assert (0, 7) in mlflow_server.runs("earlier")["teacher"]["series"]["score"]
+
+    monkeypatch.setenv("STUDENT", "1")
+    for kind, code in (("command", command), ("function", {"task": "own.py:train"})):
+        shutil.rmtree(project.run)
+        tracking = {"mlflow": {"uri": mlflow_server.uri, "experiment": f"reading {kind}"}}
+        assert project.write(search, **code, runs=runs_of({"x": 1}), tracking=tracking).inline().trial(0).scores == [1]
+        assert list(mlflow_server.runs("earlier")) == ["teacher"]
+        trial = mlflow_server.runs(f"reading {kind}")["project: trial 0"]
+        assert trial["config"] == {"x": "1", "depth": "1", "run2/depth": "2", "run3/depth": "3"}
+        assert sorted(trial["series"]) == ["best/score", "run2/inner", "score"]
+        assert next(project.run.rglob("hf_token")).read_text().startswith("<secret")
+        (files,) = mlflow_server.folder.glob(f"artifacts/*/{trial['run_id']}/artifacts")
+        assert [(files / name).read_text() for name in ("n.txt", "run2/n.txt")] == ["outer", "inner"]
+
+    experiment = {"experiment_id": trial["experiment_id"]}
+    requests.post(f"{mlflow_server.uri}/api/2.0/mlflow/experiments/delete", json=experiment).raise_for_status()
+    with pytest.raises(SearchFailed, match=r"'reading function' is deleted.*tracking.mlflow.experiment"):
+        sync_run(Run(project.run))
+
+
+@pytest.mark.slow
+def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_keeps_its_summary(project):
+    (project.folder / "own.py").write_text(GIVES_NO_STEPS)
+    code = {"task": "own.py:train", "loop": None, "objective": {"metric": "score", "mode": "max"}}
+    project.write(COUNTING, **code, runs=runs_of({"x": 1}), tracking={"wandb": {"offline": True}})
+    project.finish(project.start("tune-run", "search.yaml", "--address", "inline"), -signal.SIGKILL)
+    project.inline()
+
+    run = offline_runs(project.run / "wandb")["project: trial 0"]
+    assert run["series"]["batch"] == [(batch + batch // 4, batch) for batch in range(12)]
+    assert run["series"]["score"] == run["series"]["f1"] == [(4, 5), (9, 9), (14, 2)]
+    assert run["series"]["best/score"] == [(4, 5), (9, 9), (14, 9)]
+    assert run["series"]["acc"] == [(0, 0.5), (10, 0.9), (20, 0.2)]
+    assert run["series"]["test"] == [(15, 1)]
+    expected = {"score": 9, "state": "completed", "f1": 9, "acc": {"max": 0.9}, "batch": 11}
+    assert {key: run["summary"][key] for key in expected} == expected
+    assert "loop" not in run["config"]
+    logs = "".join(file.read_text() for file in project.run.glob("trials/*/files/wandb/*run-*/logs/debug.log"))
+    assert "built" in logs and "aB3dE5gH7j" not in logs
+
+
+def test_the_calls_of_wandb_log_are_joined_into_rows_and_an_open_row_waits():
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    from tuner.views.trackers.wandb.records import LENGTH, script_run
+
+    file = b""
+    for step, loss in ((3, 1), (3, 2), (1, 3), (5, 4), (5, 5), (9, 6)):
+        items = [{"key": "loss", "value_json": str(loss)}, {"key": "_timestamp", "value_json": "100"}]
+        call = Record(request={"partial_history": {"item": items, "step": {"num": step}}}).SerializeToString()
+        file += LENGTH.pack(len(call)) + call
+    for open_since, expected in ((99, [(3, 2)]), (101, [(3, 2), (5, 5)])):
+        points = script_run(b"", file[:-1], open_since).series["loss"]  # a kill has cut the last call off
+        assert [(point.step, point.value) for point in points] == expected
+
+
+@pytest.mark.slow
 def test_a_retried_trial_keeps_its_run_and_a_silent_server_is_given_up_on(project, mlflow_server, monkeypatch):
     project.write(base={"fault": "raise"}, runs=runs_of({"x": 1}, {"x": 2, "fault": None})).inline()
     overrides = [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "retried"})]
@@ -240,6 +368,19 @@ def test_a_retried_trial_keeps_its_run_and_a_silent_server_is_given_up_on(projec
     assert all(len(points) == len(dict(points)) for points in after["series"].values())
 
 
+@pytest.mark.slow
+def test_a_search_that_was_stopped_is_killed_in_mlflow(project, mlflow_server):
+    (project.folder / "waits.py").write_text(WAITS)
+    project.write(COUNTING, task="waits.py:train", loop=None, runs=runs_of({"x": 1}, {"x": 2}))
+    driver = project.start("tune-run", "search.yaml", "--address", "inline", env={"GO": str(project.folder / "go")})
+    project.wait_for_scores(2)
+    project.call("tuner", "stop", str(project.run))
+    (project.folder / "go").touch()
+    project.finish(driver)
+    sync_run(Run(project.run), [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "stopped"})])
+    assert mlflow_server.runs("stopped")["project"]["status"] == "KILLED"
+
+
 @pytest.mark.parametrize("package", ["wandb", "mlflow"])
 def test_a_missing_package_is_named_as_the_file_is_read(project, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
@@ -255,18 +396,19 @@ def test_sync_refuses_other_keys_and_names_a_wrong_one(project):
 
 
 @pytest.mark.parametrize(
-    ("held", "new", "is_resumed", "added"),
+    ("held", "new", "kept", "added"),
     [
-        ([1, 2], [1, 2, 3], False, [3]),  # replayed from the start
-        ([1, 2, 3], [3, 4], True, [4]),  # replayed from a checkpoint
-        ([0, 1], [0, 1], True, [2, 3]),  # W&B counts the steps, and starts again
-        ([0, 0], [0, 0, 0], False, [0]),  # MLflow does not count
-        ([0, 0], [0], True, [0]),
+        ([1, 2], [1, 2, 3], None, [3]),  # replayed from the start
+        ([1, 2, 3], [3, 4], 2, [4]),  # replayed from a checkpoint
+        ([0, 1], [0, 1], 2, [2, 3]),  # the script counts the steps, and starts again
+        ([0, 1, 2], [0, 1], 2, [3]),  # and the first attempt went on after its checkpoint
+        ([0, 0], [0, 0, 0], None, [0]),  # MLflow does not count
+        ([0, 0], [0], 2, [0]),
     ],
 )
-def test_a_later_attempt_adds_only_what_it_has_not_replayed(held, new, is_resumed, added):
+def test_a_later_attempt_adds_only_what_it_has_not_replayed(held, new, kept, added):
     held, new = ([Point(step, 0, 0) for step in steps] for steps in (held, new))
-    assert [point.step for point in continued(held, new, is_resumed=is_resumed)] == added
+    assert [point.step for point in continued(held, new, kept, 0)] == added
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from tuner.record import events
 from tuner.record.ledger.segments import CURVES, LedgerReader
 from tuner.record.state import RunState
 from tuner.record.trials import KeptFile
+from tuner.spec.settings.checks import OWN_LOOP_KEYS
 from tuner.storage.store import Store
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class Start(NamedTuple):
 
     time: float
     prefix: str  # of its metrics' names
-    is_resumed: bool  # from a checkpoint
+    resumes_from: float | None  # the time of the report whose checkpoint it was given
 
 
 class Journal:
@@ -90,16 +91,28 @@ class Journal:
         self.last_ending: Entry | None = None  # a search that is resumed or extended ends several times
         self.winners: set[int] = set()  # at each of those endings
         self.winner: int | None = None  # when the search last completed
+        self.was_stopped = False  # by `tuner stop`, when it last ended
         self.starts: dict[int, list[Start]] = defaultdict(list)
         self._ledger = LedgerReader(store)
         self._curves = LedgerReader(store, CURVES)
         self._logged_to: dict[tuple[int, str], int] = {}
+        self._reported: dict[tuple[int, int, float], float] = {}  # the time, by trial, repeat and step
         self._finals: set[tuple[int, str, float]] = set()
+
+    def config(self, config: dict[str, Any], loop: dict[str, Any]) -> dict[str, Any]:
+        """Returns a trial's config, with those loop settings that are set and apply to it."""
+        keys = OWN_LOOP_KEYS if self.state.drivers[-1].has_own_loop else loop
+        applied = {key: value for key, value in loop.items() if value and key in keys}
+        return {"loop": applied, **config} if applied else config
 
     def refresh(self) -> None:
         """Reads what has been added to the run."""
         for event in self._ledger.read():
+            if isinstance(event, events.SearchEnded):
+                self.was_stopped = self.state.is_stopping
             self.state.apply(event)
+            if isinstance(event, events.Evaluated):
+                self._reported[event.trial, event.repeat, event.at.steps] = event.time
             if isinstance(event, events.SearchEnded) and self.state.trials:
                 self._add_ending(event)
             elif isinstance(event, _TRACKED) and self.state.has_trial(event.trial):
@@ -178,8 +191,10 @@ class Journal:
 
     def _add_start(self, event: events.AttemptStarted) -> None:
         if event.kind is AttemptKind.TRAIN:
-            is_resumed = bool(self.state.trial(event.trial).latest_checkpoint(event.repeat))
-            self.starts[event.trial].append(Start(event.time, self._series(event), is_resumed))
+            reported = None
+            if checkpoint := self.state.trial(event.trial).latest_checkpoint(event.repeat):
+                reported = self._reported.get((event.trial, event.repeat, checkpoint.at.steps), event.time)
+            self.starts[event.trial].append(Start(event.time, self._series(event), reported))
 
     def _add(self, event: events.TrialEvent) -> None:
         trial = self.state.trial(event.trial)

@@ -128,7 +128,7 @@ class SendingTracker(Tracker):
             return f"{self.name} has all of this run already."
         if missing := self.missing_key():
             place = self.run.store.address(self.folder or "")
-            return f"{missing}, so nothing was sent. Waiting in {place}: {counted(waiting, self.unit)}."
+            raise SearchFailed(f"{missing}, so nothing was sent. Waiting in {place}: {counted(waiting, self.unit)}.")
         result = self.send([])
         skipped = self._skipped_lines(result.skipped)
         if result.failure:

@@ -84,14 +84,13 @@ def sync_run(run: Run, overrides: Sequence[Override] = ()) -> str:
             f"{run.store}: this search is running, and keeps {name} up to date itself. Sync it once it has stopped."
         )
     lines = []
-    has_failed = False
+    failures = []
     for key, settings in trackers.items():
         with closing(resolve_name(TRACKERS[key].path)(run, settings)) as tracker:
             try:
                 lines.append(tracker.sync())
             except SearchFailed as error:
-                lines.append(str(error))
-                has_failed = True
-    if has_failed:
-        raise SearchFailed("\n".join(lines))
+                failures.append(str(error))
+    if failures:
+        raise SearchFailed("\n".join(["\nerror: ".join(failures), *lines]))  # the terminal marks only the first line
     return "\n".join(lines)

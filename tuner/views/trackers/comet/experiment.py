@@ -76,8 +76,7 @@ class ExperimentWriter:
         tags = [self._search, f"trial-{trial.number}"]
         if trial.name:
             tags.append(trial.name)
-        loop = {key: value for key, value in self._trial.loop.items() if value}
-        config = {"loop": loop, **self._trial.config}
+        config = self._journal.config(self._trial.config, self._trial.loop)
         self._experiment.set_name(f"{self._search}: {trial.label}")
         self._experiment.add_tags(tags)
         self._experiment.log_parameters(flattened(as_json(config)))

@@ -10,11 +10,11 @@ from contextlib import suppress
 from tuner.storage.store import Store
 from tuner.views.trackers.trial_runs import Point, ScriptRun
 
-_FILE = re.compile(r"(.*?/mlruns/[^/.]+/[\da-f]{32})/(metrics|params|tags|artifacts)/(.+)")
+_FILE = re.compile(r"(.*?/mlruns/[^/.]+/[\da-f]{32})/(?:meta\.yaml|(metrics|params|tags|artifacts)/(.+))")
 
 
 def script_runs(store: Store, paths: Iterable[str]) -> list[ScriptRun]:
-    """Returns the runs among a trial's files, in the order of their first points."""
+    """Returns the runs among a trial's files, in the order in which they started."""
     runs: dict[str, ScriptRun] = defaultdict(ScriptRun)
     for found in filter(None, map(_FILE.fullmatch, sorted(paths))):
         path, (folder, kind, name) = found[0], found.groups()
@@ -23,7 +23,11 @@ def script_runs(store: Store, paths: Iterable[str]) -> list[ScriptRun]:
             run.files[name] = path
             continue
         text = store.read(path).decode(errors="replace")
-        if kind == "params":
+        if kind is None and (start := re.search(r"^start_time: (\d+)$", text, re.MULTILINE)):
+            run.started = int(start[1]) / 1000
+        elif name == "mlflow.parentRunId":
+            run.is_nested = True
+        elif kind == "params":
             run.config[name] = text
         elif kind == "tags" and not name.startswith("mlflow."):
             run.facts[name] = text
@@ -32,4 +36,4 @@ def script_runs(store: Store, paths: Iterable[str]) -> list[ScriptRun]:
                 with suppress(ValueError):  # or a kill may have left it so
                     milliseconds, value, step, *_ = line.split()
                     run.series[name].append(Point(int(step), int(milliseconds) / 1000, float(value)))
-    return sorted(runs.values(), key=lambda run: min((points[0].time for points in run.series.values()), default=0))
+    return sorted(runs.values(), key=lambda run: (run.started, run.is_nested))

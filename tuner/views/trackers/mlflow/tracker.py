@@ -79,6 +79,10 @@ def _absolute(uri: str, folder: str) -> str:
     return prefix + os.path.join(folder, os.path.expanduser(uri.removeprefix(prefix)))
 
 
+class _DeletedExperiment(Exception):
+    """MLflow keeps a deleted experiment's name, and takes no runs under it."""
+
+
 class MlflowTracker(TrialRunTracker):
     """Holds the trials that have changed until they are sent. After a restart, that is all of them again."""
 
@@ -93,7 +97,7 @@ class MlflowTracker(TrialRunTracker):
         self._connection: _Connection | None = None  # dropped at any failure, after which the server is asked anew
         self._sent_search: tuple[str, dict[str, Any]] | None = None
 
-    def read_script_runs(self, sizes: dict[str, int]) -> list[ScriptRun]:
+    def read_script_runs(self, sizes: dict[str, int], open_since: float) -> list[ScriptRun]:
         return script_runs(self.run.store, sizes)
 
     def prepare(self, trial: TrialRun) -> None:
@@ -122,7 +126,9 @@ class MlflowTracker(TrialRunTracker):
                 connection.send_search(*search, ended=ending.time if ending else None)
                 self._sent_search = search
         except Exception as error:  # MLflow passes on the errors of whichever store it uses
-            return Result(explain(error), is_reachable=False, skipped=result.skipped)
+            is_refused = isinstance(error, _DeletedExperiment) or _is_refusal(error)
+            why = str(error) if isinstance(error, _DeletedExperiment) else error
+            return Result(explain(why), is_reachable=is_refused, skipped=result.skipped)
         if not result.failure:
             self._connection = connection
         return result
@@ -137,7 +143,7 @@ class MlflowTracker(TrialRunTracker):
         status = "KILLED" if self.has_stopped else "RUNNING"
         tags: dict[str, Any] = {"metric": state.objective.metric}
         if ending:
-            status = _SEARCH_STATUSES[ending.state]
+            status = "KILLED" if self.journal.was_stopped else _SEARCH_STATUSES[ending.state]
             tags["reason"] = ending.reason
         if self.journal.winner is not None:
             tags |= {"best_trial": self.journal.winner, "best_score": state.trial(self.journal.winner).score}
@@ -151,6 +157,9 @@ class _Connection:
         self._client = mlflow.MlflowClient(uri)
         self._run = run
         found = self._client.get_experiment_by_name(experiment)
+        if found and found.lifecycle_stage == "deleted":
+            fix = "Restore it, or name another in tracking.mlflow.experiment"
+            raise _DeletedExperiment(f"the experiment {experiment!r} is deleted. {fix}")
         self._experiment = found.experiment_id if found else self._client.create_experiment(experiment)
         self._runs: dict[str, MlflowRun] = {}  # as they were found or created, by `TRIAL_TAG`
         self._tags: dict[str, dict[str, str]] = {}  # this and the next two by run id

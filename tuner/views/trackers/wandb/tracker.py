@@ -22,6 +22,7 @@ from tuner.core.files import MediaFile
 from tuner.core.states import TrialState
 from tuner.core.tracking import WANDB_SCRIPT_LOG, wandb_run_id
 from tuner.record.run import Run
+from tuner.runners.command.startup.tuner_hooks.wandb_calls import CALLS_FILE
 from tuner.spec.settings.blocks import Wandb
 from tuner.views.trackers.sending import Result, explain, outage_at, seconds_to_send
 from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker, file_to_send
@@ -57,9 +58,16 @@ class WandbTracker(TrialRunTracker):
             return None
         return "W&B has no API key (set WANDB_API_KEY, or run `wandb login`)"
 
-    def read_script_runs(self, sizes: dict[str, int]) -> list[ScriptRun]:
-        paths = sorted(filter(_SCRIPT_FILE.fullmatch, sizes), key=lambda path: path.split("/")[-2])
-        return [script_run(self._store.read(path), f"{posixpath.dirname(path)}/files", sizes) for path in paths]
+    def read_script_runs(self, sizes: dict[str, int], open_since: float) -> list[ScriptRun]:
+        runs = []
+        for path in sorted(filter(_SCRIPT_FILE.fullmatch, sizes), key=lambda path: path.split("/")[-2]):
+            folder = posixpath.dirname(path)
+            calls = self._store.read(f"{folder}/{CALLS_FILE}") if f"{folder}/{CALLS_FILE}" in sizes else None
+            run = script_run(self._store.read(path), calls, open_since)
+            media = (name for name in sizes if name.startswith(f"{folder}/files/media/"))
+            run.files = {posixpath.relpath(name, f"{folder}/files"): name for name in media}
+            runs.append(run)
+        return runs
 
     def prepare(self, trial: TrialRun) -> None:
         run_id = wandb_run_id(self.run.id, trial.number)
