@@ -23,7 +23,6 @@ HOOKS = {
     "argparse": ("argparse_values", "hook_argparse"),
     "click.core": ("click_values", "hook_click"),
     "typer._click.core": ("click_values", "hook_click"),
-    "hydra.core.config_store": ("hydra_main", "hook_config_store"),
     "hydra.core.utils": ("hydra_main", "hook_run_job"),
     "lightning.pytorch.trainer.trainer": ("lightning_metrics", "hook_trainer"),
     "pytorch_lightning.trainer.trainer": ("lightning_metrics", "hook_trainer"),

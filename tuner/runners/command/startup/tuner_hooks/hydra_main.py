@@ -37,11 +37,3 @@ def hook_run_job(module: Any) -> None:
             send(HYDRA_MAIN, _metrics_in(returned))
 
     module.JobReturn.return_value = stored.setter(store)
-
-
-def hook_config_store(module: Any) -> None:
-    """Lets a config that names the Optuna sweeper compose without it. If the plugin is there, it replaces these."""
-    store = module.ConfigStore.instance()
-    store.store(
-        group="hydra/sweeper", name="optuna", node={"defaults": [{"optional sampler": "tpe"}]}, provider="tuner"
-    )
