@@ -169,7 +169,7 @@ def test_what_cannot_be_replayed_trains_eagerly_with_the_reason(both, task, reas
 
 
 @pytest.mark.gpu
-def test_a_capture_that_cuda_refuses_leaves_the_device_usable(train):
+def test_a_loss_that_synchronizes_leaves_the_device_usable(train):
     class Synchronizes(Network):
         def factor(self):
             torch.cuda.synchronize()

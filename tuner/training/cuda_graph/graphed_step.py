@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,8 +119,8 @@ class GraphedStep:
                     self._give_up(f"its {type(optimizer).__name__} is not fused, as Adam, AdamW and SGD can be")
                     return
 
-    def _launch(self, batches: Batches) -> QueuedUpdate | None:
-        with self._rates.in_use(self._groups):
+    def _launch(self, batches: Batches, *, is_capturing: bool = False) -> QueuedUpdate | None:
+        with self._rates.in_use(self._groups, is_capturing=is_capturing):
             return self._updater.launch(self._task.loss, self._registry.optimizers, batches)[1]
 
     def _eager(self, batches: Batches) -> QueuedUpdate | None:
@@ -161,8 +162,9 @@ class GraphedStep:
     def _capture(self, batches: Batches) -> None:
         parameters = self._parameters()
         gradients = [parameter.grad for parameter in parameters]
+        launch = partial(self._launch, is_capturing=True)
         try:
-            self._captured = CapturedUpdate(self._recorder, self._launch, batches, parameters)
+            self._captured = CapturedUpdate(self._recorder, launch, batches, parameters)
         except Exception as error:  # the same code has just run eagerly, so the fault is the capture's
             self._give_up(f"the update cannot be captured: {_first_line(error)}")
         for parameter, gradient in zip(parameters, gradients, strict=True):

@@ -40,7 +40,7 @@ class DeviceRates:
                 self._copied[index] = rate
 
     @contextmanager
-    def in_use(self, groups: list[Group]) -> Iterator[None]:
+    def in_use(self, groups: list[Group], *, is_capturing: bool) -> Iterator[None]:
         """Has the fused groups read their rates from the device.
 
         Eager updates do so too. They then give the same bits as replays, and a pause changes nothing.
@@ -48,9 +48,11 @@ class DeviceRates:
         swapped = []
         for group, tensor in zip(groups, self._tensors, strict=False):
             if group.get("fused"):
-                own: Group = {key: group[key] for key in ("lr", "capturable") if key in group}
-                swapped.append((group, own))
-                group.update({key: tensor if key == "lr" else True for key in own})
+                changes: Group = {"lr": tensor}
+                if "capturable" in group:  # Adam demands it in a capture, and warns of it outside one
+                    changes["capturable"] = is_capturing
+                swapped.append((group, {key: group[key] for key in changes}))
+                group.update(changes)
         try:
             yield
         finally:

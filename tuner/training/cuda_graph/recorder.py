@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -56,7 +57,9 @@ def _refusing_to_wait() -> Iterator[None]:
     """Has torch raise before a wait reaches CUDA, which would leave the capture in a state that cannot be ended."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
+    refusal = RuntimeError("called torch.cuda.synchronize")  # which that mode lets pass
     try:
-        yield
+        with patch("torch.cuda.synchronize", side_effect=refusal):
+            yield
     finally:
         torch.cuda.set_sync_debug_mode(before)

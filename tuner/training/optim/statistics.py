@@ -21,4 +21,4 @@ class StatisticsBackup:
         for group, copy in self._copies:
             if only_if is not None:
                 copy = torch.where(only_if.to(copy.device, torch.bool), copy, torch.cat(group))
-            torch.split_with_sizes_copy(copy, [buffer.shape[0] for buffer in group], out=group)
+            torch._foreach_copy_(group, copy.split([buffer.shape[0] for buffer in group]))
