@@ -381,6 +381,18 @@ def test_a_search_that_was_stopped_is_killed_in_mlflow(project, mlflow_server):
     assert mlflow_server.runs("stopped")["project"]["status"] == "KILLED"
 
 
+@pytest.mark.slow
+def test_a_returned_score_is_no_further_step_and_a_tuned_list_is_one_parameter(project, mlflow_server):
+    source = "import tuner\ndef train(config):\n    tuner.report({'score': 1, 'step': 10})\n    return len(config['x'])"
+    (project.folder / "own.py").write_text(source)
+    runs = runs_of({"x": {"value": [1, 2]}}, {"x": "a"})
+    run = project.write(COUNTING, task="own.py:train", loop=None, runs=runs).inline()
+    sync_run(run, [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "returned"})])
+    trials = [mlflow_server.runs("returned")[f"project: trial {number}"] for number in (0, 1)]
+    assert [trial["config"]["x"] for trial in trials] == ["[1, 2]", "a"]
+    assert [trial["series"]["score"] for trial in trials] == [[(10, 1), (10, 2)], [(10, 1)]]
+
+
 @pytest.mark.parametrize("package", ["wandb", "mlflow"])
 def test_a_missing_package_is_named_as_the_file_is_read(project, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)

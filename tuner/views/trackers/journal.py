@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ from tuner.record import events
 from tuner.record.ledger.segments import CURVES, LedgerReader
 from tuner.record.state import RunState
 from tuner.record.trials import KeptFile
+from tuner.record.values import dotted, walk, with_changes
 from tuner.spec.settings.checks import OWN_LOOP_KEYS
 from tuner.storage.store import Store
 
@@ -99,8 +100,13 @@ class Journal:
         self._reported: dict[tuple[int, int, float], float] = {}  # the time, by trial, repeat and step
         self._finals: set[tuple[int, str, float]] = set()
 
-    def config(self, config: dict[str, Any], loop: dict[str, Any]) -> dict[str, Any]:
-        """Returns a trial's config, with those loop settings that are set and apply to it."""
+    def config(self, config: dict[str, Any], loop: dict[str, Any], tuned: Collection[str]) -> dict[str, Any]:
+        """Returns a trial's config, with those loop settings that are set and apply to it.
+
+        A tuned list becomes its text, so that it is one parameter and not one for each item.
+        """
+        lists = [(path, item) for path, item in walk(config) if isinstance(item, list | tuple)]
+        config = with_changes(config, [(path, str(item)) for path, item in lists if dotted(path) in tuned])
         keys = OWN_LOOP_KEYS if self.state.drivers[-1].has_own_loop else loop
         applied = {key: value for key, value in loop.items() if value and key in keys}
         return {"loop": applied, **config} if applied else config

@@ -216,22 +216,28 @@ class TrialRunTracker(SendingTracker):
             is_best=row.number == self.journal.winner,
             started=trial.created_at,
             ended=self.journal.last_active(row.number),
-            config=as_json(self.journal.config(trial.config, trial.loop)),
+            config=as_json(self.journal.config(trial.config, trial.loop, row.params)),
             facts={key: value for key, value in facts.items() if value is not None},
         )
         has_own_steps = self.run.has_own_loop
         seen = set()
+        latest: dict[int, float] = {}  # the step of each repeat's latest report
         for entry in entries:
             step: float = entry.step
-            if has_own_steps and isinstance(entry.event, Evaluated):
-                has_own_steps = float(entry.event.at.steps).is_integer()  # MLflow's steps are whole
-                step = entry.event.at.steps if has_own_steps else step
+            is_returned = False
+            if isinstance(event := entry.event, Evaluated):
+                has_own_steps &= float(event.at.steps).is_integer()  # MLflow's steps are whole
+                step = event.at.steps if has_own_steps else step
+                is_returned = event.is_returned  # which is no further step
+                step = latest[event.repeat] = latest.get(event.repeat, step) if is_returned else step
             values: list[tuple[str, Any]] = [*self.journal.metrics(entry), *self.journal.files(entry)]
             for name, value in values:
                 if (name, entry.step) not in seen:
                     seen.add((name, entry.step))
                     series = whole.media if isinstance(value, MediaFile) else whole.series
-                    series[name].append(Point(step, entry.time, value))
+                    is_repeated = any((last.step, last.value) == (step, value) for last in series[name][-1:])
+                    if not (is_returned and is_repeated):
+                        series[name].append(Point(step, entry.time, value))
         return whole
 
     def _add_script_runs(self, whole: TrialRun, trial: TrialDetails) -> None:

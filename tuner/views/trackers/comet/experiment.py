@@ -76,7 +76,7 @@ class ExperimentWriter:
         tags = [self._search, f"trial-{trial.number}"]
         if trial.name:
             tags.append(trial.name)
-        config = self._journal.config(self._trial.config, self._trial.loop)
+        config = self._journal.config(self._trial.config, self._trial.loop, trial.params)
         self._experiment.set_name(f"{self._search}: {trial.label}")
         self._experiment.add_tags(tags)
         self._experiment.log_parameters(flattened(as_json(config)))
