@@ -13,6 +13,7 @@ import tuner
 from tests.support import ROOT, runs_of
 from tests.tasks import objectives
 from tuner.cli.main import app
+from tuner.methods.optuna.frozen import distribution_of
 from tuner.spec.search_file import load_search
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
@@ -128,6 +129,30 @@ def test_tensorboard_gets_the_values_that_come_after_a_trials_first_news(project
     project.write(search_of("suggests_late", 1)).inline(spy=follow)
     (file,) = project.run.glob("**/events.out.tfevents.*")
     assert b"afterthought" in file.read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_choices_that_look_alike_stay_apart(project):
+    run = project.write(search_of("alike", 9, method="grid")).inline()
+    assert sorted(trial.score for trial in run.state.trials.values()) == [-50, -10, -5, -1, 1, 5, 10, 50]
+    assert run.best()["params"]["sign"].endswith("<lambda> #0") and run.best()["params"]["flag"] is False
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_tuples_and_mappings_survive_json_and_yaml(project):
+    sampler = {"class": "optuna.samplers.TPESampler", "n_startup_trials": 1}
+    runs = runs_of({"widths": [10, 10], "weights": {0: 5}, "x": 0.5}, {"widths": [7]})
+    project.write(search_of("containers", 4, sampler=sampler), runs=runs)
+    run = project.inline()
+    first, wrong, *others = run.state.trials.values()
+    assert (first.score, first.params["widths"]) == (25.5, (10, 10))
+    assert "Correct the value that `runs`" in wrong.reason
+    assert [trial.state for trial in others] == ["completed"] * 2
+    for name, event in first.suggested.items():  # as TPE reads those of a running trial
+        seen = distribution_of(event.dimension)
+        assert seen.to_external_repr(seen.to_internal_repr(json.loads(json.dumps(event.value)))) == first.params[name]
+    assert type(run.study().trials[0].distributions["widths"]) is optuna.distributions.CategoricalDistribution
 
 
 def test_a_grid_goes_through_every_branch(project):

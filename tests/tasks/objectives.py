@@ -36,6 +36,24 @@ def two_values(trial):
     return x, (1 - x) ** 2 + trial.suggest_categorical("kind", [abs, round])(0)
 
 
+class Net:
+    def __init__(self, width):
+        self.width = width
+
+
+def alike(trial):
+    """Its choices look alike by name, or are equal."""
+    sign = trial.suggest_categorical("sign", [lambda x: x, lambda x: -x])
+    net = trial.suggest_categorical("net", [Net(1), Net(10)])
+    return sign(net.width) * len(repr(trial.suggest_categorical("flag", [0, False])))
+
+
+def containers(trial):
+    widths = trial.suggest_categorical("widths", [(10,), (10, 10)])
+    weights = trial.suggest_categorical("weights", [{0: 1}, {0: 5}])
+    return sum(widths + (weights[0],)) + trial.suggest_float("x", 0, 1)  # noqa: RUF005
+
+
 def looks_around(trial):
     x = trial.suggest_float("x", 0, 1)
     study = trial.study

@@ -18,7 +18,7 @@ def answer(question: Question, trial: TrialRecord, state: RunState, method: Meth
                 try:
                     method.study.suggest_value(trial, name, dimension)
                 except ValueError as error:
-                    return Answer(error=f"{name}: {error} If you have edited its `suggest` call, add --name NEW.")
+                    return Answer(error=str(error))
             return Answer({name: trial.params[name]}) if name in trial.suggested else None
         case ShouldPrune():
             is_judged = trial.repeat == 0 and not trial.is_retraining  # later repeats would report the same steps

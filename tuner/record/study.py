@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 from tuner.record.events import DriverStarted, StudyAttributesSet, StudyTrialAdded
@@ -27,6 +30,31 @@ def recordable(value: Any) -> Any:
     if isinstance(value, str):
         return redact(str(value))
     return redact(getattr(value, "__qualname__", None) or re.sub(r" at 0x\w+", "", repr(value)))
+
+
+def option_key(option: Any) -> str:
+    """Returns a text by which an option is still known after JSON or YAML has made lists of its tuples."""
+    return json.dumps(json.loads(json.dumps(option)), sort_keys=True)
+
+
+def _as_option(choice: Any) -> Any:
+    option = recordable(choice)
+    try:
+        json.dumps(option)
+    except TypeError:  # a mapping whose keys are tuples
+        return repr(option)
+    return option
+
+
+def recordable_options(choices: Sequence[Any]) -> list[Any]:
+    """Returns an option for each choice, which JSON can hold. Objects that would look alike get their index too."""
+    options = list(map(_as_option, choices))
+    counts = Counter(map(option_key, options))
+    for index, (choice, option) in enumerate(zip(choices, options, strict=True)):
+        is_literal = isinstance(choice, Number | None) or (isinstance(choice, str) and choice == option)
+        if counts[option_key(option)] > 1 and not is_literal:
+            options[index] = f"{option} #{index}"
+    return options
 
 
 def constraints_in(system_attrs: dict[str, Any]) -> dict[str, float]:

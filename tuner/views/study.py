@@ -65,6 +65,10 @@ def _params(state: RunState) -> dict[int, Params]:
     """Returns each trial's parameters, by its number, under the names that the report gives them."""
     params = {number: suggested_params(trial) for number, trial in state.trials.items()}
     if state.has_optuna_objective:
+        for _, distributions in params.values():
+            for name, distribution in distributions.items():
+                if isinstance(distribution, CategoricalDistribution):  # Optuna's storages take no subclass
+                    distributions[name] = CategoricalDistribution(distribution.choices)
         return params
     for parameter in parameters_of(state, varied_only=False):
         distribution = _distribution(parameter, state.space[parameter.id])

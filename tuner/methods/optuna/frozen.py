@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tuner.core import states
 from tuner.record.state import RunState
-from tuner.record.study import CONSTRAINTS
+from tuner.record.study import CONSTRAINTS, option_key, recordable
 from tuner.record.trials import TrialRecord
 
 Direction = Literal["minimize", "maximize"]
@@ -44,10 +44,22 @@ def are_plain(options: Iterable[Any]) -> bool:
     return is_plain and len(set(listed)) == len(listed)
 
 
+class _Options(CategoricalDistribution):
+    """Options that are not plain. TPE reads those of running trials back from JSON, and `runs` gives them as YAML."""
+
+    def __init__(self, options: Iterable[Any]) -> None:
+        self.choices = tuple(options)
+
+    def to_internal_repr(self, param_value_in_external_repr: Any) -> float:
+        keys = list(map(option_key, self.choices))
+        key = option_key(recordable(param_value_in_external_repr))
+        return keys.index(key) if key in keys else super().to_internal_repr(param_value_in_external_repr)
+
+
 def distribution_of(dimension: dict[str, Any]) -> BaseDistribution:
     """Returns Optuna's form of a dimension, as the record describes it. A step that is an int gives ints."""
     if "options" in dimension:
-        return CategoricalDistribution(dimension["options"])
+        return (CategoricalDistribution if are_plain(dimension["options"]) else _Options)(dimension["options"])
     kind: Any = IntDistribution if isinstance(dimension["step"], int) else FloatDistribution
     distribution: BaseDistribution = kind(**{key: dimension[key] for key in ("low", "high", "log", "step")})
     return distribution

@@ -10,7 +10,9 @@ import copy
 import random
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -159,9 +161,11 @@ class OptunaSampler:
         key = trial.number, name
         if key not in self._asked:
             distribution = distribution_of(dimension)
-            check_distribution_compatibility(self._distributions.setdefault(name, distribution), distribution)
+            with _with_hint(name, "If you have edited its `suggest` call, add --name NEW."):
+                check_distribution_compatibility(self._distributions.setdefault(name, distribution), distribution)
             if name in trial.origin.params:
-                distribution.to_internal_repr(trial.origin.params[name])
+                with _with_hint(name, "Correct the value that `runs` or `tuner add` gives it."):
+                    distribution.to_internal_repr(trial.origin.params[name])
             self._catch_up(trial.number)
             call = partial(self._next_value, self._numbers[trial.number], name, distribution)
             self._asked[key] = self._background.run(call, may_wait=self._host.may_wait(trial.number))
@@ -352,6 +356,14 @@ class OptunaSampler:
                 known = trial.relative_search_space if self._state.has_optuna_objective else None
                 _check_within(name, trial.relative_params[name], known[name] if known else distribution)
         return distribution.to_external_repr(distribution.to_internal_repr(value))
+
+
+@contextmanager
+def _with_hint(name: str, hint: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {str(error).removesuffix('.')}. {hint}") from None
 
 
 def _check_within(name: str, value: Any, distribution: BaseDistribution) -> None:

@@ -21,12 +21,12 @@ from optuna.trial import FrozenTrial, TrialState
 from tuner.core import states
 from tuner.core.decisions import Outcome
 from tuner.errors import ReportError, TaskError
-from tuner.methods.optuna.frozen import DIRECTIONS
+from tuner.methods.optuna.frozen import DIRECTIONS, distribution_of
 from tuner.methods.optuna.study import STUDY, Storage, Study
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Answer, Question, ReadStudy, ShouldPrune, Suggest
 from tuner.record.events import ParamSuggested, StudyAttributesSet, TrialAttributesSet
-from tuner.record.study import recordable
+from tuner.record.study import recordable, recordable_options
 from tuner.record.text import counted, one_line
 from tuner.runners.base import WorkerContext
 from tuner.runners.reporter import Reporter
@@ -41,7 +41,7 @@ PassOn = Callable[[Callable[[], Outcome | None]], None]
 
 def _described(distribution: BaseDistribution) -> dict[str, Any]:
     if isinstance(distribution, CategoricalDistribution):
-        return {"options": recordable(list(distribution.choices))}
+        return {"options": recordable_options(distribution.choices)}
     described = recordable({key: getattr(distribution, key) for key in ("low", "high", "log", "step")})
     if isinstance(distribution, optuna.distributions.FloatDistribution) and distribution.step:
         described["step"] = float(distribution.step)
@@ -134,26 +134,19 @@ class Line:
         if name in self._values:
             return self._values[name]
         dimension = _described(distribution)
+        recorded = distribution_of(dimension)
         suggested = self.ask(Suggest(name, dimension))
         if suggested:
             value = suggested[name]
         else:
             nothing: Any = None
-            drawn = self._random.sample_independent(nothing, nothing, name, distribution)
+            drawn = self._random.sample_independent(nothing, nothing, name, recorded)
             value = self.attempt.params.get(name, recordable(drawn))
             self.tell(partial(self._reporter.record, ParamSuggested, name=name, value=value, dimension=dimension))
         if isinstance(distribution, CategoricalDistribution):
-            value = distribution.choices[_index_of(name, value, dimension["options"])]
+            value = distribution.choices[int(recorded.to_internal_repr(value))]
         self._values[name] = value
         return value
-
-
-def _index_of(name: str, value: Any, options: list[Any]) -> int:
-    """Returns which option a recorded value stands for. An option that is an object is known by its text."""
-    texts = list(map(repr, options))
-    if repr(value) not in texts and value not in options:
-        raise ValueError(f"{name} is {value!r}, which is not among its choices {options}.")
-    return texts.index(repr(value)) if repr(value) in texts else options.index(value)
 
 
 class _Sampler(RandomSampler):
