@@ -319,6 +319,7 @@ class Evaluated(Measured):
     score: float | None
     weights: SavedFile | None = None  # saved if this evaluation now gives the trial its score
     is_unsaved: bool = False  # it has no weights and an earlier one has, so the result stays with those
+    infinite: dict[str, int] = field(default_factory=dict)  # the sign of each metric that is None for being infinite
     is_returned: bool = False  # a function returned the score, which then stands whatever it reported before
     weights_score: float | None = None  # that of the report whose checkpoint goes with a returned score
     rate: float | None = None  # the learning rate, where that is known

@@ -272,6 +272,7 @@ class Reporter:
             self.weights = weights
             self.weights_score = score
         is_unsaved = leads and self.weights is not None and weights is None
+        fields["infinite"] = {name: 1 if value > 0 else -1 for name, value in metrics.items() if math.isinf(value)}
         self.record(Evaluated, score=score, metrics=numbers, at=at, weights=weights, is_unsaved=is_unsaved, **fields)
 
     def beats_weights(self, score: float | None) -> bool:

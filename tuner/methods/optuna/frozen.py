@@ -11,6 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 
 from tuner.core import states
+from tuner.record.events import Evaluated, Numbers
 from tuner.record.state import RunState
 from tuner.record.study import CONSTRAINTS, option_key, recordable
 from tuner.record.trials import TrialRecord
@@ -71,15 +72,37 @@ def suggested_params(trial: TrialRecord) -> Params:
     return Params(values, {name: distribution_of(event.dimension) for name, event in trial.suggested.items()})
 
 
+def _infinities(evaluation: Evaluated | None) -> dict[str, float]:
+    """Returns the metrics that were infinite. The run ranks them with NaN, but Optuna takes them as values."""
+    return {name: sign * math.inf for name, sign in evaluation.infinite.items()} if evaluation else {}
+
+
+def _values(state: RunState, trial: TrialRecord, further: list[str]) -> list[float | None]:
+    """Returns the score and the further objectives. A trial that diverged to an infinite score has that score."""
+    first = state.objective.metric
+    metrics: Numbers = {**trial.metrics, first: trial.score}
+    for repeat in trial.repeats:
+        metrics |= _infinities(repeat.scored)
+    if trial.state is states.TrialState.DIVERGED and trial.current.evaluations:
+        last = trial.current.evaluations[-1]
+        if first in last.infinite:
+            metrics = {**metrics, **(last.metrics or {}), **_infinities(last)}
+    return [metrics.get(name) for name in (first, *further)]
+
+
 def _intermediate_values(state: RunState, trial: TrialRecord) -> dict[int, float]:
     """An Optuna objective names its steps. Other code's evaluations count from 0, on through its repeats."""
     if state.has_optuna_objective:
         reports = [report for report in trial.repeats[0].evaluations if not report.is_returned]
-        scores = [(int(report.at.steps), report.score) for report in reports]
+        steps = [int(report.at.steps) for report in reports]
     else:
         reports = [report for repeat in trial.repeats for report in repeat.evaluations if not report.is_returned]
-        scores = list(enumerate(report.score for report in reports))
-    return {step: math.nan if score is None else score for step, score in scores}
+        steps = list(range(len(reports)))
+    metric = state.objective.metric
+    return {
+        step: _infinities(report).get(metric, math.nan) if report.score is None else report.score
+        for step, report in zip(steps, reports, strict=True)
+    }
 
 
 def _constraints(state: RunState, trial: TrialRecord) -> dict[str, float]:
@@ -111,7 +134,7 @@ def frozen_trial(state: RunState, trial: TrialRecord, params: Params, *, is_for_
     """
     further = () if is_for_pruner else state.tradeoffs.also
     curve = {} if further else _intermediate_values(state, trial)
-    values = [trial.score, *(trial.metrics.get(objective.metric) for objective in further)]
+    values = _values(state, trial, [objective.metric for objective in further])
     ending, told = _ending(trial, values, curve)
     system_attrs = dict(trial.system_attrs)
     if ending in (TrialState.COMPLETE, TrialState.PRUNED):
