@@ -92,7 +92,7 @@ def _optuna_parts(
     from tuner.methods.optuna.space import OptunaSpace
 
     space = OptunaSpace(spec.configs, history)
-    sampler = BuiltInSampler(spec) if is_built_in else named_sampler(spec, len(state.trials))
+    sampler = BuiltInSampler(spec, space.weighted) if is_built_in else named_sampler(spec, len(state.trials))
     pruner = named_pruner(spec)
     return (
         None if sampler is None else OptunaSampler(sampler, pruner, spec, state, space, host),

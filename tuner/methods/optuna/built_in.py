@@ -7,6 +7,8 @@ and `gp` is Bayesian optimization with a Gaussian process (Snoek et al. 2012).
 from __future__ import annotations
 
 import copy
+import math
+import random
 import warnings
 from collections.abc import Container
 from typing import Any
@@ -23,6 +25,7 @@ from threadpoolctl import threadpool_limits
 from tuner.methods.optuna.study import SKIPPED
 from tuner.record.study import CONSTRAINTS
 from tuner.spec.search_file import SearchFile
+from tuner.spec.space.distributions import Choice
 
 BEST_KEPT = 60
 LATEST_KEPT = 140
@@ -40,12 +43,16 @@ def _floor_and_crash_values(gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return floor, floor - np.where(high > floor, 0.1 * (high - floor), 1)
 
 
+def _has_score(trial: FrozenTrial) -> bool:
+    return bool(trial.values) and all(map(math.isfinite, trial.values))
+
+
 def _as_shown(study: optuna.Study) -> list[FrozenTrial]:
     """Returns the best and the latest trials, with each that has finished as complete."""
     trials = study.get_trials(deepcopy=False)
     trained = [trial for trial in trials if SKIPPED not in trial.system_attrs]
     signs = np.array([1 if direction is StudyDirection.MAXIMIZE else -1 for direction in study.directions])
-    scored = [trial for trial in trained if trial.values]
+    scored = [trial for trial in trained if _has_score(trial)]
     gains = signs * np.array([trial.values for trial in scored] or [0 * signs])
     floor, crash = _floor_and_crash_values(gains)
     kept = {trial.number for trial in trained[-LATEST_KEPT:]}
@@ -57,8 +64,8 @@ def _as_shown(study: optuna.Study) -> list[FrozenTrial]:
     shown = []
     for trial in trials:
         if trial.number in kept and trial.state.is_finished():
-            gain = np.maximum(signs * trial.values, floor) if trial.values else crash
-            attributes = trial.system_attrs if trial.values else all_broken
+            gain = np.maximum(signs * trial.values, floor) if _has_score(trial) else crash
+            attributes = trial.system_attrs if _has_score(trial) else all_broken
             shown.append(_changed(trial, TrialState.COMPLETE, (signs * gain).tolist(), attributes))
         elif trial.number in kept:
             shown.append(trial)
@@ -94,10 +101,13 @@ class BuiltInSampler(BaseSampler):
     """`tpe` or `gp`. Optuna's samplers ignore a failed trial, and so return to where it crashed. Here it is the worst.
 
     It also breaks every constraint. A pruned trial counts as complete, with its last score.
+    The first trials, which are random, follow the weights of the `weighted` choices, by their names in the study.
     """
 
-    def __init__(self, spec: SearchFile) -> None:
+    def __init__(self, spec: SearchFile, weighted: dict[str, Choice]) -> None:
         seed = spec.settings.search.seed
+        self._weighted = weighted
+        self._rng = random.Random(seed)
         has_branches = any(dimension.branches for dimension in spec.configs.space.dimensions.values())
         self._sampler: BaseSampler
         with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
@@ -109,6 +119,7 @@ class BuiltInSampler(BaseSampler):
 
     def reseed_rng(self) -> None:
         self._sampler.reseed_rng()
+        self._rng.seed()
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         self._view = _View(study)  # once for each trial, since this is the first call for it
@@ -125,4 +136,7 @@ class BuiltInSampler(BaseSampler):
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
+        choice = self._weighted.get(param_name)
+        if choice and len(self._view.get_trials(deepcopy=False, states=[TrialState.COMPLETE])) < RANDOM_TRIALS:
+            return param_distribution.to_external_repr(choice.index_at(choice.random_position(self._rng.random())))
         return self._sampler.sample_independent(self._view, trial, param_name, param_distribution)

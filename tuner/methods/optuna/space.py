@@ -68,6 +68,9 @@ class OptunaSpace:
     Args:
         configs: The base config and the search space, as they are now.
         history: Knows where in the space each trial lies.
+
+    Attributes:
+        weighted: The choices that have weights, by Optuna's names for them.
     """
 
     def __init__(self, configs: Configs, history: History) -> None:
@@ -77,6 +80,11 @@ class OptunaSpace:
         names = names_of({name: dimension.label for name, dimension in varied.items()})
         self._parameters = {name: _Parameter(names[name], dimension) for name, dimension in varied.items()}
         self._distributions = {parameter.name: parameter.distribution for parameter in self._parameters.values()}
+        self.weighted = {
+            names[name]: dimension.distribution
+            for name, dimension in varied.items()
+            if isinstance(dimension.distribution, Choice) and dimension.distribution.weights
+        }
 
     def draw(self, suggest: Callable[[str, BaseDistribution], Any]) -> Candidate:
         """Returns a config, with a value from `suggest` for each parameter that it has, in the file's order."""
