@@ -1,4 +1,4 @@
-"""Makes each new trial: the entries of `runs`, under `auto` the base, then the sampler's, and never a config twice."""
+"""Makes each new trial: the entries of `runs`, under `auto` the base, and then the sampler's."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Proposer:
         """An upper bound on the number of trials that are still to come."""
         if self.is_exhausted or self._search.method == "queue":
             return len(self._runs) + bool(self._next)
-        if self._spec.settings.optuna:
+        if self._spec.settings.optuna or self._search.sampler:  # which may repeat configs
             return math.inf
         untried = self._spec.configs.space.size - len(self._tried) + len(self._spec.runs)
         return len(self._runs) + max(1, untried)

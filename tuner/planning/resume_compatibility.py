@@ -61,7 +61,8 @@ def _scoring_settings(spec: SearchFile) -> dict[str, Any]:
 
 def _most_configs(spec: SearchFile) -> int | None:
     in_space = 0 if spec.settings.search.method == "queue" else spec.configs.space.size
-    return None if in_space == math.inf or spec.settings.optuna else int(in_space) + len(spec.runs)
+    may_repeat = spec.settings.optuna or spec.settings.search.sampler
+    return None if in_space == math.inf or may_repeat else int(in_space) + len(spec.runs)
 
 
 def driver_event(spec: SearchFile) -> DriverStarted:

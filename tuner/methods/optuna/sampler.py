@@ -55,6 +55,7 @@ class _Proposal(NamedTuple):
 
     number: int
     candidate: Candidate
+    is_repeat: bool = False
 
 
 class OptunaSampler:
@@ -146,7 +147,7 @@ class OptunaSampler:
             return None
         assert proposal.candidate.point is not None
         # Other values may have given the same config. An objective's is empty, and always the same.
-        if not (self._state.has_optuna_objective or is_usable(proposal.candidate.point)):
+        if not (self._state.has_optuna_objective or proposal.is_repeat or is_usable(proposal.candidate.point)):
             self._background.run(partial(self._skip, proposal.number), may_wait=self._host.may_wait(None))
             return None
         self._offered = proposal
@@ -294,7 +295,9 @@ class OptunaSampler:
             trial = self._study.ask()
             candidate = self._space.draw(partial(self._value, trial))
             first = self._by_params.setdefault(fingerprint(trial.params), trial.number)
-            if first != trial.number:
+            if first != trial.number and self._trains_again(first):
+                proposal = _Proposal(trial.number, candidate, is_repeat=True)
+            elif first != trial.number:
                 repeats += 1
                 self._skip(trial.number, first)
             elif self._space.allows(candidate):
@@ -304,6 +307,12 @@ class OptunaSampler:
         for number in refused:
             self._skip(number)
         return proposal
+
+    def _trains_again(self, number: int) -> bool:
+        """Returns whether a trial's values get a second trial, as in a study. NSGA-II, for one, clones parents."""
+        is_named = bool(self._spec.settings.search.sampler)
+        has_ended = number in self._trials and self._storage.get_trial(number).state.is_finished()
+        return is_named and has_ended and len(self._by_params) < self._spec.configs.space.size
 
     def _skipped(self, params: Params, system_attrs: dict[str, Any], repeats: int | None) -> FrozenTrial:
         """Returns a suggestion that is not trained. It is pruned, or ends as the trial did whose values it repeats.
