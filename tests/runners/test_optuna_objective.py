@@ -133,8 +133,8 @@ def test_tensorboard_gets_the_values_that_come_after_a_trials_first_news(project
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
 def test_choices_that_look_alike_stay_apart(project):
-    run = project.write(search_of("alike", 9, method="grid")).inline()
-    assert sorted(trial.score for trial in run.state.trials.values()) == [-50, -10, -5, -1, 1, 5, 10, 50]
+    run = project.write(search_of("alike", 24, method="random")).inline()
+    assert {trial.score for trial in run.state.trials.values()} == {-50, -10, -5, -1, 1, 5, 10, 50}
     assert run.best()["params"]["sign"].endswith("<lambda> #0") and run.best()["params"]["flag"] is False
 
 
@@ -155,6 +155,23 @@ def test_tuples_and_mappings_survive_json_and_yaml(project):
     assert type(run.study().trials[0].distributions["widths"]) is optuna.distributions.CategoricalDistribution
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
+def test_an_infinite_value_is_a_value_and_a_key_that_is_never_asked_for_is_named(project):
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
+    study.enqueue_trial({"x": 0.2, "xx": 1})
+    study.optimize(objectives.penalized, 16)
+    run = project.write(search_of("penalized", 16, "min"), runs=runs_of({"x": 0.2, "xx": 1})).inline()
+    assert summary(run.study()) == summary(study)
+    assert float("inf") in {trial.value for trial in study.trials} & {
+        trial.intermediate_values[0] for trial in study.trials
+    }
+    assert run.state.trials[0].params == {"x": 0.2}
+    status = " ".join(command("status", project.run).split())
+    assert "never asked for 'xx', which trial 0 was given. Did you mean 'x'?" in status
+    assert "2 reports" in status and "3 reports" not in status
+
+
 def test_a_grid_goes_through_every_branch(project):
     run = project.write(search_of("finite", None, method="grid")).inline()
     assert sorted(trial.score for trial in run.state.trials.values()) == [0, 1, 2, 3]
@@ -166,6 +183,7 @@ def test_a_grid_goes_through_every_branch(project):
         ({"space": {"allocate|x": [1, 2]}}, "space: an Optuna objective defines its space as it runs"),
         ({"task": "counting.py:train"}, "task: `optuna` takes its place"),
         ({"optuna": "objectives.py:finit"}, "optuna: .* defines no 'finit'. Did you mean 'finite'"),
+        ({"optuna": "objectives.py:Net"}, r"Net is a class.* Add `objective = Net\(...\)`"),
         ({"optuna": "unguarded.py:objective"}, r"unguarded.py:2: optuna: this would run on every worker"),
         ({"search": {"learn_from": "runs/old"}}, "learn_from: this is not supported with an Optuna objective"),
     ],

@@ -54,6 +54,15 @@ def containers(trial):
     return sum(widths + (weights[0],)) + trial.suggest_float("x", 0, 1)  # noqa: RUF005
 
 
+def penalized(trial):
+    x = trial.suggest_float("x", 0, 1)
+    for step in range(2):
+        trial.report(float("inf") if 0.5 < x < 0.7 else x, step)
+        if trial.should_prune() and x < 0.7:
+            raise optuna.TrialPruned
+    return float("inf") if x > 0.7 else x
+
+
 def looks_around(trial):
     x = trial.suggest_float("x", 0, 1)
     study = trial.study

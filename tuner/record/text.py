@@ -143,5 +143,5 @@ def rungs_text(changed: RungsChanged) -> str:
 def trained_text(trial: TrialRecord) -> str:
     """Returns how far the trial has come: as a share of its length, or in reports if it has none."""
     if trial.is_open_ended:
-        return counted(len(trial.scores), "report")
+        return counted(trial.report_count, "report")
     return f"{trial.progress:.0%}"

@@ -173,9 +173,10 @@ class TrialRecord:
 
     @property
     def params(self) -> dict[str, Any]:
-        """The tuned values. An Optuna objective adds to them as it runs."""
+        """The tuned values. An Optuna objective adds to them as it runs, and in the end has only those it asked for."""
         if self.suggested:
-            return self.origin.params | {name: event.value for name, event in self.suggested.items()}
+            given = {} if self.state.is_finished else self.origin.params
+            return given | {name: event.value for name, event in self.suggested.items()}
         return self.origin.params
 
     @property
@@ -260,6 +261,12 @@ class TrialRecord:
     def scores(self) -> list[float | None]:
         """The score of each evaluation, repeat after repeat."""
         return [score for repeat in self.repeats for score in repeat.scores]
+
+    @property
+    def report_count(self) -> int:
+        """The number of its evaluations. A returned score counts only in a repeat that has reported nothing."""
+        counts = ((len(repeat.evaluations), repeat.evaluations[-1]) for repeat in self.repeats if repeat.evaluations)
+        return sum(max(1, count - last.is_returned) for count, last in counts)
 
     @property
     def has_every_repeat(self) -> bool:

@@ -142,6 +142,9 @@ def _check_file(document: Document, key: str, file: Path, class_name: str) -> No
         return
     if key == OPTUNA:
         _check_runs_no_study(document, file, tree)
+        if _names_a_function(file, class_name, [file.parent]) is False:
+            fix = f"Add `objective = {class_name}(...)` to the file, and write `optuna: {file.name}:objective`."
+            document.fault((key,), f"{class_name} is a class, and an objective is an instance of it. {fix}")
     names = _defined_names(tree)
     if class_name not in names and "*" not in names:
         defined = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]

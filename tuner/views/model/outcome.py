@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tuner.errors import suggest
 from tuner.record.confirmation import CONFIDENCE, Confirmation, Estimate
 from tuner.record.state import RunState
 from tuner.record.text import (
@@ -42,7 +43,7 @@ def _tie(state: RunState, winner: TrialRecord) -> list[str]:
 
 def _baseline_label(baseline: TrialRecord) -> str:
     if not baseline.may_be_baseline:
-        return f"{one_line(baseline.label)} (the first config that was drawn)"
+        return f"{one_line(baseline.label)} (the first that was fully trained)"
     return one_line(baseline.label).removesuffix(" (baseline)")
 
 
@@ -130,6 +131,17 @@ def _tradeoffs(state: RunState) -> list[str]:
     return sentences
 
 
+def _unused_keys(state: RunState) -> list[str]:
+    """Names the keys that a trial was given, and that its Optuna objective has asked for in no trial."""
+    asked = state.study.space
+    trained = [trial for trial in state.trials.values() if asked and trial.state.is_trained]
+    unused = {key: trial for trial in trained for key in trial.origin.params if key not in asked}
+    return [
+        one_line(f"The objective never asked for {key!r}, which {trial.label} was given. {suggest(key, asked)}", 300)
+        for key, trial in unused.items()
+    ]
+
+
 def outcome_sentences(state: RunState) -> list[str]:
     """Returns what there is to say about ties, the baseline, a confirmation, conditions and the Pareto front."""
     winner = state.winner()
@@ -139,5 +151,5 @@ def outcome_sentences(state: RunState) -> list[str]:
         return [*_tie(state, winner), *population_sentences(state, winner), *_tradeoffs(state)]
     rungs = [rungs_text(state.rungs)] if state.rungs and state.rungs.dropped else []
     if confirmation := state.confirmation:
-        return [*_confirmed(state, confirmation), *_tradeoffs(state), *rungs]
-    return [*_tie(state, winner), *_against_baseline(state, winner), *_tradeoffs(state), *rungs]
+        return [*_confirmed(state, confirmation), *_tradeoffs(state), *rungs, *_unused_keys(state)]
+    return [*_tie(state, winner), *_against_baseline(state, winner), *_tradeoffs(state), *rungs, *_unused_keys(state)]

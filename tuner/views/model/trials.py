@@ -195,7 +195,7 @@ class TrialTable:
             values=self._values.shown(trial),
             progress=None if trial.is_open_ended else trial.progress,
             trained=trained_text(trial),
-            evaluations=len(trial.scores),
+            evaluations=trial.report_count,
             seconds=trial.spent("seconds"),
             peak_bytes=_peak_bytes(trial),
             is_on_front=trial.number in self._front,
