@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
-from unittest.mock import patch
+from typing import Any, TypeVar
 
 import torch
 
@@ -52,14 +51,19 @@ class CudaRecorder:
         return result, graph.replay
 
 
+def _refuse(device: Any = None) -> None:
+    raise RuntimeError("called torch.cuda.synchronize")
+
+
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
     """Has torch raise before a wait reaches CUDA, which would leave the capture in a state that cannot be ended."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
-    refusal = RuntimeError("called torch.cuda.synchronize")  # which that mode lets pass
+    synchronize = torch.cuda.synchronize
+    torch.cuda.synchronize = _refuse  # which that mode lets pass
     try:
-        with patch("torch.cuda.synchronize", side_effect=refusal):
-            yield
+        yield
     finally:
+        torch.cuda.synchronize = synchronize
         torch.cuda.set_sync_debug_mode(before)

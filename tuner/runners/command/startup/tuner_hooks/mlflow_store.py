@@ -143,7 +143,8 @@ def _search_runs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         options["max_results"] = min(needed, SEARCH_MAX_RESULTS_THRESHOLD)
         ids = options.pop("experiment_ids")
         runs = list(original(store, [key for key in map(str, ids) if store._has_experiment(key)], **options))
-        if real_ids := _real_ids(store, real, ids):
+        real_ids = _real_ids(store, real, ids)
+        if real_ids:
             runs += real.search_runs(real_ids, **options)
     return PagedList(*SearchUtils.paginate(SearchUtils.sort(runs, options.get("order_by")), token, size))
 
