@@ -167,7 +167,8 @@ def _get_experiment_by_name(original: Callable[..., Any], client: Any, name: str
 def _open_servers_artifacts(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Gives an `mlflow-artifacts:` URI its server, which only the real store can have named."""
     options = by_name(original, args, kwargs)
-    if options.get("tracking_uri") in (None, _trial_store()) and (uri := _real_uri(TRACKING)):
+    uri = options.get("tracking_uri") in (None, _trial_store()) and _real_uri(TRACKING)
+    if uri:
         options["tracking_uri"] = uri
     original(**options)
 
