@@ -264,7 +264,9 @@ class TrialRecord:
 
     @property
     def report_count(self) -> int:
-        """The number of its evaluations. A returned score counts only in a repeat that has reported nothing."""
+        """The number of its evaluations. A function's returned score is one, but an objective's only if it is alone."""
+        if not self.suggested:
+            return len(self.scores)
         counts = ((len(repeat.evaluations), repeat.evaluations[-1]) for repeat in self.repeats if repeat.evaluations)
         return sum(max(1, count - last.is_returned) for count, last in counts)
 
