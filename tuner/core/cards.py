@@ -32,4 +32,4 @@ class CardReading:
     used_bytes: int | None = None
     free_bytes: int | None = None
     joules: float | None = None  # a counter, which started with the driver
-    watts: float | None = None  # for a card without that counter
+    watts: float | None = None  # for the time that no counter covers

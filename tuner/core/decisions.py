@@ -43,6 +43,7 @@ class Outcome:
     damaged_path: str | None = None  # the file that could not be read, for `Cause.DAMAGED_FILE`
     was_raised: bool = False  # an exception ended it, so the trial's other ranks may still be waiting
     may_be_workers_fault: bool = False  # what earlier trials did to the process could explain it
+    lacked_memory: bool = False  # its output or torch shows a refused allocation, which its code may have caught
 
 
 COMPLETED = Outcome(TrialState.COMPLETED)

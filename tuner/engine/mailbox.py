@@ -21,6 +21,7 @@ class WorkerReport(Report):
     startup_error: str | None = None  # why this worker cannot train at all
     nodes: list[str] = field(default_factory=list)  # Ray's ids: of every rank's node, or of the one with that error
     needs_restart: bool = False  # its process has to be replaced once the attempt has ended
+    is_resident: bool = False  # its own process is seen to hold some of its card, as a CUDA context does
     stride: tuple[float, float] | None = None  # the examples or reports since the last stride, and their seconds
     host_memory: tuple[int, int] | None = None  # now and then: the bytes that the worker takes, and those that are free
 

@@ -159,6 +159,7 @@ class TrialOutput:
         self._tail: BinaryIO | None = None
         self._uploader: _LogUploader | None = None
         self._prefix = ""
+        self.last_words = ""  # the end of what the latest attempt has printed
         self._relay = Relay()
 
     @contextmanager
@@ -173,7 +174,7 @@ class TrialOutput:
         file.touch()
         self._relay.send_to(file.absolute())
         with open(os.dup(self._relay.descriptor), "wb", buffering=0) as log, file.open("rb") as tail:
-            tail.seek(0, os.SEEK_END)
+            start = tail.seek(0, os.SEEK_END)
             self._tail = tail
             for stream in self._streams:
                 stream.redirect(log)
@@ -184,6 +185,8 @@ class TrialOutput:
                     stream.restore()
                 self._relay.send_to(None)
                 self.forward(is_last=True)
+                tail.seek(max(start, tail.tell() - MAX_ECHO_BYTES))
+                self.last_words = tail.read(MAX_ECHO_BYTES).decode(errors="replace")
                 if self._uploader:
                     file.unlink()
 

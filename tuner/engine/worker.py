@@ -17,7 +17,7 @@ from typing import BinaryIO
 from tuner.core.decisions import Outcome
 from tuner.core.files import MARKER
 from tuner.core.states import TrialState
-from tuner.engine.cards.monitor import CardMonitor
+from tuner.engine.cards.monitor import FULL_CARD_WORDS, CardMonitor, refused_allocations
 from tuner.engine.health import ProcessHealth, may_stem_from_process
 from tuner.engine.mailbox import Mailbox, WorkerReport
 from tuner.engine.output import TrialOutput
@@ -107,6 +107,7 @@ class Worker:
         report.cards = self._cards.collect()
         if report.cards:
             report.usage = self._mailbox.usage.read()
+            report.is_resident = self._cards.is_resident
         self._output.forward()
         return report
 
@@ -137,6 +138,7 @@ class Worker:
     def _run_next(self, health: ProcessHealth) -> None:
         attempt, mailbox = self._attempts.get()
         time.sleep(attempt.delay)
+        refused = refused_allocations()
         try:
             with self._output.capture(attempt) as log, self._leftovers.ended_afterwards():
                 outcome = self._after_import.copy().run(self._run, attempt, mailbox, log)
@@ -144,6 +146,10 @@ class Worker:
             outcome = _outcome_of_raised(error)
         if outcome.traceback:
             outcome = replace(outcome, traceback=self._code.at_home(outcome.traceback))
+        if outcome.state.has_crashed and (
+            refused_allocations() > refused or FULL_CARD_WORDS.search(self._output.last_words)
+        ):
+            outcome = replace(outcome, lacked_memory=True)
         health.count_ending(has_failed=outcome.state is TrialState.FAILED)
         if "CUDA error" in str(outcome.reason) or health.is_damaged():
             self._needs_restart = True

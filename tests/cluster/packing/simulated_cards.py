@@ -37,6 +37,7 @@ GB = 10**9
 CONTEXT = 0.6 * GB
 EPOCHS = 3
 OUT_OF_MEMORY = Outcome(TrialState.FAILED, "CUDA out of memory", Cause.OUT_OF_MEMORY, may_be_workers_fault=True)
+DIVERGED = Outcome(TrialState.DIVERGED, "loss was nan")
 
 
 @dataclass
@@ -59,6 +60,9 @@ class World:
     has_nvml: bool = True
     final_memory: float = 0  # that a final evaluation takes
     is_silent: bool = False  # trials report only their result
+    touches: str = "start"  # when a worker takes its context: at its "start", its first "trial", or "never"
+    lack: Outcome = OUT_OF_MEMORY  # how a trial ends that runs out of memory
+    diverges: Callable[[dict], bool] = lambda config: False
     is_exclusive: bool = False  # a card takes only one process
 
 
@@ -69,6 +73,7 @@ class Worker:
     ready_at: float
     pid: int
     has_started: bool = False
+    has_context = False
     attempt = None
     held = 0
 
@@ -88,7 +93,7 @@ class Worker:
 class Simulation:
     """A search on a world. With `fixed`, each card holds that many trials instead."""
 
-    def __init__(self, folder, world, seed=0, fixed=None, **blocks):
+    def __init__(self, folder, world, seed=0, fixed=None, is_function=False, **blocks):
         search = {"method": "random", "trials": 100_000, "halving": False, "seed": seed} | blocks.pop("search", {})
         space = {"allocate|width": [1, 2, 4, 8], "allocate|lr": {"loguniform": [1e-4, 1e-1]}}
         loop = {"length": f"{EPOCHS} epochs", "final": "none"} | blocks.pop("loop", {})
@@ -103,6 +108,8 @@ class Simulation:
         self.pool = worker_pool.WorkerPool(Share(1, 1 / (fixed or 1)), dict(world.nodes))
         self.warnings = []
         packer = None if fixed else Packer(spec, self.pool, self.planner, self.warnings.append, lambda: self.now)
+        if packer:
+            packer._is_own_loop = not is_function
         nodes = mock.Mock(is_hopeless=lambda: False, check=lambda: None)
         self.nodes = nodes
         with self._clock():
@@ -155,7 +162,7 @@ class Simulation:
         return [worker for worker in self.workers.values() if worker.card == card and worker.has_started]
 
     def _used(self, card):
-        ours = sum(CONTEXT + worker.held for worker in self._on(card))
+        ours = sum(CONTEXT * worker.has_context + worker.held for worker in self._on(card))
         wanted = self.world.neighbour(self.now)
         self.shortfall = max(self.shortfall, ours + wanted - self.world.total)
         return min(ours + wanted, self.world.total)
@@ -198,6 +205,7 @@ class Simulation:
         if self.world.is_exclusive and self._on(worker.card):
             return WorkerReport(startup_error="the device is busy", nodes=["node"])
         worker.has_started = True
+        worker.has_context = self.world.touches == "start"
         return self._with_readings(worker, WorkerReport(cards=[before]))
 
     def _reading(self, worker):
@@ -211,6 +219,7 @@ class Simulation:
 
     def _with_readings(self, worker, report):
         report.cards.append(self._reading(worker))
+        report.is_resident = worker.has_context
         report.host_memory = 2 * GB, self.world.host - 2 * GB * len(self.workers)
         if report.outcome:
             worker.held = 0
@@ -223,8 +232,16 @@ class Simulation:
             return FinalEvaluated(trial=worker.attempt.number, repeat=0, metrics=None, error=OUT_OF_MEMORY.reason)
         return FinalEvaluated(trial=worker.attempt.number, repeat=0, metrics={})
 
+    def _end_badly(self, worker, outcome):
+        report = WorkerReport(outcome=replace(outcome, at=worker.at))
+        if outcome.state is TrialState.DIVERGED:
+            ids = {"trial": worker.attempt.number, "repeat": 0, "at": worker.at}
+            report.messages.append(Evaluated(**ids, metrics={}, score=None, is_returned=True))
+        return report
+
     def _train(self, worker, trials):
         world, attempt, before = self.world, worker.attempt, worker.at
+        worker.has_context = world.touches != "never"
         if attempt.kind is AttemptKind.FINAL:
             return WorkerReport([self._final(worker)], outcome=Outcome(TrialState.COMPLETED))
         if worker.waited < world.setup:
@@ -233,7 +250,9 @@ class Simulation:
         needed = world.memory(attempt.config, before.fraction)
         if needed - worker.held > world.total - self._used(worker.card):
             self.out_of_memory.append((attempt.number, len(self._on(worker.card))))
-            return WorkerReport(outcome=replace(OUT_OF_MEMORY, at=before))
+            return self._end_badly(worker, world.lack)
+        if before.fraction > 0.5 and world.diverges(attempt.config):
+            return self._end_badly(worker, DIVERGED)
         worker.held = worker.peak = max(worker.peak, needed)
         trials = max(1, trials)
         noise = math.exp(self._random.gauss(-(world.noise**2) / 2, world.noise))

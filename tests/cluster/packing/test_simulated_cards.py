@@ -1,10 +1,12 @@
 """Seeded properties of packing, on simulated cards under the real dispatcher and planner."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
-from tests.cluster.packing.simulated_cards import GB, Simulation, World
+from tests.cluster.packing.simulated_cards import DIVERGED, GB, OUT_OF_MEMORY, Simulation, World
+from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, SearchState, TrialState
 
 CURVES = {
@@ -148,6 +150,86 @@ def test_a_lack_of_memory_counts_against_a_config_only_when_it_is_alone(tmp_path
     assert failed == {number for number, rate in rates.items() if rate > 0.07} != set()
     assert failed == {number for number, workers in search.out_of_memory if workers == 1}
     assert {number for number, _ in search.out_of_memory} > failed
+
+
+def spikes(size):
+    return lambda config, fraction: GB * (size if config["lr"] > 0.02 and fraction > 0.5 else 5)
+
+
+def retries_of(search):
+    return sum(len(trial.attempts) - 1 for trial in search.state.all_trials())
+
+
+@pytest.mark.parametrize(
+    ("lack", "is_function"),
+    [
+        (Outcome(TrialState.FAILED, "ValueError: no", Cause.EXCEPTION, "RuntimeError: CUDA out of memory"), False),
+        (replace(DIVERGED, lacked_memory=True), False),
+        (Outcome(TrialState.FAILED, "exit code 1", Cause.EXCEPTION), True),
+        (DIVERGED, True),
+    ],
+)
+def test_a_lack_of_memory_changes_no_result_however_the_code_ends_on_it(tmp_path, lack, is_function):
+    world = World(memory=spikes(78), lack=lack)
+    search = Simulation(tmp_path, world, is_function=is_function, search={"trials": 16}).run(300)
+    assert search.out_of_memory and has_only_whole_trials(search)
+    assert all(seen.score is not None for trial in search.state.all_trials() for seen in trial.current.evaluations)
+
+
+@pytest.mark.parametrize(("is_function", "retries"), [(False, [0]), (True, [1, 2])])
+def test_real_divergence_is_doubted_at_most_until_it_has_come_alone(tmp_path, is_function, retries):
+    world = World(diverges=lambda config: search.now > 15 and config["lr"] > 0.02)
+    search = Simulation(tmp_path, world, is_function=is_function, search={"trials": 40, "concurrency": 2})
+    search.run(300)
+    diverged = [trial for trial in search.state.all_trials() if trial.state is TrialState.DIVERGED]
+    assert len(diverged) > 4 and retries_of(search) in retries
+    assert all(trial.current.evaluations[-1].score is None for trial in diverged)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("touches", ["trial", "never"])
+def test_a_card_is_never_empty_for_a_worker_that_is_starting(tmp_path, touches):
+    def memory(config, fraction):
+        return GB * (70 if fraction > 0.5 and (len(search.state.trials) == 1 or config["lr"] > 0.03) else 8)
+
+    world = World(CURVES["never full"], memory=memory, touches=touches, start_seconds=20)
+    search = Simulation(tmp_path, world, search={"trials": 24})
+    search.run(500)
+    busy = [bool(trials) for _, trials in search.history]
+    assert has_only_whole_trials(search) and busy[busy.index(True) :].count(False) * world.step <= 2
+    assert search.started <= 8
+
+
+def test_a_trial_that_fails_beside_workers_that_hold_nothing_was_alone(tmp_path):
+    lack = replace(OUT_OF_MEMORY, may_be_workers_fault=False)
+    world = World(memory=lambda _, fraction: GB * (90 if fraction > 0.5 else 8), touches="never", lack=lack)
+    search = Simulation(tmp_path, world).run(10)
+    assert search.started > 1 and search.state.trial(0).state is TrialState.FAILED and not retries_of(search)
+    assert not any("failed" in change.reason for change in search.state.packings)
+
+
+def test_a_config_that_fails_alone_too_does_not_lower_the_limit(tmp_path):
+    def memory(config, fraction):
+        is_greedy = len(search.state.trials) > 6 and config["lr"] == search.state.config(search.state.trial(6))["lr"]
+        return GB * (90 if is_greedy and fraction > 0.5 else 5)
+
+    search = Simulation(tmp_path, World(memory=memory, touches="never"))
+    while not any("failed" in change.reason for change in search.state.packings):
+        assert search.run(0.5).now < 100
+    while not search.state.counts[TrialState.FAILED]:
+        assert search.run(0.5).now < 60
+    assert "failed" not in search.run(0.5).state.packings[-1].reason
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_does_not_pack_a_model_that_fills_the_card(tmp_path, seed):
+    assert Simulation(tmp_path, World(CURVES["full at once"], seconds=3, noise=0.25), seed).run(40).most_trials() <= 2
+
+
+@pytest.mark.parametrize("curve", ["never full", "full at once"])
+def test_a_trial_costs_the_same_just_after_the_number_has_risen(tmp_path, curve):
+    search = Simulation(tmp_path, World(CURVES[curve], seconds=2, noise=0), search={"trials": 30}).run(100)
+    assert [trial.spent("seconds") for trial in search.state.all_trials()] == pytest.approx([2] * 30, rel=0.15)
 
 
 def test_a_final_evaluation_that_lacks_memory_beside_others_runs_again_alone(tmp_path):

@@ -1,5 +1,7 @@
 """Finding and reading cards, and what the doctor says of them."""
 
+import time
+
 import pytest
 
 from tests.fake_nvml import CARD, GB, FakeCards, pynvml
@@ -38,7 +40,7 @@ def test_a_reading_has_the_whole_card_and_power_only_in_the_place_of_energy(card
     cards.change(1, lacks=["energy"], watts=70)
     pynvml.use(GB, busy=0.25)
     first, second, _ = (reader.read() for reader in visible_cards())
-    assert (first.utilisation, first.used_bytes, first.free_bytes, first.watts) == (0.25, 4 * GB, 12 * GB, None)
+    assert (first.utilisation, first.used_bytes, first.free_bytes, first.watts) == (0.25, 4 * GB, 12 * GB, 100)
     assert first.joules == pytest.approx(100 * first.time, abs=100)
     assert (second.utilisation, second.used_bytes, second.joules, second.watts) == (0, 0, None, 70)
 
@@ -62,6 +64,15 @@ def test_a_worker_holds_as_many_of_the_visible_cards_as_it_was_granted(cards, mo
     assert [held(0), held(0.25), held(2)] == [[], [(0, 0)], [(0, 0), (1, 0)]]
     monkeypatch.setenv("TUNER_DEVICE", "cuda:2")
     assert held(1, is_optional=True) == [(2, 0)]
+
+
+def test_a_repeated_reading_has_the_energy_of_its_own_time(cards):
+    monitor = CardMonitor(1)
+    monitor.close()
+    (first,) = monitor.collect()[-1:]
+    time.sleep(0.05)
+    (later,) = monitor.collect()
+    assert (later.joules - first.joules) / (later.time - first.time) == pytest.approx(100, rel=0.01)
 
 
 def test_without_a_driver_only_a_card_that_was_granted_is_held(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,9 +45,9 @@ class MemoryModel:
         if len(self._seen) > KEPT_TRIALS:
             del self._seen[next(iter(self._seen))]
 
-    def least_need(self) -> float:
-        """Returns the bytes that the smallest trial needs, or 0 before any has been seen."""
-        return MARGIN * min((peak for _, peak in self._seen.values()), default=0)
+    def seen_need(self, pick: Callable[[list[float]], float]) -> float:
+        """Returns the bytes that a trial needs whose peak is picked from those seen, or 0 before any has been."""
+        return MARGIN * pick([peak for _, peak in self._seen.values()] or [0])
 
     def need(self, trial: int, params: Mapping[str, Any], deviations: float = 2) -> float:
         """Returns the bytes to set aside for a trial, which are infinite before any has been seen.

@@ -38,7 +38,8 @@ class _Run:
     granted: float  # the bytes that were set aside for it
     began: float
     is_alone: bool  # it has to have the card to itself
-    has_shared: bool = False  # another worker has been on the card meanwhile
+    has_shared: bool = False  # another worker has held some of the card meanwhile
+    was_tight: bool = False  # the card has been seen full meanwhile
     peak: float = 0
     early_peak: float = 0  # at its first pace, which is often before its first evaluation
     setup_seconds: float = 0
@@ -68,19 +69,20 @@ class CardPolicy:
         limit: How many trials it may run at once.
         workers_wanted: How many workers it should have. Those above the limit start ahead of their need.
         most_workers: How many it has room for.
+        knows_peaks: Whether a worker's own memory can be read.
     """
 
     def __init__(self, memory: MemoryModel, used_before: float, now: float) -> None:
         self.workers: Counter[int] = Counter()
         self.limit = self.workers_wanted = self.most_workers = 1
+        self.knows_peaks = False
         self._memory = memory
         self._curve = ThroughputCurve()
         self._runs: dict[int, _Run] = {}  # by worker, with the oldest first
+        self._residents: set[int] = set()  # the workers that hold memory even when idle, as a CUDA context is
         self._began = self._now = self._within_limit_at = now
         self._reasons: set[str] = set()  # that have been given for the limit
-        self._refused_at = -math.inf  # when a trial last did not fit
         self._total = 0.0
-        self._knows_peaks = False
         self._first_overheads: deque[float] | None = deque(maxlen=KEPT)  # while the first worker is alone
         self._overhead = 0.0  # the bytes that a worker takes besides its trial's, such as its CUDA context
         self._readings: deque[tuple[float, float]] = deque()  # the latest of other processes' bytes, with their times
@@ -94,20 +96,26 @@ class CardPolicy:
     def add_worker(self, key: int) -> None:
         """Counts a worker that has started, or is about to."""
         self.workers.setdefault(key, 0)
-        for run in self._runs.values():
-            run.has_shared |= len(self.workers) > 1
+
+    def on_residence(self, key: int, *, is_resident: bool) -> None:
+        """Notes whether a worker's process holds some of the card. It does not until it has touched the card."""
+        (self._residents.add if is_resident else self._residents.discard)(key)
+        for other, run in self._runs.items():
+            run.has_shared |= len(self.occupants | {other}) > 1
 
     def remove_worker(self, key: int, now: float) -> None:
         """Forgets a worker that has closed or died."""
         self._pass_time(now)
         self.workers.pop(key, None)
         self._runs.pop(key, None)
+        self._residents.discard(key)
 
     def begin(self, key: int, trial: int, params: Mapping[str, Any], now: float, *, is_alone: bool = False) -> None:
         """Notes that a worker has been given a trial. With `is_alone`, no other joins it."""
         self._pass_time(now)
         self.workers[key] += 1
-        self._runs[key] = _Run(trial, params, self._memory.need(trial, params), now, is_alone, len(self.workers) > 1)
+        self._runs[key] = _Run(trial, params, self._memory.need(trial, params), now, is_alone)
+        self.on_residence(key, is_resident=key in self._residents)
 
     def on_setup(self, key: int, seconds: float) -> None:
         """Takes the time that a worker's trial needed before it could train."""
@@ -126,11 +134,13 @@ class CardPolicy:
         """Takes a worker's reading, and divides the card's memory between the trials, the workers and other people."""
         self._pass_time(now)
         self._total = load.total
-        self._knows_peaks |= load.peak is not None
+        self.knows_peaks |= load.peak is not None
+        for other in self._runs.values():
+            other.was_tight |= load.used > USABLE * load.total
         run = self._runs.get(key)
         if run and run.has_pace and load.utilisation:
             self._saturations.append(len(self._runs) / load.utilisation)
-        if self._knows_peaks:
+        if self.knows_peaks:
             if run and load.peak is not None:
                 run.peak = load.peak
             self._divide(load.used - sum(other.peak for other in self._runs.values()), now)
@@ -177,11 +187,11 @@ class CardPolicy:
         """
         self._pass_time(now)
         bounds = dict(bounds)
-        if self._total and (need := self._memory.least_need()):
+        if self._total and (need := self._memory.seen_need(min)):
             bounds["the card's memory holds no more"] = self._room() / (self._overhead + need)
         tightest = min(bounds, key=bounds.__getitem__)
         most = self.most_workers = max(1, int(bounds[tightest]))
-        choice = self._curve.choose(now - self._began, most, usefulness)
+        choice = self._curve.choose(now - self._began, most, usefulness, self._saturation())
         if choice.trials >= most:
             choice = choice._replace(trials=most, reason=tightest)
         if choice.trials != self.limit:
@@ -189,12 +199,10 @@ class CardPolicy:
         self.limit = self.workers_wanted = choice.trials
         if self._curve.is_growing() and self._saturations:
             # A worker takes longer to start than a level takes to judge, so all that the card may need start at once.
-            ahead = level_of(2 * statistics.median(self._saturations))
+            ahead = level_of(2 * self._saturation())
             while ahead > self.limit and ahead * usefulness(ahead) <= (ahead - 1) * usefulness(ahead - 1):
                 ahead -= 1
             self.workers_wanted = max(self.limit, min(ahead, most))
-        if now - self._refused_at < LONG_SECONDS:  # an idle worker's context then takes memory that trials need
-            self.workers_wanted = min(self.workers_wanted, 2 * self.running + 1)
         if choice.reason in self._reasons:
             return None
         self._reasons.add(choice.reason)
@@ -210,33 +218,42 @@ class CardPolicy:
         """Whether a trial has the card to itself."""
         return any(run.is_alone for run in self._runs.values())
 
+    @property
+    def occupants(self) -> set[int]:
+        """The workers that hold some of the card."""
+        return self._residents | self._runs.keys()
+
+    def wants_worker(self) -> bool:
+        """Returns whether another worker should start, which takes room for a usual trial in each that is free."""
+        if len(self.workers) >= self.workers_wanted or self.is_taken:
+            return False
+        free = len(self.workers) + 1 - self.running
+        return self._has_room(free * self._memory.seen_need(statistics.median_low), len(self.workers) + 1)
+
     def has_place(self) -> bool:
         """Returns whether the card may run one more trial, if that fits."""
         return self.running < self.limit and not self.is_taken
 
-    def fits(self, trial: int, params: Mapping[str, Any], waited: float = 0) -> bool:
-        """Returns whether the card has the memory for a trial that has waited this long. A lone worker always has."""
-        if len(self.workers) == 1:
+    def fits(self, key: int, trial: int, params: Mapping[str, Any], waited: float = 0) -> bool:
+        """Returns whether a worker has the memory for a trial that has waited this long. On an empty card it has."""
+        if not self.running:
             return True
         # Beside long trials, a lack of memory costs less than waiting until the config is sure to fit.
         need = self._memory.need(trial, params, deviations=2 if waited < LONG_SECONDS else 0)
-        runs = self._runs.values()
-        growth = statistics.median_high(self._growths or [max((run.growth for run in runs), default=1)])
-        for run in runs:
-            need += max(MARGIN * run.peak, MARGIN * growth * run.early_peak or run.granted)
-        fits = len(self.workers) * self._overhead + need <= self._room()
-        if not fits:
-            self._refused_at = self._now
-        return fits
+        return self._has_room(need, len(self.occupants | {key}))
 
     def has_shared(self, key: int) -> bool:
-        """Returns whether another worker has been on the card during this one's attempt."""
+        """Returns whether another worker has held some of the card during this one's attempt."""
         run = self._runs.get(key)
-        return run is not None and run.has_shared and not run.is_alone
+        return run is not None and run.has_shared
+
+    def was_tight(self, key: int) -> bool:
+        """Returns whether the card has been seen full during a worker's attempt."""
+        return self._runs[key].was_tight
 
     def speed(self, key: int) -> float:
         """Returns the recent pace of a worker's trial, as a share of its pace alone."""
-        return self._curve.speed(self._trials_beside(self._runs[key]))
+        return self._curve.speed(self._trials_beside(self._runs[key]), self._saturation())
 
     def greediest(self) -> int | None:
         """Returns the worker whose trial is furthest above the memory that was set aside for it, if any is."""
@@ -249,7 +266,7 @@ class CardPolicy:
         """Returns the workers whose trials should pause, with the reason."""
         self._pass_time(now)
         newest = list(reversed(self._runs))
-        held = len(self.workers) * self._overhead + sum(run.peak for run in self._runs.values())
+        held = len(self.occupants) * self._overhead + sum(run.peak for run in self._runs.values())
         if self.running > 1 and held > self._room():
             return {self.greediest() or newest[0]: "its card is short of memory"}
         if now - self._within_limit_at > LONG_SECONDS:  # short trials make room by ending
@@ -258,6 +275,17 @@ class CardPolicy:
 
     def _room(self) -> float:
         return USABLE * self._total - self._neighbours
+
+    def _saturation(self) -> float:
+        """Returns the number of trials that would keep the card busy, or 0 if that is not known."""
+        return statistics.median(self._saturations or [0])
+
+    def _has_room(self, need: float, workers: int) -> bool:
+        """Returns whether these bytes fit beside all that the running trials are expected to take, and the workers."""
+        runs = self._runs.values()
+        growth = statistics.median_high(self._growths or [max((run.growth for run in runs), default=1)])
+        taken = sum(max(MARGIN * run.peak, MARGIN * growth * run.early_peak or run.granted) for run in runs)
+        return workers * self._overhead + taken + need <= self._room()
 
     def _pass_time(self, now: float) -> None:
         for run in self._runs.values():
@@ -283,7 +311,7 @@ class CardPolicy:
     def _divide(self, rest: float, now: float) -> None:
         """Divides the bytes that no trial holds between the workers and other people."""
         rest = max(0, rest)
-        if len(self.workers) > 1:
+        if len(self.occupants) > 1:
             self._first_overheads = None
         if self._first_overheads is not None:
             self._first_overheads.append(max(0, rest - self._neighbours))
@@ -297,5 +325,5 @@ class CardPolicy:
         if self._overhead > rest > 0:  # a neighbour came while it was measured, and has left
             self._overhead = rest
         self._settled = {second: size for second, size in self._settled.items() if second > now - NEIGHBOUR_SECONDS}
-        self._settled[int(now)] = max(0, rest - self._overhead * len(self.workers))
+        self._settled[int(now)] = max(0, rest - self._overhead * len(self.occupants))
         self._neighbours = max(self._settled.values())

@@ -94,24 +94,29 @@ class ThroughputCurve:
         """Takes the ratio of a trial's setup to the time that its training would have taken alone."""
         self._setups.append(ratio)
 
-    def speed(self, trials: float) -> float:
-        """Returns a trial's pace among this many, as a share of its pace alone."""
-        known = [level for level in self._means if level <= level_of(trials)]
-        if 1 not in known:
-            return 1 / trials
-        return min(1.0, math.exp(self._means[max(known)] - self._means[1]) / trials)
+    def speed(self, trials: float, saturation: float = 0) -> float:
+        """Returns a trial's pace among this many, as a share of its pace alone.
+
+        Trials beyond a level that has been judged slow no other, up to the `saturation` that would keep the card busy.
+        """
+        level, throughput = 1, 1.0
+        if 1 in self._means:
+            level = max(known for known in self._means if known <= level_of(trials))
+            throughput = math.exp(self._means[level] - self._means[1])
+        return min(1.0, max(throughput, min(saturation, throughput * trials / level)) / trials)
 
     def is_growing(self) -> bool:
         """Returns whether no level as high as the chosen one has been judged yet."""
         return all(level < self._choice.trials for level in self._means)
 
-    def choose(self, now: float, most: int, usefulness: Callable[[int], float]) -> Choice:
+    def choose(self, now: float, most: int, usefulness: Callable[[int], float], saturation: float) -> Choice:
         """Returns the level to run now: the best one so far, or one beside it that could be better.
 
         Args:
             now: The time.
             most: The most trials that the card may hold. The level may be the next above that.
             usefulness: Gives what a trial is worth to the search among this many, where one alone is worth 1.
+            saturation: The number of trials that would keep the card busy, or 0 if that is not known.
         """
         levels = [level for level in LEVELS if level <= level_of(most)]
         if now < self._fit_at and self._choice.trials in levels:
@@ -122,29 +127,44 @@ class ThroughputCurve:
         if not judged:
             self._choice = _FIRST_CHOICE
         elif now >= self._held_until or self._choice.trials not in levels:
-            choice = self._best_or_rival(levels, judged, usefulness)
+            choice = self._best_or_rival(levels, judged, usefulness, saturation)
             if choice.trials != self._choice.trials and choice.trials in judged:
                 self._held_until = 1.1 * now  # so that two levels that are alike do not take turns all the time
             self._choice = choice
         return self._choice
 
-    def _best_or_rival(self, levels: list[int], judged: list[int], usefulness: Callable[[int], float]) -> Choice:
+    def _best_or_rival(
+        self, levels: list[int], judged: list[int], usefulness: Callable[[int], float], saturation: float
+    ) -> Choice:
         def merit(level: int, log_throughput: float) -> float:
             return log_throughput + math.log(usefulness(level)) - MIN_GAIN * math.log2(level)
 
+        def doubt(level: int) -> float:
+            """Returns two standard deviations of the difference between a judged level and the best."""
+            own, other = self._covariances[level, level], self._covariances[best, best]
+            return 2 * math.sqrt(own + other - 2 * self._covariances[level, best])
+
+        def has_proved_itself() -> bool:
+            """Returns whether the best level beats half as many trials beyond doubt, or leaves the card idle."""
+            half = max((level for level in judged if 2 * level <= best), default=None)
+            if half is None or level_of(saturation) > best:
+                return True
+            return self._log_throughput(best) - doubt(half) > self._log_throughput(half)
+
         def could_reach(level: int) -> float:
             if level in judged:
-                own, other = self._covariances[level, level], self._covariances[best, best]
-                if own < other:  # the doubt is about the best level, which only running it can remove
-                    return -math.inf
-                return self._log_throughput(level) + 2 * math.sqrt(own + other - 2 * self._covariances[level, best])
+                if self._covariances[level, level] < self._covariances[best, best]:
+                    return -math.inf  # the doubt is about the best level, which only running it can remove
+                return self._log_throughput(level) + doubt(level)
             below = max((known for known in judged if known < level), default=None)
             if below is None:
                 return math.inf
             return self._log_throughput(below) + math.log(level / below)  # if the added trials slowed none
 
         best = max(judged, key=lambda level: merit(level, self._log_throughput(level)))
-        higher = [level for level in levels if level > best]
+        higher = [level for level in levels if level > best and has_proved_itself()]
+        if self._choice.trials > best and self._choice.trials not in judged:  # a level on the way to it proves little
+            higher = [level for level in higher if level <= self._choice.trials]
         lower = [level for level in levels if level < best]
         rivals = higher[:1] + lower[-1:]
         if higher and best == judged[-1]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tuner.cluster.pool.retries import Retries, is_out_of_gpu_memory, may_stem_from_sharing
+from tuner.cluster.pool.retries import Retries, is_out_of_gpu_memory
 from tuner.cluster.pool.share import Share
 from tuner.cluster.pool.worker_pool import Slot, WorkerHandle, WorkerPool
 from tuner.core.decisions import Decision, Outcome
@@ -208,8 +208,6 @@ class Dispatcher:
             slot.must_close = True
             return None
         attempt = packer.take_waiting(slot) if packer else None
-        if attempt is None and self._retries.is_clearing_a_card and not slot.share.shares_gpu:
-            attempt = self._retries.take(slot)  # it needs no place, since it will have the whole card
         if attempt is None and self._has_place(slot):
             attempt = self._retries.take(slot) or self._new_attempt(slot)
         if attempt and not self._retries.suits(slot, attempt):
@@ -223,10 +221,9 @@ class Dispatcher:
     def _is_in_the_way(self, slot: Slot) -> bool:
         """Returns whether a free worker has to close, since its card is being cleared or has too many."""
         assert slot.worker
-        is_shared = slot.share.shares_gpu or (self._packer is not None and not slot.is_new)
-        if is_shared and self._retries.needs_card(slot.worker.card):
-            return True
-        return self._packer is not None and self._packer.is_surplus(slot)
+        if self._packer:
+            return self._packer.is_surplus(slot)
+        return slot.share.shares_gpu and self._retries.needs_card(slot.worker.card)
 
     def _new_attempt(self, slot: Slot) -> Attempt | None:
         """Returns the planner's next attempt, unless the slot has to leave its place to another kind of worker."""
@@ -248,7 +245,7 @@ class Dispatcher:
         if attempt is None:
             return
         self._retries.note_start(attempt.number)
-        if slot.is_new:  # only a new worker takes an attempt that was held back
+        if slot.is_new or self._packer:  # only these take an attempt that was held back
             self.planner.on_wait(attempt)
         slot.attempt = attempt
         slot.attempts_started += 1
@@ -263,19 +260,15 @@ class Dispatcher:
             report_seconds = SPARE_REPORT_SECONDS
         slot.worker.start(slot.attempt, report_seconds * max(1, len(self.pool.slots) / SLOTS_AT_FULL_RATE))
 
-    def _relay(self, slot: Slot, attempt: Attempt, report: Report) -> None:
+    def _relay(self, slot: Slot, attempt: Attempt, report: WorkerReport) -> None:
         """Passes the report to the planner, and the planner's reply back to the worker."""
         assert slot.worker
+        if report.outcome and self._packer:
+            self._packer.on_end(slot, report)
         outcome = report.outcome
-        is_crowded_out = False
-        if outcome and self._packer:
-            is_crowded_out = self._packer.has_shared(slot) and may_stem_from_sharing(outcome)
-            self._packer.on_end(slot, outcome, is_crowded_out=is_crowded_out)
-        elif outcome:
-            is_crowded_out = slot.share.shares_gpu and is_out_of_gpu_memory(outcome)
         if outcome:
             slot.attempt = None
-        if outcome and is_crowded_out:
+        if outcome and not self._packer and slot.share.shares_gpu and is_out_of_gpu_memory(outcome):
             report.outcome = self._retries.on_whole_gpu(attempt.number, slot.worker.card, outcome.reason)
             self._retry_on_new_worker(slot, attempt, report)
         elif outcome and outcome.may_be_workers_fault and slot.was_used:
@@ -316,15 +309,14 @@ class Dispatcher:
         is_in_doubt = slot.was_used or not self._retries.was_retried(attempt.number)
         if cause is Cause.OUT_OF_MEMORY and has_shared and not is_in_doubt and self._packer:
             self._packer.run_alone(attempt.number)
-            paused = self._retries.on_whole_gpu(attempt.number, slot.worker.card, _ENDED_BY_MONITOR)
-            self._retry_on_new_worker(slot, attempt, Report(outcome=paused))
-            return
-        if cause is Cause.OUT_OF_MEMORY and is_in_doubt:
+        if cause is Cause.OUT_OF_MEMORY and (is_in_doubt or has_shared):
             paused = self._retries.on_new_worker(attempt.number, _ENDED_BY_MONITOR)
             self._retry_on_new_worker(slot, attempt, Report(outcome=paused))
             return
-        if slot.was_used and cause is Cause.LOST_WORKER:
-            self._retries.count_loss(attempt.number)
+        if cause is Cause.LOST_WORKER and (slot.was_used or has_shared):
+            is_repeated = self._retries.count_loss(attempt.number)
+            if is_repeated and has_shared and self._packer:  # some libraries abort when a card is full
+                self._packer.run_alone(attempt.number)
         self.planner.on_lost_worker(attempt, cause, error[-4000:])
 
     def _largest_worker(self, error: str) -> int | None:

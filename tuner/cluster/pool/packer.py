@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tuner.cluster.packing import rules
 from tuner.cluster.packing.memory import MemoryModel
-from tuner.cluster.packing.policy import LONG_SECONDS, CardPolicy, Load
-from tuner.cluster.pool.retries import may_stem_from_sharing
+from tuner.cluster.packing.policy import CardPolicy, Load
+from tuner.cluster.pool.retries import may_stem_from_sharing, retry_alone
 from tuner.cluster.pool.share import Share, node_and_devices
 from tuner.cluster.pool.worker_pool import Slot, WorkerPool
+from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.core.decisions import Outcome
-from tuner.core.progress import START, Progress
-from tuner.core.states import AttemptKind, TrialState
+from tuner.core.progress import Progress
+from tuner.core.states import AttemptKind, Cause, TrialState
 from tuner.engine.mailbox import WorkerReport
 from tuner.planning.attempts import Attempt
 from tuner.planning.messages import Message, SetUp, Trained
@@ -33,6 +35,7 @@ logger = logging.getLogger(__name__)
 DECIDE_SECONDS = 0.25
 PATIENCE_SECONDS = 60  # that guests wait for a new holder of their card, and for which a card first backs off
 SPARE_HOST_WORKERS = 2  # the host keeps the memory of this many free
+_CROWDED = "a trial has failed beside the others"
 
 
 @dataclass(eq=False)
@@ -50,6 +53,8 @@ class _Card:
     back_off: dict[str, float] = field(default_factory=dict)  # the most trials for now, by the reason
     backs_off_until: float = -math.inf
     setbacks: int = 0
+    crowded_out: set[int] = field(default_factory=set)  # the trials for which it has backed off
+    most_slots: float = 1  # that its node and the search file allow, whether or not they touch the card
 
 
 def _with_lost_time(message: Message, stamp: Callable[[Progress], Progress]) -> Message:
@@ -80,6 +85,7 @@ class Packer:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings = spec.settings
+        self._is_own_loop = spec.capabilities is BUILT_IN_LOOP  # which catches no error, so it hides none
         self._pool = pool
         self._planner = planner
         self._warn = warn
@@ -89,6 +95,9 @@ class Packer:
         self._decided_at = -math.inf
         self._reason_not_to_share: str | None = None
         self._alone_until: dict[int, Progress | None] = {}  # by trial: where it ran out of memory; None for all of it
+        self._retried: set[int] = set()  # the trials that have been given a card to themselves
+        self._own_endings: set[str] = set()  # the kinds of bad ending that have come alone, with memory to spare
+        self._divergences: dict[int, list[Message]] = {}  # of slots whose attempts have yet to end
         self._positions: dict[int, Progress] = {}  # of each slot's attempt, with the time that it has lost
         self._failed_finals: dict[int, Outcome] = {}  # of slots whose attempts have yet to end
         self._host_bytes: dict[int, int] = {}  # of each slot
@@ -109,6 +118,7 @@ class Packer:
         """Takes a slot that has closed."""
         self._host_bytes.pop(slot.index, None)
         self._failed_finals.pop(slot.index, None)
+        self._divergences.pop(slot.index, None)
         if card := self._card_of(slot):
             card.started.discard(slot.index)
             card.policy.remove_worker(slot.index, self._clock())
@@ -132,6 +142,8 @@ class Packer:
             card.held_at = now
         if report.host_memory:
             self._note_host(slot, card.node, *report.host_memory)
+        is_resident = report.is_resident or not (slot.is_new or policy.knows_peaks)  # where nothing can be seen
+        policy.on_residence(slot.index, is_resident=is_resident)
         if policy.has_shared(slot.index):
             self._withhold_failed_final(slot, report)
         if slot.attempt and slot.attempt.kind is AttemptKind.TRAIN:
@@ -149,22 +161,41 @@ class Packer:
             peak = report.usage.peak_bytes if slot.attempt and report.usage else None
             total = reading.used_bytes + reading.free_bytes
             policy.on_load(slot.index, Load(total, reading.used_bytes, reading.utilisation, peak), now)
+        if policy.has_shared(slot.index):
+            self._withhold_divergence(slot, report)
 
-    def on_end(self, slot: Slot, outcome: Outcome, *, is_crowded_out: bool) -> None:
-        """Takes the end of a slot's attempt. `is_crowded_out` says that sharing may have made it fail."""
-        card = self._card_of(slot)
-        assert card and slot.attempt
-        if is_crowded_out:
-            self._alone_until[slot.attempt.number] = outcome.at or START
-            self._back_off(card, card.policy.running - 1, "a trial has failed beside the others")
-            if (greediest := card.policy.greediest()) not in (None, slot.index):
-                self._pause({greediest: "it took more memory than expected, and another trial ran out"})
+    def on_end(self, slot: Slot, report: WorkerReport) -> None:
+        """Takes the last report of a slot's attempt. A bad end that sharing may have caused becomes a retry alone."""
+        card, outcome = self._card_of(slot), report.outcome
+        assert card and outcome and slot.attempt
+        policy, trial = card.policy, slot.attempt.number
+        withheld = self._divergences.pop(slot.index, [])
+        has_sign = may_stem_from_sharing(outcome) or (outcome.state.has_crashed and policy.was_tight(slot.index))
+        # The user's code may have caught the error in silence, so each kind of bad end is doubted until it comes alone.
+        could_hide = outcome.state is TrialState.DIVERGED or outcome.cause in (Cause.EXCEPTION, Cause.BAD_REPORT)
+        kind = re.sub(r"\d+", "", (outcome.reason or "").partition("\n")[0])
+        is_doubted = could_hide and not self._is_own_loop and kind not in self._own_endings
+        if policy.has_shared(slot.index) and (has_sign or is_doubted):
+            report.outcome = retry_alone(outcome.reason)
+            self.run_alone(trial, until=outcome.at or self._positions[slot.index])
+            if has_sign and policy.running > 1:
+                self._back_off(card, policy.running - 1, _CROWDED)
+                card.crowded_out.add(trial)
+                if (greediest := policy.greediest()) not in (None, slot.index):
+                    self._pause({greediest: "it took more memory than expected, and another trial ran out"})
+        else:
+            report.messages += withheld
+            if could_hide and not has_sign:
+                self._own_endings.add(kind)
+            if outcome.state.has_crashed:
+                self._clear_of_blame(trial)
         has_trained = slot.attempt.kind is AttemptKind.TRAIN and outcome.state.is_trained
-        card.policy.end(slot.index, self._clock(), has_trained=has_trained)
+        policy.end(slot.index, self._clock(), has_trained=has_trained)
 
-    def run_alone(self, trial: int) -> None:
-        """Gives a trial a card to itself from now on."""
-        self._alone_until[trial] = None
+    def run_alone(self, trial: int, until: Progress | None = None) -> None:
+        """Gives a trial a card to itself: until it is past a place, or for good if it has needed that before."""
+        self._alone_until[trial] = None if trial in self._retried else until
+        self._retried.add(trial)
 
     def tick(self) -> list[Attempt]:
         """Lets each card decide. Returns the attempts that were waiting for a card that has no worker any more."""
@@ -184,7 +215,11 @@ class Packer:
             return rules.usefulness(trials * len(cards), informed)
 
         for card in cards:
-            if choice := card.policy.decide(now, self._bounds(card, cards, informed), usefulness):
+            bounds = self._bounds(card, cards, informed)
+            card.most_slots = max(1, min(bounds.values()))
+            if choice := card.policy.decide(
+                now, (card.back_off if now < card.backs_off_until else {}) | bounds, usefulness
+            ):
                 logger.debug("Card %s runs %d at once: %s; gains %s", card.key, *choice)
                 gains = {str(level): gain for level, gain in choice.gains.items()}
                 self._planner.on_packing(
@@ -210,8 +245,7 @@ class Packer:
         sizes = {}
         for slot in holders:
             card = self._card_of(slot)
-            is_open = card and not card.waiting and not card.policy.is_taken
-            if slot.worker and card and is_open and len(card.policy.workers) < card.policy.workers_wanted:
+            if slot.worker and card and not card.waiting and card.policy.wants_worker():
                 sizes[slot.worker.card] = len(card.policy.workers)
         if not sizes:
             return None
@@ -232,11 +266,12 @@ class Packer:
         if not slot.share.card:
             return False
         policy = card.policy
-        if len(policy.workers) > policy.most_workers or self._clock() - card.held_at > PATIENCE_SECONDS:
+        if len(policy.workers) > card.most_slots or self._clock() - card.held_at > PATIENCE_SECONDS:
             return True
-        if policy.is_taken or any(self._must_be_alone(attempt) for attempt in card.waiting):
-            return True
-        return not policy.running and any(not policy.fits(attempt.number, attempt.params) for attempt in card.waiting)
+        is_wanted_whole = policy.is_taken or any(map(self._must_be_alone, card.waiting[:1]))
+        return slot.index in policy.occupants and len(policy.occupants) > (
+            1 if is_wanted_whole else policy.most_workers
+        )
 
     # What they run.
 
@@ -248,7 +283,7 @@ class Packer:
     def take_waiting(self, slot: Slot) -> Attempt | None:
         """Returns the attempt that has waited for the card of this free worker, if it can run now."""
         card = self._card_of(slot)
-        if card and card.waiting and self._can_run(card, card.waiting[0], self._clock() - card.waiting_since):
+        if card and card.waiting and self._can_run(card, slot, card.waiting[0], self._clock() - card.waiting_since):
             card.admitted = card.waiting.pop(0)
             return card.admitted
         return None
@@ -261,7 +296,7 @@ class Packer:
             self._reason_not_to_share = reason
             if self._settings.resources.gpu == "shared":
                 self._warn(f"Each trial gets a whole card despite `gpu: shared`, since {reason}.")
-        if attempt is not card.admitted and not self._can_run(card, attempt, 0):
+        if attempt is not card.admitted and not self._can_run(card, slot, attempt, 0):
             card.waiting.append(attempt)
             card.waiting_since = self._clock()
             return False
@@ -275,7 +310,7 @@ class Packer:
         return [card.waiting for card in self._cards.values()]
 
     def has_shared(self, slot: Slot) -> bool:
-        """Returns whether another worker has been on the slot's card during its attempt."""
+        """Returns whether another worker has held some of the slot's card during its attempt."""
         card = self._card_of(slot)
         return card is not None and card.policy.has_shared(slot.index)
 
@@ -302,12 +337,11 @@ class Packer:
         failed_at = self._alone_until.get(evaluation.trial)
         return failed_at is not None and evaluation.at.is_ahead_of(failed_at)
 
-    def _can_run(self, card: _Card, attempt: Attempt, waited: float) -> bool:
+    def _can_run(self, card: _Card, slot: Slot, attempt: Attempt, waited: float) -> bool:
         policy = card.policy
         if self._must_be_alone(attempt):
-            is_starting = len(policy.workers) > len(card.started) and waited < LONG_SECONDS  # it may never find a core
-            return len(card.started) == 1 and not is_starting
-        return policy.has_place() and policy.fits(attempt.number, attempt.params, waited)
+            return policy.occupants <= {slot.index}
+        return policy.has_place() and policy.fits(slot.index, attempt.number, attempt.params, waited)
 
     def _bounds(self, card: _Card, cards: list[_Card], informed_trials: float) -> dict[str, float]:
         """Returns the most trials that the node and the search file allow on a card, by the words for it."""
@@ -317,8 +351,6 @@ class Packer:
         # Each card of the node keeps its part of the cores, unless the search will not use them all.
         parts = on_node if len(cards) >= concurrency else max(on_node, node.get("GPU", 0))
         bounds = {self._reason_not_to_share: 1.0} if self._reason_not_to_share else {}
-        if self._clock() < card.backs_off_until:
-            bounds |= card.back_off
         bounds["the node's cores allow no more"] = Share(self._pool.share.cpu, 0).ranks_on(node) / parts
         bounds["the host's memory holds no more"] = self._host_capacity.get(card.node, math.inf) / on_node
         bounds["search.concurrency allows no more"] = (concurrency + len(cards) - 1) / len(cards)
@@ -333,8 +365,17 @@ class Packer:
             card.backs_off_until = now + PATIENCE_SECONDS * 2**card.setbacks
             card.setbacks += 1
             card.back_off = {}
+            card.crowded_out.clear()
         card.back_off[reason] = min(trials, card.back_off.get(reason, trials))
         self._decided_at = -math.inf
+
+    def _clear_of_blame(self, trial: int) -> None:
+        """Lifts a limit that is due only to this trial, which has now failed alone too."""
+        for card in self._cards.values():
+            if card.crowded_out == {trial} and card.back_off.keys() == {_CROWDED}:
+                card.backs_off_until = -math.inf
+                card.setbacks -= 1
+            card.crowded_out.discard(trial)
 
     def _note_host(self, slot: Slot, node: str, own_bytes: int, free_bytes: int) -> None:
         self._host_bytes[slot.index] = max(own_bytes, self._host_bytes.get(slot.index, 0))
@@ -353,6 +394,15 @@ class Packer:
                     self._failed_finals[slot.index] = failure
         if report.outcome:
             report.outcome = self._failed_finals.pop(slot.index, report.outcome)
+
+    def _withhold_divergence(self, slot: Slot, report: WorkerReport) -> None:
+        """Keeps a score that ends its trial off the record, until the outcome shows whether it counts."""
+        ends_at_nan = self._settings.objective.on_nan == "diverge"
+        messages, report.messages = report.messages, []
+        for message in messages:
+            if isinstance(message, Evaluated) and message.score is None and (message.is_returned or ends_at_nan):
+                self._divergences.setdefault(slot.index, [])
+            self._divergences.get(slot.index, report.messages).append(message)
 
     def _mark_lost_time(self, slot: Slot, report: WorkerReport, speed: float) -> None:
         earlier = self._positions[slot.index]

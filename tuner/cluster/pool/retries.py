@@ -14,12 +14,12 @@ from collections.abc import Collection
 from tuner.cluster.pool.worker_pool import Slot
 from tuner.core.decisions import Outcome
 from tuner.core.states import Cause, TrialState
+from tuner.engine.cards.monitor import FULL_CARD_WORDS
 from tuner.planning.attempts import Attempt
 
 LOSSES_BEFORE_NEW_WORKER = 2  # one lost worker is usually a lost node, and a restart costs seconds
 MAX_WAIT_SECONDS = 60  # for a worker on a card that has been cleared; after that, the other cards are cleared too
 _GPU_WORDS = re.compile(r"cuda|cublas|cudnn|\bhip\b|\bgpu\b", re.IGNORECASE)
-_FULL_CARD_WORDS = re.compile(r"\bOOM\b|(?i:resource_?exhausted|out of memory)|unable to find an engine")
 
 
 def is_out_of_gpu_memory(outcome: Outcome) -> bool:
@@ -28,9 +28,17 @@ def is_out_of_gpu_memory(outcome: Outcome) -> bool:
 
 
 def may_stem_from_sharing(outcome: Outcome) -> bool:
-    """Returns whether others on its card could have made the attempt fail. Libraries word a full card in many ways."""
-    is_suspect = _GPU_WORDS.search(outcome.reason or "") or _FULL_CARD_WORDS.search(outcome.reason or "")
-    return outcome.state is TrialState.FAILED and (outcome.cause is Cause.OUT_OF_MEMORY or is_suspect is not None)
+    """Returns whether others on its card could have made the attempt end badly, by what the attempt has shown."""
+    is_named = _GPU_WORDS.search(outcome.reason or "") or FULL_CARD_WORDS.search(
+        f"{outcome.reason} {outcome.traceback}"
+    )
+    return outcome.state.has_crashed and bool(outcome.cause is Cause.OUT_OF_MEMORY or outcome.lacked_memory or is_named)
+
+
+def retry_alone(failure: str | None) -> Outcome:
+    """Returns the outcome to record in place of a failure beside others."""
+    reason = f"it is tried again with a card to itself, after {failure}"
+    return Outcome(TrialState.PAUSED, reason, Cause.FAULTY_WORKER)
 
 
 class Retries:
@@ -62,14 +70,14 @@ class Retries:
             self._in_use_at = time.monotonic()
         self._need_new_worker.add(trial)
         self._need_whole_gpu.add(trial)
-        reason = f"it is tried again with a card to itself, after {failure}"
-        return Outcome(TrialState.PAUSED, reason, Cause.FAULTY_WORKER)
+        return retry_alone(failure)
 
-    def count_loss(self, trial: int) -> None:
-        """Notes that a used worker died under the trial, as one does at a container's memory limit."""
+    def count_loss(self, trial: int) -> bool:
+        """Notes that a worker died under the trial, as at a container's memory limit. Returns whether that recurs."""
         self._losses[trial] += 1
         if self._losses[trial] >= LOSSES_BEFORE_NEW_WORKER:
             self._need_new_worker.add(trial)
+        return self._losses[trial] >= LOSSES_BEFORE_NEW_WORKER
 
     def was_retried(self, trial: int) -> bool:
         """Returns whether `on_new_worker` has been called for the trial before."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -19,6 +20,24 @@ from tuner.core.usage import Activity, UsageMeter
 from tuner.runners.command.startup.tuner_hooks.probe import SAMPLE_SECONDS, activity_of, torch_cuda, torch_peak_bytes
 
 MAX_UNSENT_SAMPLES = 10_000  # an inline function may not report for days
+FULL_CARD_WORDS = re.compile(  # libraries word a full card in many ways
+    r"\bOOM\b|(?i:resource_?exhausted|out ?of ?memory)|unable to find an engine|CU(BLAS|DNN)_STATUS_|CUDA error"
+)
+
+
+def refused_allocations() -> int:
+    """Returns how often torch has run out of a card's memory in this process, whoever has caught the error."""
+    if cuda := torch_cuda():
+        with suppress(RuntimeError):  # a failed kernel breaks every later call
+            return sum(cuda.memory_stats(device).get("num_ooms", 0) for device in range(cuda.device_count()))
+    return 0
+
+
+def _brought_forward(reading: CardReading, now: float) -> CardReading:
+    """Returns a reading as of a later time. Its energy moves with it, or the power between two readings would jump."""
+    if reading.joules is None or reading.watts is None:
+        return replace(reading, time=now)
+    return replace(reading, time=now, joules=reading.joules + reading.watts * (now - reading.time))
 
 
 @lru_cache(maxsize=1024)  # walking up the tree would take the interpreter from training twice a second
@@ -41,6 +60,7 @@ class CardMonitor:
         self._held_since = time.monotonic()
         self._readers = []
         self._usage = UsageMeter()
+        self._is_listed = False  # by NVML, among a card's processes
         self._training_thread: int | None = None
         self._is_closed = threading.Event()
         if gpus:
@@ -63,7 +83,12 @@ class CardMonitor:
         readings = []
         while self._unsent:
             readings += self._unsent.popleft()
-        return readings + [replace(reading, time=time.monotonic()) for reading in self._latest]
+        return readings + [_brought_forward(reading, time.monotonic()) for reading in self._latest]
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether this process itself is seen to hold some of a card."""
+        return self._is_listed or torch_cuda() is not None
 
     @contextmanager
     def measuring(self, usage: UsageMeter) -> Iterator[None]:
@@ -102,5 +127,6 @@ class CardMonitor:
         """NVML sees every library's memory, but only now and then, and seldom in a container. torch misses no peak."""
         for reader in self._readers:
             by_process = reader.memory_by_process()
+            self._is_listed = os.getpid() in by_process
             usage.note_memory(sum(size for pid, size in by_process.items() if _is_of_this_process(pid)))
         usage.note_memory(torch_peak_bytes())

@@ -67,7 +67,7 @@ class CardReader:
             used_bytes=memory.used if memory else None,
             free_bytes=memory.free if memory else None,
             joules=joules,
-            watts=_from_thousandths(self._ask("nvmlDeviceGetPowerUsage")) if joules is None else None,
+            watts=_from_thousandths(self._ask("nvmlDeviceGetPowerUsage")),
         )
 
     def memory_by_process(self) -> dict[int, int]:
