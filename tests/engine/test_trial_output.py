@@ -52,6 +52,7 @@ def test_what_a_trial_does_to_its_streams_does_not_reach_the_next(tmp_path, habi
             print("out", flush=True)
             print("error", file=sys.stderr, flush=True)
             os.write(1, b"raw")
+        assert trial_output.last_words == "out\\nerror\\nraw"
         print("the worker's own")
     """
     echoed = run_worker(tmp_path, script)

@@ -167,7 +167,8 @@ class ThroughputCurve:
             higher = [level for level in higher if level <= self._choice.trials]
         lower = [level for level in levels if level < best]
         rivals = higher[:1] + lower[-1:]
-        if higher and best == judged[-1]:
+        is_busy = saturation > 0 and level_of(saturation) <= best  # then it grows by one level at a time
+        if higher and best == judged[-1] and not is_busy:
             rivals.insert(0, min(2 * best, higher[-1]))
         reference = self._log_throughput(judged[0])
         gains = {level: round(math.exp(self._log_throughput(level) - reference), 2) for level in judged}
