@@ -28,13 +28,16 @@ class TrialValues:
 
     @cached_property
     def keys(self) -> list[str]:
-        """Every key that any trial has set."""
-        return list(dict.fromkeys(key for trial in self._state.trials.values() for key in trial.params))
+        """Every key that any trial has set. Of keys that set the same places, it has one."""
+        return list(dict.fromkeys(self._shown_keys.values()))
 
     def get(self, trial: TrialRecord, key: str) -> Any:
         """Returns the trial's value for a key of `allocate|KEY`, or MISSING if its config has no such key."""
         if key in trial.params:
             return trial.params[key]
+        return self._in_config(trial, key)
+
+    def _in_config(self, trial: TrialRecord, key: str) -> Any:
         target = self._target(key)
         if target is None:
             return MISSING
@@ -48,14 +51,24 @@ class TrialValues:
         A key that a sampled trial left alone because it took another branch is left out.
         """
         keys = self.keys
-        if not trial.may_be_baseline:
-            keys = [key for key in keys if key in trial.params or key in self._unconditional_keys]
-        has_base_values = any(key not in trial.params for key in keys)
+        own = self._own_values(trial)
+        if not trial.may_be_baseline and trial.origin.source != "added":
+            keys = [key for key in keys if key in own or key not in self._conditional_keys]
+        has_base_values = any(key not in own for key in keys)
         if has_base_values and self._state.drivers and (driver := self._state.last_trainer(trial)).command:
             keys = self._given_to_command(driver, trial, keys)
-        values = {key: self.get(trial, key) for key in keys}
+        values = {key: own[key] if key in own else self.get(trial, key) for key in keys}
         known = {key: value for key, value in values.items() if value is not MISSING}
-        return without_empty_groups(known | trial.params)
+        return without_empty_groups(known | own)
+
+    def _own_values(self, trial: TrialRecord) -> dict[str, Any]:
+        """Returns the values that the trial has set, each under the key that is shown for it."""
+        own: dict[str, Any] = {}
+        for key, value in trial.params.items():
+            shown = self._shown_keys.get(key, key)
+            # Where it has set a place twice, its config tells which key has won.
+            own[shown] = self._in_config(trial, shown) if shown in own else value
+        return own
 
     def _given_to_command(self, driver: DriverStarted, trial: TrialRecord, keys: list[str]) -> list[str]:
         """Returns the keys without those whose value in the base the command was never given."""
@@ -73,10 +86,33 @@ class TrialValues:
         return given
 
     @cached_property
-    def _unconditional_keys(self) -> set[str]:
-        if not self._state.drivers:
-            return set()
-        return {dimension["label"] for dimension in self._state.drivers[-1].space.values() if not dimension["under"]}
+    def _shown_keys(self) -> dict[str, str]:
+        """The key that is shown for each that was set. `lr` and `/lr` may set the same places, and the space's wins."""
+        state = self._state
+        keys = dict.fromkeys(key for trial in state.trials.values() for key in trial.params)
+        if not state.drivers or state.has_optuna_objective:
+            return {key: key for key in keys}
+        tuned = {dimension["label"] for dimension in state.space.values()}
+        places = {key: self._places(key) for key in keys}
+        first: dict[object, str] = {}
+        for key in sorted(keys, key=lambda key: key not in tuned):
+            first.setdefault(places[key], key)
+        return {key: first[places[key]] for key in keys}
+
+    def _places(self, key: str) -> object:
+        # A setting of the loop has only one key, and looking it up takes a slow import.
+        target = None if key.startswith(f"{LOOP}.") else self._target(key)
+        return target.paths if target else key
+
+    @cached_property
+    def _conditional_keys(self) -> set[str]:
+        """The keys that only a branch sets, in the latest space that has them."""
+        is_conditional: dict[str, bool] = {}
+        for driver in self._state.drivers:
+            dimensions = driver.space.values()
+            is_conditional |= {dimension["label"]: True for dimension in dimensions}
+            is_conditional |= {dimension["label"]: False for dimension in dimensions if not dimension["under"]}
+        return {self._shown_keys.get(key, key) for key in is_conditional if is_conditional[key]}
 
     @cached_property
     def _index(self) -> TargetIndex:
