@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,10 +95,19 @@ def _unified_diff(path: str, old: bytes | None, new: bytes | None) -> str:
     return redact("\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), path, path, lineterm="")))
 
 
+def _search_file(run: Run) -> str:
+    """Returns the name that the run's search file has in another run's copy of the same folder."""
+    driver = run.state.drivers[-1]
+    folder = driver.folder or os.curdir
+    root = os.path.join(folder, driver.root_from_folder)
+    return f"{PROJECT}/{os.path.relpath(os.path.join(folder, driver.search_file), root)}"
+
+
 def _code_differences(runs: Sequence[Run]) -> list[CodeDifference]:
     snapshots = [snapshot_files(run.store, run.state.drivers[-1].code) for run in runs]
     found = []
-    for name in sorted({name for snapshot in snapshots for name in snapshot}):
+    # A run's copy lacks its own search file, whose content is compared as the space, the base and the settings.
+    for name in sorted({name for snapshot in snapshots for name in snapshot} - set(map(_search_file, runs))):
         contents = [snapshot.get(name) for snapshot in snapshots]
         if len(set(contents)) == 1:
             continue
