@@ -77,7 +77,7 @@ def test_a_live_search_is_watched_and_steered_to_its_end(project, page):
     page.locator("dialog").get_by_role("button", name="Stop").click()
     expect(page.locator("#answer")).to_contain_text("The search is stopping")
     search.communicate(timeout=240)
-    expect(page.locator("header .badge")).to_have_text(Run(project.run).phase.capitalize())
+    expect(page.locator("header .badge")).to_have_text("Stopped")
     assert Run(project.run).phase != "running"
 
     page.goto("about:blank")

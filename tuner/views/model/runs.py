@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass, field
 
 from tuner.core.files import MARKER
-from tuner.core.states import SearchState
+from tuner.core.states import Cause, SearchState
 from tuner.errors import TunerError
 from tuner.record.ledger.segments import EVENTS
 from tuner.record.retention.script_files import stored_bytes
@@ -20,6 +20,12 @@ from tuner.views.model.time_left import forecast_now
 logger = logging.getLogger(__name__)
 
 DAMAGED = "damaged"  # the state of a run that cannot be read
+STOPPED = "stopped"
+
+
+def shown_state(state: str, reason: str | None) -> str:
+    """Returns a search's state for people. One that `tuner stop` has ended is recorded as completed."""
+    return STOPPED if state == SearchState.COMPLETED and Cause.STEERED in (reason or "") else state
 
 
 @dataclass(frozen=True)
@@ -56,18 +62,19 @@ def run_row(run: Run, size: int | None = None) -> RunRow:
     state = run.state
     winner = state.winner()
     ahead = forecast_now(run)
+    reason = state.ending.reason if state.ending else None
     return RunRow(
         name=folder_name(run.store),
         location=str(run.store),
         state=str(run.phase),
-        reason=state.ending.reason if state.ending else None,
+        reason=reason,
         metric=state.objective.metric if state.drivers else None,
         mode=state.objective.mode if state.drivers else None,
         winner=winner.number if winner else None,
         score=winner.score if winner else None,
         gain=gain_over_baseline(state),
         trials=len(state.trials),
-        progress=ahead.progress,
+        progress=None if shown_state(run.phase, reason) == STOPPED else ahead.progress,
         seconds=state.seconds,
         seconds_left=ahead.seconds_left,
         bytes=stored_bytes(run.store) if size is None else size,

@@ -6,23 +6,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from tuner.core.states import Cause, SearchState
 from tuner.record.text import counted, duration_text, first_few, one_line, score_text, size_text, value_text
 from tuner.spec.files.writer import as_flow_yaml
 from tuner.views.model.comparison import UNKNOWN_CODE, Comparison, Difference
 from tuner.views.model.outcome import signed_text
-from tuner.views.model.runs import DAMAGED, RunRow
+from tuner.views.model.runs import DAMAGED, RunRow, shown_state
 from tuner.views.model.time_left import time_left_text
 from tuner.views.terminal.table import GAP, Column
 
 ABSENT = "-"
 MAX_CELL = 60  # characters
 MAX_DIFF_LINES = 40  # of each file
-
-
-def _state_text(row: RunRow) -> str:
-    was_stopped = row.state == SearchState.COMPLETED and Cause.STEERED in (row.reason or "")
-    return "stopped" if was_stopped else row.state
 
 
 def _progress_text(row: RunRow) -> str:
@@ -45,7 +39,7 @@ def list_lines(rows: Sequence[RunRow]) -> list[str]:
     """Returns the runs as a table, followed by what is wrong with any of them."""
     columns = [
         Column("run", [one_line(row.name) for row in rows]),
-        Column("state", [f"{_state_text(row)} {_progress_text(row)}".rstrip() for row in rows]),
+        Column("state", [f"{shown_state(row.state, row.reason)} {_progress_text(row)}".rstrip() for row in rows]),
         Column("metric", [one_line(row.metric or ABSENT, MAX_CELL) for row in rows]),
         Column("best", [score_text(row.score) for row in rows], is_numeric=True),
         Column("vs baseline", [_gain_text(row) for row in rows], is_numeric=True),
@@ -64,7 +58,7 @@ def list_lines(rows: Sequence[RunRow]) -> list[str]:
 def _winner_rows(comparison: Comparison) -> list[list[str]]:
     runs, winners = comparison.runs, comparison.winners
     rows = [
-        ["state", *map(_state_text, runs)],
+        ["state", *(shown_state(row.state, row.reason) for row in runs)],
         ["trials", *(f"{row.trials:,} in {duration_text(row.seconds)}" for row in runs)],
         ["winner", *(one_line(winner.label, MAX_CELL) if winner else ABSENT for winner in winners)],
     ]

@@ -1,4 +1,4 @@
-"""The data of the page that compares runs."""
+"""The data of the pages that list and compare runs."""
 
 from __future__ import annotations
 
@@ -10,10 +10,16 @@ from tuner.record.run import Run
 from tuner.record.text import value_text
 from tuner.record.values import as_json
 from tuner.views.model.comparison import compare
+from tuner.views.model.runs import RunRow, shown_state
 from tuner.views.model.trials import TrialRow
 from tuner.views.web.curves import best_over_compute, score_curves, unit_of_length
 from tuner.views.web.feed import Parts
 from tuner.views.web.trial_parts import written_values
+
+
+def row_part(row: RunRow) -> dict[str, Any]:
+    """Returns a run's row, as the list of runs and the comparison show it."""
+    return dict(as_json(asdict(row) | {"state": shown_state(row.state, row.reason)}))
 
 
 def _winner(run: Run, winner: TrialRow | None) -> dict[str, Any]:
@@ -35,5 +41,5 @@ def comparison_parts(runs: Sequence[Run]) -> Parts:
         found = getattr(comparison, kind)
         parts[kind] = [(change.key, *written_values(change.values, change.is_present)) for change in found]
     for index, (run, row, winner) in enumerate(zip(runs, comparison.runs, comparison.winners, strict=True)):
-        parts[f"run/{index}"] = asdict(row) | _winner(run, winner)
+        parts[f"run/{index}"] = row_part(row) | _winner(run, winner)
     return dict(as_json(parts))

@@ -14,6 +14,7 @@ from tuner.record.values import as_json
 from tuner.views.model.cards import card_points, card_text, gpu_hours_text
 from tuner.views.model.outcome import gain_over_baseline
 from tuner.views.model.run import RunView
+from tuner.views.model.runs import shown_state
 from tuner.views.model.time_left import forecast_now
 from tuner.views.model.trials import TrialRow
 from tuner.views.web.curves import best_over_compute, score_curves, unit_of_length
@@ -102,7 +103,7 @@ def _summary_part(view: RunView, rows: list[TrialRow]) -> dict[str, Any]:
     summary = view.summary
     state = view.run.state
     return {
-        "state": summary.state,
+        "state": shown_state(summary.state, summary.reason),
         "reason": None if summary.reason == summary.state else summary.reason,
         "is_stopping": state.is_stopping and view.run.is_live,
         "seconds": summary.seconds,

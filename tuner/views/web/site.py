@@ -6,20 +6,19 @@ import io
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from tuner.core.files import trial_folder
 from tuner.errors import InputError
 from tuner.record.run import Run, is_run
-from tuner.record.values import as_json
 from tuner.storage.store import Store
 from tuner.views.model.formats import write_csv
 from tuner.views.model.logs import LogChunk, read_log
 from tuner.views.model.run import RunView
 from tuner.views.model.runs import RunList, folder_name
 from tuner.views.model.trials import TrialTable
-from tuner.views.web.comparison_parts import comparison_parts
+from tuner.views.web.comparison_parts import comparison_parts, row_part
 from tuner.views.web.curves import TrainingLog
 from tuner.views.web.feed import Feed, Parts
 from tuner.views.web.run_parts import analysis_parts, run_parts
@@ -64,9 +63,7 @@ class Site:
 
     def runs(self, cursor: str = "") -> str:
         """Returns the feed of the list of runs."""
-        return self._feed(
-            "runs", [], cursor, lambda: {f"run/{row.name}": as_json(asdict(row)) for row in self._list.rows()}
-        )
+        return self._feed("runs", [], cursor, lambda: {f"run/{row.name}": row_part(row) for row in self._list.rows()})
 
     def run(self, name: str, cursor: str = "") -> str:
         """Returns the feed of a run's summary and trials."""

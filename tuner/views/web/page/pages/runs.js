@@ -7,7 +7,7 @@ import { table } from "lib/table.js";
 import { agoText, counted, countText, durationText, percentText, scoreText, sizeText } from "lib/text.js";
 import { badge, gainMark, meter, notice, pending } from "lib/widgets.js";
 
-const STATES = ["running", "completed", "interrupted", "failed", "damaged"];
+const STATES = ["running", "completed", "stopped", "interrupted", "failed", "damaged"];
 
 function nameCell(name, run) {
   const remark = run.damage[0] ?? (run.state === "completed" || run.reason === run.state ? null : run.reason);
