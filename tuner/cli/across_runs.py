@@ -33,12 +33,12 @@ def list_runs(
     """List the runs in a folder."""
     collect_garbage_seldom()
     from tuner.storage.uris import is_uri
-    from tuner.views.model.runs import RunList
+    from tuner.views.model.runs import RunList, default_folder
     from tuner.views.terminal.runs import list_lines
 
     if folder and not is_uri(folder) and not os.path.isdir(os.path.expanduser(folder)):
         raise InputError(f"{folder}: there is no such folder. Give the one that holds the runs, which is `storage`.")
-    runs = RunList.near(folder or ".")
+    runs = RunList.near(folder or default_folder())
     rows = runs.rows()
     if as_json:
         print_json({"runs": [strict_json(asdict(row)) for row in rows]})

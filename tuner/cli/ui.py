@@ -25,11 +25,11 @@ def ui(
     collect_garbage_seldom()
     from tuner.cli import steer
     from tuner.storage.uris import is_uri
-    from tuner.views.model.runs import RunList
+    from tuner.views.model.runs import default_folder
     from tuner.views.web.server import serve
 
     if folder is None:
-        folder = "." if RunList(".").stores() else "runs"  # where the first search will appear
+        folder = default_folder()
     elif not is_uri(folder) and not os.path.isdir(os.path.expanduser(folder)):
         raise InputError(f"{folder}: there is no such folder. Give the one that holds the runs, which is `storage`.")
     serve(folder, port, steer, allow_host or [], lambda address: print(address, flush=True))  # `say` hides tokens

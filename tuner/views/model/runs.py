@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from dataclasses import dataclass, field
 
 from tuner.core.files import MARKER
@@ -89,6 +90,12 @@ def _is_or_was_a_run(store: Store) -> bool:
         return is_run(store) or store.size(LOCK) is not None or bool(store.sizes(EVENTS))
     except PermissionError:
         return True
+
+
+def default_folder() -> str:
+    """Returns ./runs, unless there is no such storage and the working directory is or holds runs."""
+    has_storage = os.path.isdir("runs") and not is_run(open_store("runs"))
+    return "." if not has_storage and RunList(".").stores() else "runs"
 
 
 class RunList:
