@@ -62,13 +62,23 @@ def _finalists(confirmation: Confirmation) -> list[dict[str, Any]]:
 
 def _space_hints(state: RunState) -> list[tuple[str, str]]:
     """Returns each tuned key with its range or its options, for the form that adds a config."""
-    hints = {}
+    hints: dict[str, list[str]] = {}  # several branches may set one key
     for dimension in state.space.values() if state.drivers else ():
         if "options" in dimension:
-            hints[dimension["label"]] = ", ".join(map(value_text, dimension["options"]))
+            hints.setdefault(dimension["label"], []).extend(map(value_text, dimension["options"]))
         elif "low" in dimension:
-            hints[dimension["label"]] = f"{value_text(dimension['low'])} to {value_text(dimension['high'])}"
-    return list(hints.items())
+            ends = f"{value_text(dimension['low'])} to {value_text(dimension['high'])}"
+            hints.setdefault(dimension["label"], []).append(ends)
+    return [(key, ", ".join(dict.fromkeys(texts))) for key, texts in hints.items()]
+
+
+def _empty_key_text(state: RunState) -> str:
+    """Says what becomes of a key that an added config leaves out."""
+    if state.has_optuna_objective:
+        return "The sampler chooses a key that is left empty."
+    if state.drivers and state.base:
+        return "A key that is left empty has the base's value."
+    return "A key that is left empty has the best trial's value, since there is no base."
 
 
 def _layout_part(view: RunView, metrics: list[str]) -> dict[str, Any]:
@@ -96,6 +106,7 @@ def _layout_part(view: RunView, metrics: list[str]) -> dict[str, Any]:
             for metric in view.trials.further_metrics
         ],
         "space": _space_hints(state),
+        "empty_key": _empty_key_text(state),
     }
 
 

@@ -64,7 +64,7 @@ export function addButton(run, params) {
     h("label", null, key, h("input", { "data-key": key, placeholder: hint, draw: prefill }));
   const when = run.summary.state === "running" ? "next" : "when tune-run resumes the search";
   const content = [
-    h("p", { class: "muted" }, `It trains ${when}. A key that is left empty has the base's value.`),
+    h("p", { class: "muted" }, `It trains ${when}. ${run.empty_key}`),
     h("div", { class: "fields" },
       [...hints].map(field),
       h("label", null, "other keys", h("textarea", { rows: 2, placeholder: "KEY=VALUE, one on each line" }))),
