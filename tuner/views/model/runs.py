@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tuner.core.files import MARKER
@@ -139,14 +140,15 @@ class RunList:
         self._runs[store.location] = marker, run
         return run
 
-    def rows(self) -> list[RunRow]:
-        """Returns a row for each run, with the latest first."""
-        rows = [self._row(name, store) for name, store in self.stores().items()]
+    def rows(self, check: Callable[[Store], None] = lambda store: None) -> list[RunRow]:
+        """Returns a row for each run, with the latest first. If `check` raises for a run, its row has only that."""
+        rows = [self._row(name, store, check) for name, store in self.stores().items()]
         return sorted(rows, key=lambda row: -(row.updated or 0))
 
-    def _row(self, name: str, store: Store) -> RunRow:
+    def _row(self, name: str, store: Store, check: Callable[[Store], None]) -> RunRow:
         size = 0
         try:
+            check(store)
             if not is_run(store) and lock_for(store).is_held():
                 return RunRow(name, str(store), str(SearchState.RUNNING), "it is starting")
             if store.location not in self._runs:

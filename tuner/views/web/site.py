@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from tuner.core.files import trial_folder
+from tuner.core.files import MARKER, trial_folder
 from tuner.errors import InputError
+from tuner.record.ledger.segments import EVENTS
+from tuner.record.requests import FOLDER as REQUESTS
 from tuner.record.run import Run, is_run
-from tuner.storage.store import Store
+from tuner.storage.store import LocalStore, Store
 from tuner.views.model.formats import write_csv
 from tuner.views.model.logs import LogChunk, read_log
 from tuner.views.model.run import RunView
@@ -59,11 +61,28 @@ class Site:
             self._stores = self._list.stores()
         if name not in self._stores:
             raise InputError(f"{self.location}: there is no run named {name!r} here.")
+        self._check_inside(self._stores[name])
         return self._stores[name]
+
+    def _check_inside(self, store: Store) -> None:
+        """Refuses a run whose folder, record or requests lie outside the served folder."""
+        if not isinstance(store, LocalStore):
+            return
+        for path in (store.root, *(store.root / name for name in (MARKER, EVENTS, REQUESTS))):
+            if not is_inside(self._list.store, str(path)):
+                raise InputError(
+                    f"{path}: this is a link that leads out of the served folder, so the run is not shown. "
+                    f"Give `tuner ui` a folder that holds {path.resolve()}."
+                )
 
     def runs(self, cursor: str = "") -> str:
         """Returns the feed of the list of runs."""
-        return self._feed("runs", [], cursor, lambda: {f"run/{row.name}": row_part(row) for row in self._list.rows()})
+        return self._feed(
+            "runs",
+            [],
+            cursor,
+            lambda: {f"run/{row.name}": row_part(row) for row in self._list.rows(self._check_inside)},
+        )
 
     def run(self, name: str, cursor: str = "") -> str:
         """Returns the feed of a run's summary and trials."""
