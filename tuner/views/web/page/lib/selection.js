@@ -37,7 +37,7 @@ export function thinned(trials) {
 }
 
 const select = memoized((run, columns) => {
-  let trials = matching(run.trials, columns);
+  let { rows: trials, remarks } = matching(run.trials, columns);
   for (const { id, value } of axesOf(run)) {
     const [low, high] = brushes().get(id) ?? [];
     const isInside = (number) => number != null && low <= number && number <= high;
@@ -46,7 +46,7 @@ const select = memoized((run, columns) => {
   const picked = address.all("pick").map(run.trial).filter(Boolean);
   const drawn = thinned(trials);
   const focus = address.get("focus") ? drawn.slice(0, Math.ceil(drawn.length / 3)) : null;
-  return { trials, drawn, picked, focus, isFiltered: trials.length < run.trials.length };
+  return { trials, drawn, picked, focus, remarks, isFiltered: trials.length < run.trials.length };
 });
 
 // `trials` are all that match, `drawn` are as many as a chart can take, and `picked` were ticked in the table.

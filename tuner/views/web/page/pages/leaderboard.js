@@ -1,7 +1,7 @@
 // The table of a run's trials, and the bar that filters them.
 import * as address from "lib/address.js";
 import { h, memoized } from "lib/dom.js";
-import { queryBox, stateChips } from "lib/filter.js";
+import { queryBox, queryRemarks, stateChips } from "lib/filter.js";
 import { isFinished, TRIAL_STATES } from "lib/run.js";
 import { axesOf, brushes, SELECTION_KEYS, setBrush } from "lib/selection.js";
 import { apiUrl, isReport, settings } from "lib/source.js";
@@ -84,7 +84,8 @@ export function filterBar(run, selection) {
     stateChips(run.trials, TRIAL_STATES),
     axesOf(run).map((axis) => ranges.has(axis.id) && brushChip(axis, ranges.get(axis.id))),
     h("span", { id: "count", class: "muted" }, share, counted(run.trials.length, "trial")),
-    SELECTION_KEYS.some(address.get) && h("button", { class: "quiet", onclick: clear }, "Clear"));
+    SELECTION_KEYS.some(address.get) && h("button", { class: "quiet", onclick: clear }, "Clear"),
+    queryRemarks(selection.remarks));
 }
 
 export function leaderboard(run, selection) {

@@ -1,7 +1,7 @@
 // The list of runs.
 import * as address from "lib/address.js";
 import { h } from "lib/dom.js";
-import { matching, queryBox, stateChips } from "lib/filter.js";
+import { matching, queryBox, queryRemarks, stateChips } from "lib/filter.js";
 import { feed, partsOf, settings } from "lib/source.js";
 import { table } from "lib/table.js";
 import { agoText, counted, countText, durationText, percentText, scoreText, sizeText } from "lib/text.js";
@@ -54,6 +54,7 @@ export function runsPage() {
   const source = feed("runs");
   if (!source.parts) return pending(source);
   const runs = partsOf(source.parts, "run").sort(byRecency);
+  const { rows, remarks } = matching(runs, COLUMNS);
   const picked = address.all("pick");
   const bytes = runs.reduce((sum, run) => sum + run.bytes, 0);
   const compare = () => (location.hash = address.toPage({ compare: picked }));
@@ -65,9 +66,9 @@ export function runsPage() {
       h("button", { class: "primary", disabled: picked.length < 2, onclick: compare },
         picked.length < 2 ? "Pick runs to compare" : `Compare ${picked.length} runs`)),
     source.error && notice(source.error.message),
-    h("div", { class: "filters", role: "search" }, queryBox("score>0.9"), stateChips(runs, STATES)),
+    h("div", { class: "filters", role: "search" }, queryBox("score>0.9"), stateChips(runs, STATES), queryRemarks(remarks)),
     h("section", { class: "card flush roomy" }, runs.length
-      ? table({ id: "runs", columns: COLUMNS, rows: matching(runs, COLUMNS), pick })
+      ? table({ id: "runs", columns: COLUMNS, rows, pick })
       : h("p", { class: "empty" }, "There is no run here yet. One appears as soon as tune-run starts it.")),
   ];
 }
