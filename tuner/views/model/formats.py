@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict
 from typing import Any, TextIO
 
@@ -237,10 +237,11 @@ def _csv_cell(value: Any) -> Any:
     return text
 
 
-def write_csv(table: TrialTable, stream: TextIO) -> None:
-    """Writes what `tuner status --csv` prints."""
+def write_csv(table: TrialTable, stream: TextIO, is_wanted: Callable[[int], bool] = lambda number: True) -> None:
+    """Writes what `tuner status --csv` prints, of the trials whose numbers are wanted."""
     columns, records = flat_table(table)
     writer = csv.writer(stream)
     writer.writerow(map(_csv_cell, columns))
     for record in records:
-        writer.writerow(_csv_cell(record.get(column)) for column in columns)
+        if is_wanted(record["number"]):
+            writer.writerow(_csv_cell(record.get(column)) for column in columns)

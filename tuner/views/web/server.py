@@ -22,7 +22,7 @@ from tuner.errors import InputError, TunerError
 from tuner.record.run import Run
 from tuner.secrets.redaction import redact
 from tuner.views.web.shell import plotly_file, render_page
-from tuner.views.web.site import Site
+from tuner.views.web.site import EVERY_TRIAL, Site
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ def _text(request: web.Request, key: str) -> str:
     return request.query[key]
 
 
-def _integer(request: web.Request, key: str) -> int:
+def _integer(request: web.Request, key: str, base: int = 10) -> int:
     try:
-        return int(_text(request, key))
+        return int(_text(request, key), base)
     except ValueError:
         raise InputError(f"`{key}` must be a whole number.") from None
 
@@ -161,7 +161,8 @@ class Server:
                 chunk = site.log(_text(request, "run"), _integer(request, "trial"), _integer(request, "offset"))
                 return json.dumps(asdict(chunk))
             case _:
-                return site.csv(_text(request, "run"))
+                mask = _integer(request, "mask", 16) if "mask" in request.query else EVERY_TRIAL
+                return site.csv(_text(request, "run"), mask)
 
     async def _steer(self, request: web.Request) -> web.Response:
         def act() -> str:

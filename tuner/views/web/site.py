@@ -28,6 +28,7 @@ from tuner.views.web.trial_parts import figure_parts, is_inside, trial_parts
 
 REST_FACTOR = 10  # so that a feed takes little of a core that the search needs, or of an object store's requests
 KEPT_FEEDS = 32
+EVERY_TRIAL = -1  # as a mask, it has every bit set
 
 
 @dataclass
@@ -115,11 +116,12 @@ class Site:
             raise InputError(f"{store}: the log of trial {number} is a link that leads out of the run.")
         return read_log(store, number, offset)
 
-    def csv(self, name: str) -> str:
-        """Returns what `tuner status --csv` prints."""
+    def csv(self, name: str, mask: int = EVERY_TRIAL) -> str:
+        """Returns what `tuner status --csv` prints, of the trials whose bits are set in `mask`."""
         text = io.StringIO()
         with self._lock:
-            write_csv(TrialTable(self._list.open(self.store(name)).state), text)
+            table = TrialTable(self._list.open(self.store(name)).state)
+            write_csv(table, text, lambda number: bool(mask >> number & 1))
         return text.getvalue()
 
     def _feed(self, page: str, names: Sequence[str], cursor: str, build: Callable[..., Parts]) -> str:

@@ -88,6 +88,15 @@ export function filterBar(run, selection) {
     queryRemarks(selection.remarks));
 }
 
+// The trials are named by a bit each, in hexadecimal, since a list of thousands would not fit in an address.
+const csvUrl = memoized((run, { trials, isFiltered }) => {
+  if (!isFiltered) return apiUrl("csv", [["run", run.name]]);
+  const digits = [0];
+  for (const { number } of trials) digits[number >> 2] |= 1 << (number & 3);
+  const mask = Array.from(digits, (digit = 0) => digit.toString(16)).reverse().join("");
+  return apiUrl("csv", [["run", run.name], ["mask", mask]]);
+});
+
 export function leaderboard(run, selection) {
   const columns = columnsOf(run);
   const pick = (trial) => {
@@ -102,7 +111,7 @@ export function leaderboard(run, selection) {
   };
   const rowClass = (trial) => (trial === run.winner ? "winner" : trial.is_unmet && trial.score != null && "muted");
   const download = !isReport &&
-    h("a", { class: "button", href: apiUrl("csv", [["run", run.name]]), download: `${run.name}.csv` }, "CSV");
+    h("a", { class: "button", href: csvUrl(run, selection), download: `${run.name}.csv` }, "CSV");
   const tools = h("div", { class: "actions" }, download, columnChooser(columns));
   return card("Leaderboard", { class: "flush", tools },
     table({ id: "trials", columns, rows: selection.trials, pick, rowClass }));
