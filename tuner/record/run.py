@@ -11,7 +11,7 @@ from tuner.core.files import MARKER, command_folder, saved_name, written_folder
 from tuner.core.states import SearchState, TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.checks import check_warnings
-from tuner.record.ledger.segments import LedgerReader
+from tuner.record.ledger.segments import EVENTS, LedgerReader
 from tuner.record.state import RunState
 from tuner.record.text import counted
 from tuner.record.trials import KeptFile, TrialRecord
@@ -116,6 +116,12 @@ class Run:
             notes.append(
                 f"{self.store}: the ledger's line with the objective is lost, so trials cannot be ranked. "
                 "Run the same tune-run command again to restore it."
+            )
+        is_empty = not (notes or self.state.drivers or self.is_live)
+        if is_empty and not self.store.sizes(EVENTS) and "trials" in self.store.folders():
+            notes.append(
+                f"{self.store}: the ledger is lost, so the trials in the folder `trials` cannot be shown. "
+                "Restore the folder `ledger` from a copy."
             )
         for kind, count in self.state.unknown_kinds.items():
             notes.append(
