@@ -23,7 +23,11 @@ export function extent(values) {
 export const needsLog = (mode, [low, high]) => mode === "min" && low > 0 && high > MAX_LINEAR_RATIO * low;
 
 export function logTicks([low, high]) {
-  if (high < 3 * low) return { type: "log" };
+  // Plotly's own ticks on such an axis show only their first digits.
+  if (high < 3 * low) {
+    const ticktext = [...new Set([low, Math.sqrt(low * high), high].map((tick) => numberText(tick, 3)))];
+    return { type: "log", tickvals: ticktext.map(Number), ticktext };
+  }
   let leads = [1, 2, 3, 5, 7];
   if (high > 300 * low) leads = [1];
   else if (high > 10 * low) leads = [1, 3];

@@ -11,6 +11,7 @@ import { colour, theme } from "lib/theme.js";
 const MAX_TICKS = 8;
 const AXIS_WIDTH = 76; // pixels at least, below which the chart scrolls sideways
 const MARGIN = 0.04; // of an axis's height, at each end
+const INACTIVE_MARGIN = 0.14; // at the bottom of an axis that some trials have no value on
 
 // Gives an axis `heightOf(value)`, from 0 at the bottom to 1 at the top, its inverse `valueAt`, and its `ticks`.
 function withScale(axis, run) {
@@ -18,30 +19,34 @@ function withScale(axis, run) {
   const isLog = axis.isScore ? needsLog(run.objective.mode, ends) : axis.is_log;
   const [scaled, unscaled] = isLog ? [Math.log, Math.exp] : [Number, Number];
   const [low = 0, high = 1] = ends.map((end) => scaled(end));
-  const span = (high - low || 1) / (1 - 2 * MARGIN);
-  const heightOf = (value) => 0.5 + (scaled(value) - (low + high) / 2) / span;
-  const valueAt = (height) => unscaled((low + high) / 2 + (height - 0.5) * span);
+  const hasInactive = !axis.isScore && run.trials.some((trial) => axis.value(trial) == null);
+  const [bottom, top] = [hasInactive ? INACTIVE_MARGIN : MARGIN, 1 - MARGIN];
+  const middle = (bottom + top) / 2;
+  const span = (high - low || 1) / (top - bottom);
+  const heightOf = (value) => middle + (scaled(value) - (low + high) / 2) / span;
+  const valueAt = (height) => unscaled((low + high) / 2 + (height - middle) * span);
   const stride = Math.ceil((axis.options?.length ?? 0) / MAX_TICKS);
   const ticks = axis.options
     ? axis.options.map((option, index) => [index, shortened(option, 12)]).filter(([index]) => index % stride === 0)
     : [...new Set(ends)].map((value) => [value, numberText(value, 3)]);
-  return { ...axis, heightOf, valueAt, ticks };
+  return { ...axis, heightOf, valueAt, ticks, hasInactive };
 }
 
 const scaledAxes = memoized((run) => axesOf(run).map((axis) => withScale(axis, run)));
 
-// A line breaks where a parameter was not active, so a value that stands alone is drawn as a dash.
+// A line passes below the scale of a parameter that was not active, and ends early only if there is no score.
 function tracePath(context, trial, axes, { width, height }) {
   const step = width / axes.length;
   let before = null;
   context.beginPath();
   axes.forEach((axis, index) => {
     const value = axis.value(trial);
+    if (value == null && axis.isScore) return;
     const x = (index + 0.5) * step;
-    const y = value == null ? null : (1 - axis.heightOf(value)) * height;
-    if (y !== null && before !== null) {
+    const y = (1 - (value == null ? MARGIN : axis.heightOf(value))) * height;
+    if (before !== null) {
       context.bezierCurveTo(x - 0.6 * step, before, x - 0.4 * step, y, x, y);
-    } else if (y !== null) {
+    } else {
       context.moveTo(x - 4, y);
       context.lineTo(x, y);
     }
@@ -85,7 +90,8 @@ function axisElement(axis) {
     h("span", { class: axis.isScore ? "name score-name" : "name", title: axis.label }, axis.label),
     h("div", { class: "track", tabindex: 0, role: "group", "aria-label": description, ...brushHandlers(axis, range) },
       range && h("i", { class: "brush", style: `bottom: ${percent(range[0])}%; top: ${100 - percent(range[1])}%` }),
-      axis.ticks.map(([value, text]) => h("span", { class: "tick", style: `bottom: ${percent(value)}%` }, text))));
+      axis.ticks.map(([value, text]) => h("span", { class: "tick", style: `bottom: ${percent(value)}%` }, text)),
+      axis.hasInactive && h("span", { class: "tick", style: `bottom: ${100 * MARGIN}%` }, h("i", null, "unused"))));
 }
 
 export function parallelCoordinates(run, selection, height) {
