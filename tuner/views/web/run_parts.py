@@ -21,9 +21,13 @@ from tuner.views.web.curves import best_over_compute, score_curves, unit_of_leng
 from tuner.views.web.feed import Parts
 from tuner.views.web.trial_parts import details_part, figure_parts
 
+MAX_EXACT_INTEGER = 2**53 - 1  # in a browser
+
 
 def _cell(value: Any) -> float | str:
     """Returns a number as it is, so that the page can sort and filter by it, and any other value as text."""
+    if type(value) is int and abs(value) > MAX_EXACT_INTEGER:
+        return str(value)
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return value
     return value_text(value)
