@@ -126,12 +126,24 @@ def test_brushes_filters_sorting_and_columns_act_together_and_stay_in_the_addres
     wait_for_charts(page)
     assert numbers(page) == wanted and "time" not in page.locator("#trials th").all_inner_texts()
     wait_for_curves_of(page, wanted)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="CSV").click()
+    assert {int(line.split(",")[0]) for line in download.value.path().read_text().splitlines()[1:]} == set(wanted)
 
     page.get_by_role("button", name="Clear").click()
     page.locator(".track").nth(1).press("ArrowUp")
     assert 0 < len(numbers(page)) < 20 and all(params[number]["y"] > 0.6 for number in numbers(page))
     page.keyboard.press("Escape")
     assert len(numbers(page)) == 20
+    for query, count, remark in [
+        ("trial == 3", 1, None),
+        ("\"trial\"<5 state='completed' trial!=0", 4, None),
+        ("nothing>1 trial<2", 2, "nothing>1 is left out: there is no such column"),
+        ("x<abc", 20, "x has numbers, and abc is not one"),
+    ]:
+        page.get_by_role("searchbox").fill(query)
+        assert len(numbers(page)) == count
+        assert remark in page.inner_text("#remarks") if remark else page.locator("#remarks").count() == 0
     assert all(url.startswith((f"{served.root}/user/me/proxy/", "data:")) for url in requests)
 
 
