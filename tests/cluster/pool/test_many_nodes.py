@@ -48,7 +48,8 @@ def test_a_node_that_joins_gets_trials_and_one_that_dies_loses_none(project):
         assert not any(":actor_name:Leaderboard" in log for log in logs)  # there is no dashboard to show it
 
         error = project.write(COUNTING, name="large", runs=[{}], resources={"gpu": 2}).tune(cluster, code=2).stderr
-    refusal = "resources: a trial asks for 1 CPU and 2 GPU, and the cluster has 1 node with 1 CPU and 1 GPU"
+    # Ray may not have noticed yet that the second node has died.
+    refusal = "resources: a trial asks for 1 CPU and 2 GPU, and the cluster has (1 node|2 nodes) with 1 CPU and 1 GPU"
     assert re.search(rf"search.yaml:\d+: {refusal}", error)
     assert not project.run.with_name("large").exists()
 

@@ -89,12 +89,13 @@ def test_the_dashboard_shows_the_running_trials_on_loopback(project, browser, tm
     project.write(COUNTING, runs=runs, loop={"length": "200 epochs"}, search={"concurrency": 1}, name="watched")
     project.run = project.run.with_name("watched")
     with ExitStack() as stack:
-        with suppress(OSError):  # the usual port is taken, if not by this test then by another program
-            stack.enter_context(socket.create_server(("127.0.0.1", 8265)))
+        for port in (8265, 52365):  # the dashboard's and the agent's
+            with suppress(OSError):  # the usual port is taken, if not by this test then by another program
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
         # In a folder of its own, since any other Ray would overwrite the file that gives the address of its gauges.
         process = project.start("tune-run", "search.yaml", env={"RAY_TMPDIR": str(tmp_path)})
         address = next(match[0] for line in process.stdout if (match := re.search(r"http://\S+", line)))
-    project.wait_for_scores(202)
+        project.wait_for_scores(202)
     family = psutil.Process(process.pid).children(recursive=True)
     assert all(listener.is_loopback for listener in listening_addresses(family))
     token = project.call("ray", "get-auth-token").stdout.strip()

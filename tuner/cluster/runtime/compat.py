@@ -7,6 +7,7 @@ of them against the installed Ray. Importing this module does not import Ray, wh
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ LOG_MONITOR = "log_monitor"  # sends workers' output to drivers, which a search 
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
 MEMORY_OPTION = "_memory"  # of `ray.init`: what `ray start` calls `--memory`
 HEAD_ADDRESS_FLAG = "--gcs-address="  # on a raylet's command line
+AGENT_PORT = re.compile(r"--listen-port=\d+")  # likewise
 
 
 def prevent_cloud_probes(home: Path) -> None:
@@ -153,12 +155,14 @@ def only_essential_services(left_out: dict[str, list[str]]) -> AbstractContextMa
     """Keeps `ray.init` from starting the dashboard and the log monitor, and puts their commands in `left_out`.
 
     Ray sees them exit at once, and goes on. Without the patch they start as usual, and Ray waits seconds for them.
+    It also gives the node's agent any free port. Where another Ray has the usual one, the dashboard would show no logs.
     """
 
     def wrap(start: Callable[..., Any]) -> Callable[..., Any]:
         def start_if_essential(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
             if process_type not in (*DASHBOARD_SERVICES, LOG_MONITOR):
-                return start(command, process_type, *arguments, **options)
+                with_any_port = [AGENT_PORT.sub("--listen-port=0", word) for word in command]
+                return start(with_any_port, process_type, *arguments, **options)
             left_out[process_type] = command
             stand_in = start(["true"], process_type, *arguments, **options)
             stand_in.process.wait()
