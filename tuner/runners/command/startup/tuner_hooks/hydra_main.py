@@ -28,11 +28,12 @@ def _metrics_in(returned: Any) -> dict[str, float]:
 def hook_run_job(module: Any) -> None:
     """Listens where Hydra stores what `main` returned. Wrapping the call would put this file in Hydra's warnings."""
     stored = module.JobReturn.return_value
-    if not isinstance(stored, property):  # Hydra 1.0, whose applications still run and may print a score
+    setter = getattr(stored, "fset", None)
+    if setter is None:  # Hydra 1.0, whose applications still run and may print a score
         return
 
     def store(job: Any, returned: Any) -> None:
-        stored.fset(job, returned)
+        setter(job, returned)
         if not isinstance(returned, BaseException):  # which is how Hydra stores a failure
             send(HYDRA_MAIN, _metrics_in(returned))
 

@@ -191,7 +191,7 @@ _REGISTRY_READS = (
     "search_model_versions",
 )
 # By module: the class, if any, and the wrapper of each function.
-WRAPPERS: dict[str, tuple[str | None, dict[str, Callable[..., Any]]]] = {
+WRAPPERS: dict[str, tuple[str | None, dict[str, Any]]] = {
     "mlflow.tracking._tracking_service.utils": (
         None,
         dict.fromkeys(("get_tracking_uri", "_resolve_tracking_uri"), functools.partial(_redirect, TRACKING)),
