@@ -93,6 +93,25 @@ class Proposer:
             self.is_exhausted = self._next is None
         return self._next is not None
 
+    def fill_gap(self) -> bool:
+        """Returns whether a step from a leader can be the next config, while `tpe` or `gp` is still thinking.
+
+        A sampler that the user has named chooses every config itself, so its workers wait.
+        """
+        settings = self._spec.settings
+        is_own = not (self._search.sampler or settings.optuna or settings.objective.also)
+        if self._next or self.is_exhausted or not (is_own and self._study and self._study.is_slow):
+            return False
+        from tuner.methods.samplers.near_leaders import near_a_leader  # NumPy would slow other methods' start
+
+        if point := near_a_leader(self._spec.configs.space, self._history, self._rng(), self._is_usable):
+            self._next = self._candidate_at(point), self._search.method
+        return self._next is not None
+
+    def _rng(self) -> random.Random:
+        """Is seeded by the trial's number alone, so that a resumed search draws what an undisturbed one would."""
+        return random.Random(derived_seed(self._search.seed, "point", self._state.next_number))
+
     def _is_usable(self, point: Point) -> bool:
         candidate = self._spec.configs.allowed_at(point)
         self._last_tested = candidate
@@ -109,8 +128,7 @@ class Proposer:
         configs = self._spec.configs
         if method == "queue":
             return None
-        # Seeded by the trial's number alone, so that a resumed search draws what an undisturbed one would.
-        rng = random.Random(derived_seed(self._search.seed, "point", self._state.next_number))
+        rng = self._rng()
         if suggestion := self._sampler.suggest(self._history, rng, self._is_usable):
             return suggestion.candidate or self._candidate_at(suggestion.point), suggestion.source or method
         if method in EXHAUSTIVE or (self._study and self._study.is_stopped):

@@ -60,7 +60,7 @@ class Training(WorkSource):
             return lambda: Work.training(action.trial)
         if isinstance(action, Fork):
             return lambda: Work.training(self._fork(action))
-        if self._proposer.has_next():
+        if self._proposer.has_next() or self._proposer.fill_gap():
             return self._create_trial
         return self.offer() if self._proposer.is_exhausted else None  # otherwise, the sampler needs more time
 
