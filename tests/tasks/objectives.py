@@ -123,12 +123,15 @@ def outlasts_the_sampler(config):
 
 
 def boosted(trial):
-    import lightgbm
     import numpy as np
-    from optuna_integration import LightGBMPruningCallback
+    import xgboost
+    from optuna_integration import XGBoostPruningCallback
 
     features = np.random.default_rng(0).random((200, 3))
-    data = lightgbm.Dataset(features, features[:, 0])
-    params = {"metric": "l2", "verbosity": -1, "num_threads": 1, "learning_rate": trial.suggest_float("lr", 0.001, 1)}
-    callback = LightGBMPruningCallback(trial, "l2", valid_name="training")
-    return lightgbm.train(params, data, 4, valid_sets=[data], callbacks=[callback]).best_score["training"]["l2"]
+    data = xgboost.DMatrix(features, features[:, 0])
+    params = {"nthread": 1, "learning_rate": trial.suggest_float("lr", 0.001, 1)}
+    callbacks = [XGBoostPruningCallback(trial, "training-rmse")]
+    scores = {}
+    evals = [(data, "training")]
+    xgboost.train(params, data, 4, evals=evals, evals_result=scores, callbacks=callbacks, verbose_eval=False)
+    return scores["training"]["rmse"][-1]
