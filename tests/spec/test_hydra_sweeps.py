@@ -19,7 +19,7 @@ from tuner.errors import InputError
 from tuner.record.run import Run
 from tuner.runners.command.startup import tuner_connection
 from tuner.spec.commands.override_syntax import hydra_text
-from tuner.spec.importers.hydra_sweeps import translation
+from tuner.spec.importers.hydra_sweeps import sweeper as sweeper_settings
 from tuner.spec.importers.hydra_sweeps.parameters import parse, translate_old_form, translate_sweep
 from tuner.spec.importers.hydra_sweeps.translation import as_search
 from tuner.spec.search_file import load_search
@@ -303,7 +303,10 @@ def test_the_optuna_that_hydras_plugin_installs_is_named_as_too_old(project, con
 
 
 def test_the_hook_and_the_importer_agree():
-    assert (translation.SERIES, translation.METRIC) == (tuner_connection.HYDRA_MAIN, tuner_connection.RETURN_VALUE)
+    assert (sweeper_settings.SERIES, sweeper_settings.METRIC) == (
+        tuner_connection.HYDRA_MAIN,
+        tuner_connection.RETURN_VALUE,
+    )
 
 
 def test_running_a_sweep_as_a_search_file_says_to_convert_it():
