@@ -6,56 +6,39 @@ run's. The ledger has both, with the attributes that the sampler has set, so a n
 
 from __future__ import annotations
 
-import copy
 import random
-import time
-from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import optuna
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tuner.methods.history import History
+from tuner.methods.optuna.asker import Asker, Proposal
 from tuner.methods.optuna.background import QUICK_SECONDS, Background
 from tuner.methods.optuna.frozen import Params, directions_of, distribution_of, frozen_trial, suggested_params
-from tuner.methods.optuna.host import Host, OutsideTheSpace, failure
+from tuner.methods.optuna.host import Host, failure
 from tuner.methods.optuna.space import OptunaSpace
 from tuner.methods.optuna.study import SKIPPED, Storage, Study
 from tuner.methods.samplers.base import IsUsable, Suggestion
 from tuner.record.events import (
     DriverStarted,
-    Event,
     ParamSuggested,
     StudyAttributesSet,
     StudyTrialAdded,
     TrialAttributesSet,
 )
 from tuner.record.state import RunState
-from tuner.record.study import CONSTRAINTS, recordable
 from tuner.record.trials import TrialRecord
 from tuner.record.values import fingerprint
 from tuner.spec.search_file import SearchFile
-from tuner.spec.space.configs import Candidate
 
-# After this many suggestions of either kind, a random draw gives the trial its config.
-MAX_REPEATS = 8
-MAX_REFUSED = 64
 NEGLIGIBLE_SHARE = 0.005  # of a trial's time
-
-
-class _Proposal(NamedTuple):
-    """A suggestion that can be trained, with its number in the study."""
-
-    number: int
-    candidate: Candidate
-    is_repeat: bool = False
 
 
 class OptunaSampler:
@@ -88,17 +71,14 @@ class OptunaSampler:
         self._background = Background()
         self._numbers: dict[int, int] = {}  # in the study, by the run's
         self._trials: dict[int | None, int | None] = {None: None}  # the reverse, with None for the study itself
-        self._by_params: dict[str, int] = {}  # the first trial of the study to have these values
+        self._asker = Asker(self._study, self._storage, spec, space, lambda: self.is_stopped, self._trials.__contains__)
         self._told: dict[int, tuple[TrialState, list[float] | None]] = {}  # by the run's number
         self._changed: dict[int, TrialRecord] = {}
-        self._unrecorded: deque[Event] = deque()  # which the sampler's thread adds to
-        self._proposal: Future[_Proposal | None] | None = None
-        self._offered: _Proposal | None = None  # to become the run's next trial
+        self._proposal: Future[Proposal | None] | None = None
+        self._offered: Proposal | None = None  # to become the run's next trial
         self._lapsed_stop: DriverStarted | None = None
-        self._ask_seconds = 0.0
         self._trial_seconds = 0.0
         # Under an Optuna objective:
-        self._live: dict[int, optuna.Trial] = {}  # by the study's number
         self._asked: dict[tuple[int, str], Future[Any]] = {}  # by the run's number and the parameter
         self._distributions: dict[str, BaseDistribution] = {}
         self._rebuild()
@@ -111,7 +91,7 @@ class OptunaSampler:
     @property
     def is_slow(self) -> bool:
         """Whether a free worker would lose enough by waiting that suggestions are better made one trial ahead."""
-        return self._ask_seconds > max(QUICK_SECONDS, NEGLIGIBLE_SHARE * self._trial_seconds)
+        return self._asker.ask_seconds > max(QUICK_SECONDS, NEGLIGIBLE_SHARE * self._trial_seconds)
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""
@@ -130,7 +110,7 @@ class OptunaSampler:
         """Starts on the next suggestion, and returns whether `suggest` can be called. A failed sampler never is."""
         self._catch_up(None)
         if self._proposal is None:
-            self._proposal = self._background.run(self._propose, may_wait=self._host.may_wait(None))
+            self._proposal = self._background.run(self._asker.propose, may_wait=self._host.may_wait(None))
         if self._host.may_wait(None):
             self._background.finish()
         is_done = self._proposal.done()
@@ -148,7 +128,7 @@ class OptunaSampler:
         assert proposal.candidate.point is not None
         # Other values may have given the same config. An objective's is empty, and always the same.
         if not (self._state.has_optuna_objective or proposal.is_repeat or is_usable(proposal.candidate.point)):
-            self._background.run(partial(self._skip, proposal.number), may_wait=self._host.may_wait(None))
+            self._background.run(partial(self._asker.skip, proposal.number), may_wait=self._host.may_wait(None))
             return None
         self._offered = proposal
         return Suggestion(proposal.candidate.point, source, proposal.candidate)
@@ -168,15 +148,13 @@ class OptunaSampler:
                 with _with_hint(name, "Correct the value that `runs` or `tuner add` gives it."):
                     distribution.to_internal_repr(trial.origin.params[name])
             self._catch_up(trial.number)
-            call = partial(self._next_value, self._numbers[trial.number], name, distribution)
+            call = partial(self._asker.next_value, self._numbers[trial.number], name, distribution)
             self._asked[key] = self._background.run(call, may_wait=self._host.may_wait(trial.number))
         is_done = self._asked[key].done()
         self._record()
         if is_done and self._background.error is None:
             value = self._asked.pop(key).result()
             self._host.write(ParamSuggested(trial=trial.number, repeat=0, name=name, value=value, dimension=dimension))
-
-    # The record's side, in the driver's thread.
 
     def _rebuild(self) -> None:
         record = self._state.study
@@ -194,7 +172,7 @@ class OptunaSampler:
                 trial = self._state.trials[added.trial]
                 self._add(trial, params or self._space.params_of(trial), number)
             elif params:
-                self._storage.append(self._skipped(params, added.system_attrs, added.repeats), number)
+                self._storage.append(self._asker.skipped(params, added.system_attrs, added.repeats), number)
         if self._state.trials:
             self._study.sampler.reseed_rng()  # or it would repeat its first draws
 
@@ -211,7 +189,7 @@ class OptunaSampler:
             recorded.system_attrs["fixed_params"] = trial.origin.params  # as `enqueue_trial` does
         number = self._storage.append(recorded, number)
         self._link(trial, number)
-        self._by_params.setdefault(fingerprint(params.values), number)
+        self._asker.by_params.setdefault(fingerprint(params.values), number)
         self._distributions |= params.distributions
         return number
 
@@ -241,7 +219,7 @@ class OptunaSampler:
             if recorded.state.is_finished() and self._told.get(trial.number) != ending:
                 self._told[trial.number] = ending
                 self._trial_seconds = trial.seconds_held
-                call = partial(self._tell_of, trial.number, number, *ending)
+                call = partial(self._asker.tell_of, trial.number, number, *ending)
                 self._background.run(call, may_wait=self._host.may_wait(waiting))
 
     def _on_new_trial(self, trial: TrialRecord) -> None:
@@ -253,11 +231,11 @@ class OptunaSampler:
         else:
             number = self._add(trial, self._space.params_of(trial), trial.number)
         params = {} if self._state.has_optuna_objective else self._storage.get_trial(number).params
-        self._unrecorded.append(StudyTrialAdded(number=number, trial=trial.number, params=params))
+        self._asker.unrecorded.append(StudyTrialAdded(number=number, trial=trial.number, params=params))
 
     def _record(self) -> None:
         # Taken first, so that a trial is never on record as told without what the sampler wrote on hearing of it.
-        events = [self._unrecorded.popleft() for _ in range(len(self._unrecorded))]
+        events = [self._asker.unrecorded.popleft() for _ in range(len(self._asker.unrecorded))]
         for number, attributes in self._storage.take_changes(self._trials).items():
             if (trial := self._trials[number]) is None:
                 self._host.write(StudyAttributesSet(**attributes))  # type: ignore[arg-type]
@@ -270,102 +248,6 @@ class OptunaSampler:
         if self._background.error:
             self._host.halt(failure(self._study.sampler, self._background.error))
 
-    # The sampler's side, which may be in another thread.
-
-    def _propose(self) -> _Proposal | None:
-        started = time.perf_counter()
-        proposal = self._open_trial() if self._state.has_optuna_objective else self._whole_config()
-        self._ask_seconds = time.perf_counter() - started
-        return proposal
-
-    def _open_trial(self) -> _Proposal | None:
-        """Starts a trial for an objective, and has the sampler do the part of its work that needs no `suggest` call."""
-        if self.is_stopped:
-            return None
-        trial = self._study.ask()
-        _ = trial.relative_params
-        self._live[trial.number] = trial
-        return _Proposal(trial.number, self._spec.configs.at({}))
-
-    def _whole_config(self) -> _Proposal | None:
-        proposal = None
-        repeats = 0
-        refused: list[int] = []  # they run on meanwhile, which pushes the next suggestions elsewhere
-        while not (proposal or self.is_stopped or repeats == MAX_REPEATS or len(refused) == MAX_REFUSED):
-            trial = self._study.ask()
-            candidate = self._space.draw(partial(self._value, trial))
-            first = self._by_params.setdefault(fingerprint(trial.params), trial.number)
-            if first != trial.number and self._trains_again(first):
-                proposal = _Proposal(trial.number, candidate, is_repeat=True)
-            elif first != trial.number:
-                repeats += 1
-                self._skip(trial.number, first)
-            elif self._space.allows(candidate):
-                proposal = _Proposal(trial.number, candidate)
-            else:
-                refused.append(trial.number)
-        for number in refused:
-            self._skip(number)
-        return proposal
-
-    def _trains_again(self, number: int) -> bool:
-        """Returns whether a trial's values get a second trial, as in a study. NSGA-II, for one, clones parents."""
-        is_named = bool(self._spec.settings.search.sampler)
-        has_ended = number in self._trials and self._storage.get_trial(number).state.is_finished()
-        return is_named and has_ended and len(self._by_params) < self._spec.configs.space.size
-
-    def _skipped(self, params: Params, system_attrs: dict[str, Any], repeats: int | None) -> FrozenTrial:
-        """Returns a suggestion that is not trained. It is pruned, or ends as the trial did whose values it repeats.
-
-        The repeat of a trial that is still running fails, which samplers take as no news.
-        """
-        skipped = optuna.create_trial(state=TrialState.PRUNED)
-        if repeats is not None:
-            skipped = optuna.create_trial(state=TrialState.FAIL)
-            if repeats < self._storage.size and self._storage.get_trial(repeats).state.is_finished():
-                skipped = copy.copy(self._storage.get_trial(repeats))
-        constraints = {key: value for key, value in skipped.system_attrs.items() if key.startswith(CONSTRAINTS)}
-        skipped.system_attrs = system_attrs | constraints | {SKIPPED: True}
-        skipped.params, skipped.distributions = params
-        return skipped
-
-    def _skip(self, number: int, repeats: int | None = None) -> None:
-        skipped = self._skipped(Params({}, {}), {}, repeats)
-        self._storage.update(number, skipped)
-        self._tell(number, skipped.state, skipped.values)
-        if skipped.state is TrialState.FAIL:
-            repeats = number  # which has no ending to copy either, whatever becomes of the trial that was running
-        own = self._storage.take_changes({number}).get(number, {}).get("system_attrs", {})
-        params = recordable(self._storage.get_trial(number).params)
-        self._unrecorded.append(StudyTrialAdded(number=number, params=params, system_attrs=own, repeats=repeats))
-
-    def _tell(self, number: int, state: TrialState, values: list[float] | None) -> None:
-        if self._storage.get_trial(number).state.is_finished():  # it has been trained again
-            self._storage.set_trial_state_values(number, state, values)
-        else:
-            self._study.tell(number, values if state is TrialState.COMPLETE else None, state)
-
-    def _tell_of(self, trial: int, number: int, state: TrialState, values: list[float] | None) -> None:
-        self._live.pop(number, None)
-        self._tell(number, state, values)
-        self._unrecorded.append(TrialAttributesSet(trial=trial, repeat=0, was_told=True))
-
-    def _next_value(self, number: int, name: str, distribution: BaseDistribution) -> Any:
-        if number not in self._live:
-            self._live[number] = optuna.Trial(self._study, number)
-        return self._value(self._live[number], name, distribution)
-
-    def _value(self, trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
-        """Returns the sampler's value. Optuna would let one outside the distribution pass, or silently draw another."""
-        value = trial._suggest(name, distribution)
-        if not distribution.single() and name not in trial._fixed_params:
-            _check_within(name, value, distribution)
-            if name in trial.relative_params:
-                # An objective's range may differ from one trial to the next, which a sampler cannot know.
-                known = trial.relative_search_space if self._state.has_optuna_objective else None
-                _check_within(name, trial.relative_params[name], known[name] if known else distribution)
-        return distribution.to_external_repr(distribution.to_internal_repr(value))
-
 
 @contextmanager
 def _with_hint(name: str, hint: str) -> Iterator[None]:
@@ -373,8 +255,3 @@ def _with_hint(name: str, hint: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{name}: {str(error).removesuffix('.')}. {hint}") from None
-
-
-def _check_within(name: str, value: Any, distribution: BaseDistribution) -> None:
-    if not distribution._contains(distribution.to_internal_repr(value)):
-        raise OutsideTheSpace(f"suggested {value!r} for {name}, which is outside {distribution}")
