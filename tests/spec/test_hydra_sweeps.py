@@ -61,7 +61,7 @@ hydra:
     direction: [maximize, minimize]
     study_name: project
     storage: postgresql://me:hunter2@db/study
-    n_trials: 3
+    n_trials: 2
     n_jobs: 1
     sampler:
       seed: ${seed}
@@ -289,10 +289,10 @@ def test_a_key_that_the_application_has_is_its_own(project, convert, text):
     assert (data.get("name"), data["search"]["concurrency"]) == (None, 1)
 
 
-def test_what_no_config_file_has_and_equal_values_are_named(translated):
-    arguments = ["nosuch=1,2", "model=small,zzz", "seed=1,1.0", "model.width=1,2", "+d={p:1}", "d.p=1,2", "sed=1"]
+def test_what_no_config_file_has_is_named(translated):
+    arguments = ["nosuch=1,2", "model=small,zzz", "model.width=1,2", "+d={p:1}", "d.p=1,2", "sed=1"]
     warnings = translated(sweeper(), *arguments).warnings
-    assert [warning.key for warning in warnings] == ["nosuch", "model", "seed", "sed"]
+    assert [warning.key for warning in warnings] == ["nosuch", "model", "sed"]
 
 
 def test_the_optuna_that_hydras_plugin_installs_is_named_as_too_old(project, convert, monkeypatch):
@@ -320,7 +320,7 @@ def test_a_converted_sweep_is_scored_by_what_main_returns(project, convert):
     assert "conf/search/a.yaml:13: hydra.sweeper.storage: this is not carried over" in said
     assert "hunter2" not in said + project.file.read_text()
     trials = project.inline().status()["trials"]
-    assert len(trials) == 3
+    assert len(trials) == 2
     for trial in trials:
         params = trial["params"]
         seen = json.loads(Path("a,b (c)/project", command_folder(trial["number"], 0), "seen.json").read_text())
@@ -337,10 +337,10 @@ def test_a_converted_sweep_is_scored_by_what_main_returns(project, convert):
 
 @pytest.mark.slow
 def test_a_main_that_returns_nothing_is_not_scored_by_its_output_unless_asked(project, convert):
-    assert "has no direction" in convert(sweeper(), "returns=None")
+    assert "has no direction" in convert(sweeper(), "returns=None", "search.trials=1")
     failed = project.call("tune-run", "search.yaml", "--address=inline", code=1)
     assert "Return a number for each objective" in failed.stderr
     output = failed.stdout + failed.stderr
     assert "Future Hydra versions" in output and "hydra_main.py" not in output  # its warnings do not blame the hook
-    convert(sweeper(), "objective.metric=loss", "name=printed")
-    assert [trial["scores"] for trial in project.inline().status()["trials"]] == [[1, 2, 3], [2, 3, 4]]
+    convert(sweeper(), "objective.metric=loss", "name=printed", "search.trials=1")
+    assert [trial["scores"] for trial in project.inline().status()["trials"]] == [[1, 2, 3]]

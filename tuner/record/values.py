@@ -54,15 +54,15 @@ def as_json(value: Any) -> Any:
     return value
 
 
-def fingerprint(value: Any) -> str:
-    """Returns a text that is equal for equal values, whatever the order of their keys, and for 1 and 1.0."""
+def fingerprint(value: Any, *, is_exact: bool = False) -> str:
+    """Returns a text that is equal for equal values, whatever their keys' order, and unless exact for 1 and 1.0."""
 
     def canonical(item: Any) -> Any:
         if isinstance(item, dict):
             return {repr(key): canonical(inner) for key, inner in item.items()}
         if isinstance(item, _SEQUENCES):
             return [canonical(inner) for inner in item]
-        if isinstance(item, float) and item.is_integer():
+        if isinstance(item, float) and item.is_integer() and not is_exact:
             return int(item)
         return item
 

@@ -15,6 +15,7 @@ from tuner.spec.settings.blocks import SCORING_KEYS, Loop
 from tuner.spec.settings.validation import validated
 from tuner.spec.space.constraints import Constraint
 from tuner.spec.space.dimensions import Point, Space
+from tuner.spec.space.distributions import Choice
 from tuner.spec.space.injection import BASE, LOOP, Assignment, InjectionTarget, inject
 
 MAX_DRAWS = 20_000
@@ -22,10 +23,10 @@ MAX_LISTED_POINTS = 200_000
 DRAWS_BEFORE_LISTING = 200
 
 
-def identity(config: dict[str, Any], loop: dict[str, Any]) -> bytes:
-    """Returns a digest that is equal for two trials that would train the same thing."""
+def identity(config: dict[str, Any], loop: dict[str, Any], *, is_exact: bool = False) -> bytes:
+    """Returns a digest that is equal for two trials that would train the same thing. If exact, 1 is not 1.0."""
     scoring_settings = [loop.get(key) for key in SCORING_KEYS]
-    return hashlib.sha1(fingerprint([config, scoring_settings]).encode()).digest()
+    return hashlib.sha1(fingerprint([config, scoring_settings], is_exact=is_exact).encode()).digest()
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Candidate:
         point: Its place in the space, if it has one.
         name: Its name under `runs`, if it has one.
         written_config: The config before its references were resolved.
+        is_exact: Whether its identity tells 1 from 1.0.
     """
 
     params: dict[str, Any]
@@ -48,6 +50,7 @@ class Candidate:
     point: Point | None = None
     name: str | None = None
     written_config: dict[str, Any] = field(default_factory=dict)
+    is_exact: bool = False
 
     @cached_property
     def loop(self) -> dict[str, Any]:
@@ -57,7 +60,7 @@ class Candidate:
     @cached_property
     def identity(self) -> bytes:
         """A digest that is equal for two candidates that would train the same thing."""
-        return identity(self.config, self.loop)
+        return identity(self.config, self.loop, is_exact=self.is_exact)
 
     def value_at(self, target: InjectionTarget) -> Any:
         """Returns the value in the first place that a key sets, or MISSING."""
@@ -79,6 +82,9 @@ class Configs:
         loop: The loop settings as written.
         space: The search space.
         constraints: The conditions that every trial's config meets.
+
+    Attributes:
+        is_exact: Whether 1 and 1.0 make different configs, as they do once a choice lists such a pair.
     """
 
     def __init__(self, base: dict[str, Any], loop: dict[str, Any], space: Space, constraints: list[Constraint]) -> None:
@@ -87,6 +93,8 @@ class Configs:
         self.space = space
         self.constraints = constraints
         self.targets = {entry.target.key: entry.target for entry in space.dimensions.values() if entry.target}
+        distributions = (dimension.distribution for dimension in space.dimensions.values())
+        self.is_exact = any(isinstance(entry, Choice) and entry.has_equal_values for entry in distributions)
         self._tree = {BASE: base, LOOP: loop}
         self._has_references = has_references(self._tree)
 
@@ -103,7 +111,7 @@ class Configs:
             resolver = Resolver(config)
             config = resolver.resolve(config)
             loop = resolver.resolve(loop, LOOP_ROOT)
-        return Candidate(params, config, loop, point, name, written_config=tree[BASE])
+        return Candidate(params, config, loop, point, name, written_config=tree[BASE], is_exact=self.is_exact)
 
     def at(self, point: Point) -> Candidate:
         """Returns the candidate at a point, whether or not it is allowed."""

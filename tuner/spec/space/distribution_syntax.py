@@ -157,8 +157,9 @@ def _weighted_choice(options: Sequence[Any], weights: Any) -> Choice:
     totals: dict[str, float] = defaultdict(float)
     for option, weight in zip(options, weights, strict=True):
         if weight:
-            distinct[fingerprint(option)] = option
-            totals[fingerprint(option)] += weight
+            key = fingerprint(option, is_exact=True)
+            distinct[key] = option
+            totals[key] += weight
     return Choice(tuple(distinct.values()), tuple(totals.values()))
 
 
@@ -169,7 +170,7 @@ def _parse_choice(options: Any, weights: Any = None) -> Choice:
         raise ValueError("a choice holds plain values. For a choice between ranges or entries, use nested|LABEL.")
     if weights is not None:
         return _weighted_choice(options, weights)
-    distinct = {fingerprint(option): option for option in options}
+    distinct = {fingerprint(option, is_exact=True): option for option in options}
     return Choice(tuple(distinct.values()))
 
 

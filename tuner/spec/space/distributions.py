@@ -76,6 +76,11 @@ class Choice:
             return False
         return list(self.options) in (sorted(self.options), sorted(self.options, reverse=True))
 
+    @cached_property
+    def has_equal_values(self) -> bool:
+        """Whether it lists values like 1 and 1.0, which code such as scikit-learn's tells apart."""
+        return len(set(map(fingerprint, self.options))) < len(self.options)
+
     def random_position(self, draw: float) -> float:
         """Returns the position that a uniform draw from 0 to 1 picks."""
         if self.weights is None:
@@ -95,9 +100,9 @@ class Choice:
         """Returns the position of a value, or None if it is not one of the options."""
         if value is MISSING:
             return None
-        wanted = fingerprint(value)
+        wanted = fingerprint(value, is_exact=self.has_equal_values)
         for position, option in zip(self.positions(), self.options, strict=True):
-            if fingerprint(option) == wanted:
+            if fingerprint(option, is_exact=self.has_equal_values) == wanted:
                 return position
         return None
 

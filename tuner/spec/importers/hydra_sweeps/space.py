@@ -8,13 +8,10 @@ from typing import Any
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 
 from tuner.errors import suggest
-from tuner.record.values import KeyPath, fingerprint
+from tuner.record.values import KeyPath
 from tuner.spec.command_line.overrides import COMMAND_LINE
 from tuner.spec.files.references import paths_to_suggest
-from tuner.spec.importers.hydra_sweeps.composition import (
-    LAUNCHER_GROUP,
-    SWEEPER_GROUP,
-)
+from tuner.spec.importers.hydra_sweeps.composition import LAUNCHER_GROUP, SWEEPER_GROUP
 from tuner.spec.importers.hydra_sweeps.ordering import Parameter
 from tuner.spec.importers.hydra_sweeps.parameters import parse, translate_old_form, translate_sweep
 from tuner.spec.importers.hydra_sweeps.sweep import SWEEPER, Sweep, parsed_parameter
@@ -96,10 +93,7 @@ class SweptSpace:
     def _allocate(self, override: Override, distribution: dict[str, Any], path: KeyPath, *, is_grid: bool) -> None:
         if math.isinf(parse_distribution(distribution).size) and is_grid:
             raise ValueError("a grid cannot try all of an interval. Use range() or choice(), or an Optuna sampler.")
-        options = distribution.get("choice", [])
-        if len(set(map(fingerprint, options))) < len(options):
-            self._config.warn(path, "equal values, such as 1 and 1.0, count as one, since no config is trained twice.")
-        self._warn_of_unknown(override, options, path)
+        self._warn_of_unknown(override, distribution.get("choice", []), path)
         self.by_key[_space_key(override)] = Parameter(override, distribution)
 
     def _warn_of_unknown(self, override: Override, values: list[Any], path: KeyPath) -> None:

@@ -16,10 +16,7 @@ from tuner.spec.command_line.overrides import COMMAND_LINE
 from tuner.spec.commands.override_syntax import hydra_text
 from tuner.spec.files.references import MISSING, BadReference, Resolver, look_up
 from tuner.spec.importers.hydra_sweeps.application import Application, compose, find_application
-from tuner.spec.importers.hydra_sweeps.composition import (
-    Composition,
-    Default,
-)
+from tuner.spec.importers.hydra_sweeps.composition import Composition, Default
 from tuner.spec.importers.hydra_sweeps.parameters import parse, translate_sweep
 
 SWEEPER = ("hydra", "sweeper")

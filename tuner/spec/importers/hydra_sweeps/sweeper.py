@@ -10,11 +10,7 @@ from tuner.errors import InputError, suggest
 from tuner.record.values import KeyPath
 from tuner.spec.files.references import look_up
 from tuner.spec.files.scalars import without_quotes
-from tuner.spec.importers.hydra_sweeps.composition import (
-    LAUNCHER_GROUP,
-    SAMPLER_GROUP,
-    SWEEPER_GROUP,
-)
+from tuner.spec.importers.hydra_sweeps.composition import LAUNCHER_GROUP, SAMPLER_GROUP, SWEEPER_GROUP
 from tuner.spec.importers.hydra_sweeps.sweep import SWEEPER, Sweep
 from tuner.spec.settings.types import CLASS
 

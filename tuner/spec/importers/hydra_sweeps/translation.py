@@ -14,9 +14,7 @@ from tuner.errors import Fault, InputError
 from tuner.spec.command_line.overrides import COMMAND_LINE
 from tuner.spec.commands.macros import MACRO
 from tuner.spec.files.document import Document
-from tuner.spec.importers.hydra_sweeps.composition import (
-    SAMPLER_GROUP,
-)
+from tuner.spec.importers.hydra_sweeps.composition import SAMPLER_GROUP
 from tuner.spec.importers.hydra_sweeps.ordering import fixed_words
 from tuner.spec.importers.hydra_sweeps.parameters import parse
 from tuner.spec.importers.hydra_sweeps.space import SweptSpace
