@@ -14,14 +14,11 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from tuner.methods.optuna.frozen import Params
+from tuner.methods.optuna.generators import Generators
 from tuner.methods.optuna.host import OutsideTheSpace
 from tuner.methods.optuna.space import OptunaSpace
 from tuner.methods.optuna.study import SKIPPED, Storage, Study
-from tuner.record.events import (
-    Event,
-    StudyTrialAdded,
-    TrialAttributesSet,
-)
+from tuner.record.events import Event, StudyTrialAdded, TrialAttributesSet
 from tuner.record.study import CONSTRAINTS, recordable
 from tuner.record.values import fingerprint
 from tuner.spec.search_file import SearchFile
@@ -48,6 +45,7 @@ class Asker:
         storage: Its storage.
         spec: The search file.
         space: Translates configs.
+        generators: The sampler's, whose state is noted after each suggestion.
         is_stopped: Says whether `study.stop` has been called.
         is_trained: Says whether the study's trial of this number is one of the run's.
 
@@ -63,6 +61,7 @@ class Asker:
         storage: Storage,
         spec: SearchFile,
         space: OptunaSpace,
+        generators: Generators,
         is_stopped: Callable[[], bool],
         is_trained: Callable[[int], bool],
     ) -> None:
@@ -73,6 +72,7 @@ class Asker:
         self._storage = storage
         self._spec = spec
         self._space = space
+        self._generators = generators
         self._is_stopped = is_stopped
         self._is_trained = is_trained
         self._has_objective = bool(spec.settings.optuna)
@@ -82,6 +82,7 @@ class Asker:
         """Returns the next suggestion that can be trained, if the sampler has one."""
         started = time.perf_counter()
         proposal = self._open_trial() if self._has_objective else self._whole_config()
+        self._generators.note()
         self.ask_seconds = time.perf_counter() - started
         return proposal
 
@@ -163,7 +164,9 @@ class Asker:
         """Returns the value that an Optuna objective is asking for."""
         if number not in self._live:
             self._live[number] = optuna.Trial(self._study, number)
-        return self._value(self._live[number], name, distribution)
+        value = self._value(self._live[number], name, distribution)
+        self._generators.note()
+        return value
 
     def _value(self, trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
         """Returns the sampler's value. Optuna would let one outside the distribution pass, or silently draw another."""

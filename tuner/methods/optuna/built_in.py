@@ -117,10 +117,6 @@ class BuiltInSampler(BaseSampler):
                 for_branches = TPESampler(seed=seed, multivariate=False)
                 self._sampler = GPSampler(seed=seed, independent_sampler=for_branches, warn_independent_sampling=False)
 
-    def reseed_rng(self) -> None:
-        self._sampler.reseed_rng()
-        self._rng.seed()
-
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         self._view = _View(study)  # once for each trial, since this is the first call for it
         return self._sampler.infer_relative_search_space(self._view, trial)

@@ -22,17 +22,12 @@ from tuner.methods.history import History
 from tuner.methods.optuna.asker import Asker, Proposal
 from tuner.methods.optuna.background import QUICK_SECONDS, Background
 from tuner.methods.optuna.frozen import Params, directions_of, distribution_of, frozen_trial, suggested_params
+from tuner.methods.optuna.generators import Generators
 from tuner.methods.optuna.host import Host, failure
 from tuner.methods.optuna.space import OptunaSpace
 from tuner.methods.optuna.study import SKIPPED, Storage, Study
 from tuner.methods.samplers.base import IsUsable, Suggestion
-from tuner.record.events import (
-    DriverStarted,
-    ParamSuggested,
-    StudyAttributesSet,
-    StudyTrialAdded,
-    TrialAttributesSet,
-)
+from tuner.record.events import DriverStarted, ParamSuggested, StudyAttributesSet, StudyTrialAdded, TrialAttributesSet
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.record.values import fingerprint
@@ -67,11 +62,15 @@ class OptunaSampler:
         self._space = space
         self._host = host
         self._storage = Storage(spec.name, directions_of(state))
+        self._storage.restore(state.study.user_attrs, state.study.system_attrs)
         self._study = Study(self._storage, sampler, pruner)
         self._background = Background()
         self._numbers: dict[int, int] = {}  # in the study, by the run's
         self._trials: dict[int | None, int | None] = {None: None}  # the reverse, with None for the study itself
-        self._asker = Asker(self._study, self._storage, spec, space, lambda: self.is_stopped, self._trials.__contains__)
+        generators = Generators(self._study, self._storage, spec, is_resumed=bool(state.trials))
+        self._asker = Asker(
+            self._study, self._storage, spec, space, generators, lambda: self.is_stopped, self._trials.__contains__
+        )
         self._told: dict[int, tuple[TrialState, list[float] | None]] = {}  # by the run's number
         self._changed: dict[int, TrialRecord] = {}
         self._proposal: Future[Proposal | None] | None = None
@@ -130,6 +129,7 @@ class OptunaSampler:
         if not (self._state.has_optuna_objective or proposal.is_repeat or is_usable(proposal.candidate.point)):
             self._background.run(partial(self._asker.skip, proposal.number), may_wait=self._host.may_wait(None))
             return None
+        self._record()  # first, or after a crash the generators would give the trial's values again
         self._offered = proposal
         return Suggestion(proposal.candidate.point, source, proposal.candidate)
 
@@ -163,7 +163,6 @@ class OptunaSampler:
         stop = record.stopped_under
         if stop and (stop.settings["search"], stop.written_space) != (search, written_space):
             self._lapsed_stop = stop
-        self._storage.restore(record.user_attrs, record.system_attrs)
         for number, (added, driver) in sorted(record.trials.items()):
             params = None
             if added.params and driver.written_space == written_space:
@@ -173,8 +172,6 @@ class OptunaSampler:
                 self._add(trial, params or self._space.params_of(trial), number)
             elif params:
                 self._storage.append(self._asker.skipped(params, added.system_attrs, added.repeats), number)
-        if self._state.trials:
-            self._study.sampler.reseed_rng()  # or it would repeat its first draws
 
     def _add(self, trial: TrialRecord, params: Params, number: int) -> int:
         """Adds one of the run's trials to the study. It counts as running until the sampler has been told of it."""
