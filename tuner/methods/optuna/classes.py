@@ -6,17 +6,21 @@ import contextlib
 import importlib.util
 import inspect
 import pkgutil
+import random
 import sys
 import traceback
 import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+import optuna
 from optuna.exceptions import ExperimentalWarning
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
 from tuner.errors import suggest
+from tuner.methods.optuna.brute_force import BruteForceSampler
 from tuner.spec.files.reader import missing_file_fix, resolve_path
 from tuner.spec.search_file import SearchFile
 from tuner.spec.settings.types import CLASS
@@ -58,10 +62,10 @@ def _find(written: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
-def _argument(written: Any, folder: Path, seed: int) -> Any:
+def _argument(written: Any, folder: Path, seed: int, trials_so_far: int) -> Any:
     """Returns an argument's value. It may name a class in its turn, or a function as `file.py:name`."""
     if isinstance(written, dict) and CLASS in written:
-        return _build(written, folder, seed, 0)
+        return _build(written, folder, seed, trials_so_far)
     if isinstance(written, str) and written.rpartition(":")[0].endswith(".py"):
         return _find(written, folder)
     return written
@@ -69,12 +73,15 @@ def _argument(written: Any, folder: Path, seed: int) -> Any:
 
 def _build(written: dict[str, Any], folder: Path, seed: int, trials_so_far: int) -> Any:
     build = _find(str(written[CLASS]), folder)
-    arguments = {key: _argument(value, folder, seed) for key, value in written.items() if key != CLASS}
+    if build is optuna.samplers.BruteForceSampler:
+        build = BruteForceSampler
+    arguments = {key: _argument(value, folder, seed, trials_so_far) for key, value in written.items() if key != CLASS}
     signature = inspect.signature(build)
     if "seed" in signature.parameters:
-        # A resumed search calls `reseed_rng`. A sampler without one would repeat its first draws under the same seed.
-        reseeds = getattr(build, "reseed_rng", None) is not BaseSampler.reseed_rng
-        arguments.setdefault("seed", seed if reseeds else seed + trials_so_far)
+        arguments.setdefault("seed", seed)
+        # Without `reseed_rng`, a generator whose state is not on record would repeat its first draws.
+        if getattr(build, "reseed_rng", None) is BaseSampler.reseed_rng and isinstance(arguments["seed"], int):
+            arguments["seed"] += trials_so_far
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -104,7 +111,12 @@ def _built(spec: SearchFile, key: str, kind: type[T], trials_so_far: int = 0) ->
 
 def named_sampler(spec: SearchFile, trials_so_far: int = 0) -> BaseSampler | None:
     """Returns a new instance of `search.sampler`, if the file has one. Raises InputError if it cannot be built."""
-    return _built(spec, "sampler", BaseSampler, trials_so_far)  # type: ignore[type-abstract]
+    sampler = _built(spec, "sampler", BaseSampler, trials_so_far)  # type: ignore[type-abstract]
+    if sampler and trials_so_far and not type(sampler).__module__.startswith(("optuna.", "tuner.")):
+        # Its file may have seeded the global generators, as it did for the first trials.
+        random.seed()
+        np.random.seed()
+    return sampler
 
 
 def named_pruner(spec: SearchFile) -> BasePruner | None:
