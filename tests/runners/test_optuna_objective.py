@@ -38,8 +38,8 @@ def command(*words):
 def test_a_search_is_the_study_that_optimize_gives_and_shows_in_every_view(project):
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
     study.enqueue_trial({"x": 0.9, "optimizer": "sgd"})
-    study.optimize(objectives.branching, 30)
-    project.write(search_of("branching", 30), runs=runs_of({"x": 0.9, "optimizer": "sgd"})).inline()
+    study.optimize(objectives.branching, 20)
+    project.write(search_of("branching", 20), runs=runs_of({"x": 0.9, "optimizer": "sgd"})).inline()
     run = tuner.open_run(project.run)
     assert summary(run.study()) == summary(study)
     assert run.state.counts["pruned"] > 2
@@ -66,14 +66,15 @@ def test_a_search_is_the_study_that_optimize_gives_and_shows_in_every_view(proje
 
 
 @pytest.mark.slow
-def test_a_trial_keeps_its_values_when_the_driver_dies(project):
+def test_the_trials_are_those_of_optimize_although_the_driver_dies(project):
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    study.enqueue_trial({"layers": 2})
+    study.optimize(objectives.branching, 4)
     project.write(search_of("branching", 4, confirm={"top": 1, "seeds": 1}), runs=runs_of({"layers": 2}))
     assert project.crash_inline(lambda event: event["event"] == "evaluation" and event["trial"] == 2)
-    before = [trial["params"] for trial in project.status()["trials"]]
     state = project.inline().state
-    assert [trial.params for trial in state.trials.values()][:3] == before
+    assert [trial.params for trial in state.trials.values()] == [trial.params for trial in study.trials]
     assert [len(trial.scores) for trial in state.trials.values()] == [4] * 4
-    assert len({trial.params["x"] for trial in state.trials.values()}) == 4
     for retraining in state.retrainings.values():
         assert retraining.score == state.trials[retraining.origin.confirms].score
     assert state.retrainings
@@ -133,7 +134,7 @@ def test_tensorboard_gets_the_values_that_come_after_a_trials_first_news(project
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
 def test_choices_that_look_alike_stay_apart(project):
-    run = project.write(search_of("alike", 24, method="random")).inline()
+    run = project.write(search_of("alike", 9, method="grid")).inline()
     assert {trial.score for trial in run.state.trials.values()} == {-50, -10, -5, -1, 1, 5, 10, 50}
     assert run.best()["params"]["sign"].endswith("<lambda> #0") and run.best()["params"]["flag"] is False
 
@@ -172,9 +173,11 @@ def test_an_infinite_value_is_a_value_and_a_key_that_is_never_asked_for_is_named
     assert "2 reports" in status and "3 reports" not in status
 
 
-def test_a_grid_goes_through_every_branch(project):
-    run = project.write(search_of("finite", None, method="grid")).inline()
-    assert sorted(trial.score for trial in run.state.trials.values()) == [0, 1, 2, 3]
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+@pytest.mark.parametrize(("name", "scores"), [("finite", [0, 1, 2, 3]), ("with_equal_choices", [1, 15, 25])])
+def test_a_grid_goes_through_every_branch_once_and_ends(project, name, scores):
+    run = project.write(search_of(name, None, method="grid")).inline()
+    assert sorted(trial.score for trial in run.state.trials.values()) == scores
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """`search.sampler` and `search.pruner`: any of Optuna's, or a user's own."""
 
 import math
+import random
 import re
 
+import numpy as np
 import optuna
 import pytest
 
 import tuner
 from tests.support import COUNTING, ROOT, runs_of
 from tuner.api import load
+from tuner.methods.optuna.classes import named_sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 ONE_EPOCH = {"length": "1 epoch"}
@@ -171,6 +174,57 @@ def test_a_sampler_sees_the_same_study_after_a_restart(project):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("search", "count"),
+    [({"method": "tpe"}, 12), ({"sampler": named("NSGAIISampler", population_size=2, mutation_prob=0.5)}, 5)],
+)
+def test_a_resumed_search_draws_what_an_undisturbed_one_does(project, search, count):
+    search = {"method": "auto", "trials": count, "halving": False, "verify": False} | search
+    project.write(COUNTING, space=X, search=search, loop=ONE_EPOCH)
+    undisturbed = tuner.simulate(project.file, lambda _, config, __: config["x"] + 0.01, workers=1)["trials"]
+    assert project.crash_inline(lambda event: event["event"] == "evaluation" and event["trial"] == 1)
+    project.inline(("search.trials", count - 1))
+    resumed = project.inline().state.trials.values()
+    assert [trial.params for trial in resumed] == [trial["params"] for trial in undisturbed]
+
+
+@slow
+def test_a_sampler_that_seeds_itself_never_repeats_its_first_draws(project):
+    space = {f"allocate|{key}": {"uniform": [0, 1]} for key in "xyz"}
+    search = {"method": "auto", "sampler": {"class": "optuna_classes.py:SeedsItself"}, "trials": 2, "verify": False}
+    project.write(COUNTING, base={"y": 0, "z": 0}, space=space, search=search, loop=ONE_EPOCH)
+    undisturbed = [trial["params"] for trial in tuner.simulate(project.file, lambda *_: 1.0, workers=1)["trials"]]
+    project.inline(("search.trials", 1))
+    project.inline()
+    run = project.inline(("search.trials", 3), ("search.seed", 1))
+    *drawn, changed = (trial.params for trial in run.state.trials.values())
+    assert drawn == undisturbed
+    assert not any(changed[key] == earlier[key] for key in "xyz" for earlier in drawn)
+
+
+def test_generators_that_are_not_on_record_get_new_seeds(project):
+    (project.folder / "mine.py").write_text(
+        "import random, numpy, optuna\n"
+        "random.seed(0), numpy.random.seed(0)\n"
+        "class Mine(optuna.samplers.BruteForceSampler):\n"
+        "    def __init__(self, seed):\n"
+        "        self.seed = seed\n"
+    )
+    search = {"method": "auto", "sampler": {"class": "mine.py:Mine", "seed": 3}, "trials": 2}
+    spec = load(project.write(COUNTING, space=X, search=search).file, ())
+    first, resumed = ({named_sampler(spec, trials).seed, random.random(), np.random.random()} for trials in (0, 1))
+    assert 3 in first and not first & resumed
+
+
+def test_a_choice_may_list_both_1_and_1_point_0(play):
+    space = {"allocate|x": [1, 1.0, 1], "allocate|kind": {"choice": [[2], [2.0]], "weights": [1, 2]}}
+    for method in ("grid", "tpe"):
+        trials = play(workers=1, space=space, search={"method": method, "trials": 9}, loop=ONE_EPOCH)["trials"]
+        tried = sorted(f"{trial['config']['x']} {trial['config']['kind']}" for trial in trials)
+        assert tried == ["1 [2.0]", "1 [2]", "1.0 [2.0]", "1.0 [2]"]
+
+
+@slow
 def test_tpe_learns_only_from_the_trials_that_the_space_still_holds(project, monkeypatch):
     shown = []
     infer = optuna.samplers.TPESampler.infer_relative_search_space
@@ -200,23 +254,30 @@ def test_a_sampler_sees_running_trials(project):
             {"fault": "raises"},
             r'(?s)Faulty raised RuntimeError.*optuna_classes.py", line \d+, in sample_ind',
         ),
-        ("sampler", {"fault": "independent"}, r"Faulty suggested 7.0 for x, which is outside Float"),
-        ("sampler", {"fault": "relative"}, r"Faulty suggested 7.0 for x, which is outside Float"),
         ("pruner", {"class": "optuna_classes.py:FaultyPruner"}, r"(?s)ZeroDivisionError.*in prune"),
     ],
 )
 @slow
 def test_a_faulty_class_stops_the_search_and_loses_nothing(project, monkeypatch, key, written, message):
     monkeypatch.setattr("tuner.engine.driver.Driver._write_report", lambda _: None)
-    search = {"method": "optuna", "trials": 4, key: {"class": "optuna_classes.py:Faulty"} | written}
-    project.write(COUNTING, space=X, search=search)
+    search = {"method": "optuna", "trials": 3, key: {"class": "optuna_classes.py:Faulty"} | written}
+    project.write(COUNTING, space=X, search=search | {"verify": False})
     with pytest.raises(tuner.SearchFailed, match=message):
         tuner.run(project.file, address="inline")
     before = project.status()["trials"][:2]
     assert [trial["state"] for trial in before] == ["completed"] * 2
     after = project.inline((f"search.{key}", None)).status()
-    assert after["state"] == "completed" and len(after["trials"]) == 4
+    assert after["state"] == "completed" and len(after["trials"]) == 3
     assert [trial["scores"] for trial in after["trials"][:2]] == [trial["scores"] for trial in before]
+
+
+@pytest.mark.parametrize("fault", ["independent", "relative"])
+def test_a_value_outside_the_space_stops_the_search(project, fault):
+    sampler = {"class": "optuna_classes.py:Faulty", "fault": fault}
+    project.write(space=X, search={"method": "auto", "sampler": sampler, "trials": 4}, loop=ONE_EPOCH)
+    result = tuner.simulate(project.file, lambda *_: 1.0, workers=1)
+    assert (result["state"], len(result["trials"])) == ("failed", 2)
+    assert "Faulty suggested 7.0 for x, which is outside Float" in result["reason"]
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,11 @@ def finite(trial):
     return trial.suggest_int("a", 0, 1) and trial.suggest_int("b", 1, 3)
 
 
+def with_equal_choices(trial):
+    flag = trial.suggest_categorical("flag", [0, False, 0])
+    return len(repr(flag)) + (sum(trial.suggest_categorical("widths", [[10], [10, 10]])) if flag is False else 0)
+
+
 def dies_once(trial):
     """The first trial kills its worker between two suggestions."""
     x = trial.suggest_float("x", 0, 1)

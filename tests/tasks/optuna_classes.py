@@ -1,9 +1,11 @@
 """Samplers and pruners of a user's own. They write what they see into hidden files beside this one."""
 
 import json
+import random
 import time
 from pathlib import Path
 
+import numpy as np
 import optuna
 
 
@@ -65,3 +67,22 @@ class WaitsForTheOthers(optuna.samplers.RandomSampler):
 
 def at_most_half(trial):
     return [trial.params["x"] - 0.5]
+
+
+class SeedsItself(optuna.samplers.BaseSampler):
+    """It has a generator of each kind, takes no seed, and has no `reseed_rng`."""
+
+    shared = np.random.default_rng(1)
+
+    def __init__(self):
+        self.generators = {"python": random.Random(1), "legacy": [np.random.RandomState(1)]}
+
+    def infer_relative_search_space(self, study, trial):
+        return {}
+
+    def sample_relative(self, study, trial, search_space):
+        return {}
+
+    def sample_independent(self, study, trial, param_name, param_distribution):
+        generator = {"x": self.generators["python"], "y": self.generators["legacy"][0], "z": self.shared}[param_name]
+        return generator.random()
