@@ -16,6 +16,7 @@ from pathspec import GitIgnoreSpec
 
 from tuner.core.files import MARKER
 from tuner.errors import InputError
+from tuner.record.code.file_kinds import MAX_FILE_BYTES, is_code, is_config
 from tuner.secrets import rules as secret_rules
 from tuner.secrets.placeholders import Secrets
 from tuner.secrets.redaction import know_key_file
@@ -24,36 +25,11 @@ from tuner.secrets.saved_files import MAX_TEXT_BYTES, as_text
 
 PROJECT = "project"
 PACKAGES = "packages"
-MAX_FILE_BYTES = 10_000_000
 MAX_TOTAL_BYTES = 100_000_000
 MAX_FILES = 10_000
 _NEVER = GitIgnoreSpec.from_lines([".*", "__pycache__/", "*.egg-info/", "node_modules/"])
 _NOT_A_PROJECT = (MARKER, "pyvenv.cfg", "conda-meta")
-_CODE_SUFFIX = re.compile(
-    r"\.(pyx?|(ba|z|k)?sh|r|jl|lua|m|p[lm]|rb|php|[cm]?[jt]s|go|rs|java|kts?|scala|clj|cs|swift|hs|ml|exs?|nim|zig"
-    r"|[ch](pp|xx)?|cc|cuh?|f(9[05])?|awk|sql|stan|mojo|tcl|smk|nf|mk)",
-    re.IGNORECASE,
-)
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 _CONFIG_NAME = re.compile(r"conf|configs?|cfgs?|h?params")
-
-
-def is_program(file: Path) -> bool:
-    """Returns whether the file starts as a script or a binary does that the system can run."""
-    with file.open("rb") as stream:
-        return stream.read(4).startswith((b"#!", b"\x7fELF"))
-
-
-def is_code(file: Path) -> bool:
-    """Returns whether the file is source code in any language, or a program."""
-    if file.suffix:
-        return _CODE_SUFFIX.fullmatch(file.suffix) is not None
-    return file.name == "Makefile" or is_program(file)
-
-
-def is_config(file: Path) -> bool:
-    """Returns whether the file has a format that holds settings. JSON holds results and data as often."""
-    return file.suffix in _CONFIG_SUFFIXES
 
 
 def _syntax_of(file: Path) -> Syntax:

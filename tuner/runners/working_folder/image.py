@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.core.files import MARKER
-from tuner.record.code.snapshot import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, is_code, is_config, is_program
+from tuner.record.code.file_kinds import MAX_FILE_BYTES, is_code, is_config, is_program
+from tuner.record.code.snapshot import MAX_FILES, MAX_TOTAL_BYTES
 from tuner.runners.code.task_code import TaskCode
 from tuner.runners.processes.reaper import deleted_afterwards
 from tuner.runners.working_folder.changes import listing_of

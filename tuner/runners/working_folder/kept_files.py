@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tuner.core.files import written_folder
 from tuner.planning.attempts import Attempt
-from tuner.record.code.snapshot import MAX_FILE_BYTES
+from tuner.record.code.file_kinds import MAX_FILE_BYTES
 from tuner.secrets.saved_files import hide_in
 from tuner.storage.mirror import FolderMirror
 from tuner.storage.store import LocalStore, Store

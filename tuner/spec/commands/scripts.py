@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from tuner.record.code.snapshot import MAX_FILE_BYTES, is_code
+from tuner.record.code.file_kinds import MAX_FILE_BYTES, is_code
 
 _LAUNCHER = re.compile(r"(?:.*/)?(?:python[\d.]*|bash|sh|env)|\$\{(?:interpreter|env)\}|-u|[A-Za-z_]\w*=.*")
 _SCRIPT = re.compile(r"[^$=]+\.(?:py|sh)")

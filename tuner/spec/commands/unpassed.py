@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from tuner.errors import InputError, TunerError, listed
-from tuner.record.code.snapshot import is_code, take_snapshot
+from tuner.record.code.file_kinds import is_code
 from tuner.record.values import KeyPath, dotted
 from tuner.spec.commands.command import FROM_SWEEP, KEY, Command
 from tuner.spec.commands.macros import ARGUMENT_FORMS, ENVVAR, OPTION_FORMS, TEXT_MACROS, macros_in
@@ -115,6 +115,8 @@ def _may_read_wandb(command: Command) -> bool:
     """Returns False only if the script lies in the project, and no code of the project mentions W&B."""
     if command.file is None:
         return True
+    from tuner.record.code.snapshot import take_snapshot  # its imports would slow every `tuner check`
+
     files = {*take_snapshot(command.root).files.values(), *python_sources(command.file, command.root), command.file}
     return any(is_code(file) and b"wandb" in file.read_bytes().lower() for file in files)
 

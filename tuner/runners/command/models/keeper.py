@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tuner.core.objective import Objective, RunningScore
-from tuner.record.code.snapshot import MAX_FILE_BYTES
+from tuner.record.code.file_kinds import MAX_FILE_BYTES
 from tuner.runners.command.models.kinds import is_named_as_model
 from tuner.runners.command.models.packing import Folders, files_of, pack
 from tuner.runners.command.models.pairing import Pairer, Pairing, Side

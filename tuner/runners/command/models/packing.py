@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.core.files import saved_name
-from tuner.record.code.snapshot import MAX_FILE_BYTES
+from tuner.record.code.file_kinds import MAX_FILE_BYTES
 from tuner.runners.command.models import kinds
 from tuner.runners.command.models.pairing import Pairing
 from tuner.runners.command.models.versions import Version
