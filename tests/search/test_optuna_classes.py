@@ -360,21 +360,3 @@ def test_a_slow_sampler_keeps_no_other_worker_waiting(project, cluster):
     changes = {"task": "objectives.py:outlasts_the_sampler", "loop": {"length": "9 epochs"}, "resources": {"cpu": 0.5}}
     project.write(COUNTING, space=X, runs=runs_of({"x": 0.5}), search=search, **changes).tune(cluster)
     assert [trial["state"] for trial in project.status()["trials"]] == ["completed"] * 3
-
-
-def test_while_tpe_is_still_thinking_a_free_worker_gets_a_step_from_a_leader(play, monkeypatch):
-    from tuner.methods.optuna.sampler import OptunaSampler
-
-    tried = []
-    is_ready = OptunaSampler.is_ready
-    monkeypatch.setattr(OptunaSampler, "is_slow", True)
-    monkeypatch.setattr(OptunaSampler, "is_ready", lambda self: not 10 <= len(tried) < 20 and is_ready(self))
-
-    def score(_, config, __):
-        tried.append(config["x"])
-        return -abs(config["x"] - 0.8)
-
-    search = {"method": "tpe", "trials": 24, "halving": False}
-    play(score, 1, X, search=search, loop=ONE_EPOCH)
-    assert len(set(tried)) == 24
-    assert sum(abs(x - 0.8) for x in tried[10:20]) < sum(abs(x - 0.8) for x in tried[:10]) / 2

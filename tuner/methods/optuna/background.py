@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-QUICK_SECONDS = 0.02  # the driver waits this long for any call, since asking again would take longer
+QUICK_SECONDS = 0.02  # the driver waits this long for a call, since asking again would take longer
 
 
 class Background:
@@ -21,24 +22,41 @@ class Background:
         self.error: BaseException | None = None
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sampler")  # which starts on first use
         self._latest: list[Future[Any]] = []
+        self._busy_since = 0.0
 
-    def run(self, call: Callable[[], T], *, may_wait: bool) -> Future[T | None]:
-        """Starts a call. If the caller may wait, it runs in the caller's thread, where a debugger works."""
+    @property
+    def seconds_busy(self) -> float:
+        """How long the thread has had calls to make without a break, or 0 if it has none."""
+        return 0 if self._is_idle() else time.perf_counter() - self._busy_since
+
+    def run(self, call: Callable[[], T], *, may_wait: bool, is_slow: bool = False) -> Future[T | None]:
+        """Starts a call.
+
+        Args:
+            call: What to run.
+            may_wait: Whether the caller may wait. The call then runs in its thread, where a debugger works.
+            is_slow: Whether the call is known to take long, so that waiting a moment for it would be in vain.
+        """
         if may_wait:
             self.finish()
             future: Future[T | None] = Future()
             future.set_result(self._guarded(call))
             return future
-        is_idle = all(earlier.done() for earlier in self._latest)
+        was_idle = self._is_idle()
+        if was_idle:
+            self._busy_since = time.perf_counter()
         future = self._thread.submit(self._guarded, call)
         self._latest = [future]
-        if is_idle:
+        if was_idle and not is_slow:
             wait(self._latest, QUICK_SECONDS)
         return future
 
     def finish(self) -> None:
         """Returns once every call has ended."""
         wait(self._latest)
+
+    def _is_idle(self) -> bool:
+        return all(earlier.done() for earlier in self._latest)
 
     def _guarded(self, call: Callable[[], T]) -> T | None:
         if self.error is None:

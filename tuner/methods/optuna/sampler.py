@@ -90,7 +90,9 @@ class OptunaSampler:
     @property
     def is_slow(self) -> bool:
         """Whether a free worker would lose enough by waiting that suggestions are better made one trial ahead."""
-        return self._asker.ask_seconds > max(QUICK_SECONDS, NEGLIGIBLE_SHARE * self._trial_seconds)
+        # The call under way counts too. The GP's first one imports torch, and comes after ten that took no time.
+        seconds = max(self._asker.ask_seconds, self._background.seconds_busy)
+        return seconds > max(QUICK_SECONDS, NEGLIGIBLE_SHARE * self._trial_seconds)
 
     def observe(self, trial: TrialRecord) -> None:
         """Takes note of a trial that is new or has changed."""
@@ -108,9 +110,10 @@ class OptunaSampler:
     def is_ready(self) -> bool:
         """Starts on the next suggestion, and returns whether `suggest` can be called. A failed sampler never is."""
         self._catch_up(None)
+        may_wait = self._host.may_wait(None)
         if self._proposal is None:
-            self._proposal = self._background.run(self._asker.propose, may_wait=self._host.may_wait(None))
-        if self._host.may_wait(None):
+            self._proposal = self._background.run(self._asker.propose, may_wait=may_wait, is_slow=self.is_slow)
+        if may_wait:
             self._background.finish()
         is_done = self._proposal.done()
         if self._study.is_stopped or self._background.error:
