@@ -225,6 +225,15 @@ def test_a_choice_may_list_both_1_and_1_point_0(play):
 
 
 @slow
+def test_1_and_1_point_0_stay_apart_in_a_resumed_grid_and_in_its_study(project):
+    project.write(COUNTING, space={"allocate|x": [1.0, 1]}, search={"method": "grid", "verify": False}, loop=ONE_EPOCH)
+    project.inline(("search.trials", 1))
+    run = project.inline()
+    assert [repr(trial.params["x"]) for trial in run.state.trials.values()] == ["1.0", "1"]
+    assert len({trial.params["x"] for trial in run.study().trials}) == 2
+
+
+@slow
 def test_tpe_learns_only_from_the_trials_that_the_space_still_holds(project, monkeypatch):
     shown = []
     infer = optuna.samplers.TPESampler.infer_relative_search_space

@@ -68,7 +68,8 @@ class Proposer:
         self._last_tested: Candidate | None = None
 
     def _identity(self, trial: TrialRecord) -> bytes:
-        return identity(with_changes(self._state.base, trial.origin.changes), trial.origin.loop)
+        config = with_changes(self._state.base, trial.origin.changes)
+        return identity(config, trial.origin.loop, is_exact=self._spec.configs.is_exact)
 
     @property
     def max_left(self) -> float:

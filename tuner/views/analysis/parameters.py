@@ -10,6 +10,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tuner.record.state import RunState
@@ -216,15 +217,16 @@ class _SpaceReader:
 
 def _fill_choice(parameter: Parameter, listed: list[Any], values: dict[int, Any]) -> None:
     """Sets the options to those that the space lists, and any others that trials have had."""
-    distinct = {fingerprint(option): option for option in [*values.values(), *listed]}
-    options = [distinct[key] for key in dict.fromkeys([*map(fingerprint, listed), *distinct])]
+    key_of = partial(fingerprint, is_exact=len(set(map(fingerprint, listed))) < len(listed))  # as for [1, 1.0]
+    distinct = {key_of(option): option for option in [*values.values(), *listed]}
+    options = [distinct[key] for key in dict.fromkeys([*map(key_of, listed), *distinct])]
     if all(map(is_number, options)):
         options.sort()
         parameter.numbers = options
-    indices = {fingerprint(option): index for index, option in enumerate(options)}
+    indices = {key_of(option): index for index, option in enumerate(options)}
     parameter.choices = options
     parameter.options = _distinct([value_text(option) for option in options])
-    parameter.values = {number: indices[fingerprint(value)] for number, value in values.items()}
+    parameter.values = {number: indices[key_of(value)] for number, value in values.items()}
 
 
 def parameters_of(state: RunState, *, varied_only: bool = True) -> list[Parameter]:
