@@ -50,9 +50,10 @@ def test_a_list_has_a_row_for_every_run_however_it_ended(project, tuner_command)
     project.crash_inline(lambda event: event["event"] == "evaluation" and event["trial"] == 1)
     runs = project.run.parent
     shutil.copytree(ROOT / "tests/fixtures/format-1/runs/project", runs / "old?")
-    for name in ("torn", "unmarked", "garbled"):
+    for name in ("torn", "cut", "unmarked", "garbled"):
         shutil.copytree(runs / "whole", runs / name)
     (runs / "torn/ledger/000001.jsonl").write_text("nonsense\n")
+    (runs / "cut/ledger/000001.jsonl").write_text('{"n":0,"ev')
     (runs / "unmarked/run.json").unlink()
     (runs / "garbled/run.json").write_text("{")
     (runs / "notes").mkdir()
@@ -62,7 +63,8 @@ def test_a_list_has_a_row_for_every_run_however_it_ended(project, tuner_command)
         "whole": ("completed", 3),
         "project": ("interrupted", 2),
         "old?": ("completed", 3),
-        "torn": ("interrupted", 0),
+        "torn": ("damaged", 0),
+        "cut": ("damaged", 0),
         "unmarked": ("damaged", 0),
         "garbled": ("damaged", 0),
     }
@@ -73,7 +75,8 @@ def test_a_list_has_a_row_for_every_run_however_it_ended(project, tuner_command)
     assert 0 < rows["project"]["progress"] < 1
     text = tuner_command("list", runs).stdout
     assert "garbled/run.json: this file is damaged" in text
-    assert "000001.jsonl:1: this line is damaged" in text
+    assert re.search("No search is on record.*torn/ledger/000001.jsonl:1: this line is damaged", text)
+    assert "cut: its ledger is empty, or has no whole line" in text
     assert "no such folder" in tuner_command("list", "rnus", code=2).stderr
 
 

@@ -93,7 +93,7 @@ def test_runs_are_found_and_those_that_cannot_be_shown_have_a_cause(project, wri
         with pytest.raises(InputError, match="leads out of the served folder"):
             site.store(name)  # which every page and all steering ask first
     assert (rows["run/latest"]["score"], rows["run/latest"]["damage"]) == (1, [])
-    assert "the ledger is lost" in rows["run/lost"]["damage"][0]
+    assert "the ledger is lost" in rows["run/lost"]["reason"]
     assert parts(Site("runs/linked").runs())["run/linked"]["score"] == 1
 
     monkeypatch.chdir(runs)

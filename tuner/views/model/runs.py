@@ -154,6 +154,9 @@ class RunList:
             if store.location not in self._runs:
                 size = stored_bytes(store)
             run = self.open(store)
+            if not (run.is_live or run.state.drivers or run.state.trials):
+                why = run.damage[0] if run.damage else f"{store}: its ledger is empty, or has no whole line."
+                return RunRow(name, str(store), DAMAGED, f"No search is on record. {why}", bytes=stored_bytes(store))
             updated, known_size = self._sizes.get(store.location, (None, 0))
             if not size:
                 size = known_size if updated == run.updated else stored_bytes(store)
