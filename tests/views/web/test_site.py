@@ -12,6 +12,7 @@ from tuner.record.events import SearchEnded
 from tuner.record.ledger.segments import LedgerWriter
 from tuner.views.model.comparison import compare
 from tuner.views.model.runs import RunList, default_folder
+from tuner.views.terminal.runs import comparison_lines
 from tuner.views.web.site import Site
 
 FUNCTION = "def train(config):\n    print('training')\n    return config.get('x', 0)\n"
@@ -54,13 +55,20 @@ def test_a_trial_has_one_value_for_each_place_that_any_trial_sets(project, write
     assert (cells(), cells(0b101), cells(0)) == ({"0": "3", "1": "0", "2": "0"}, {"0": "3", "2": "0"}, {})
 
 
-def test_search_files_are_not_compared_as_code(project, write):
+def test_search_files_logs_and_databases_are_not_compared_as_code(project, write):
     write(runs=runs_of({"x": 1}))
     shutil.copy(project.file, project.folder / "other.yaml")
     first = project.inline(("name", "first"))
     project.file = project.folder / "other.yaml"
     (project.folder / "function.py").write_text(f"{FUNCTION}# later\n")
-    assert [file.path for file in compare([first, project.inline(("name", "second"))]).code] == ["function.py"]
+    (project.folder / "prompt.txt").write_text("Be brief.\n")
+    others = {"mlflow.db": b"", "mlruns/0/meta.yaml": b"name: a", "model.bin": b"\0\xff", "nohup.out": b"epoch 1"}
+    for name, content in others.items():
+        (project.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.folder / name).write_bytes(content)
+    compared = compare([first, project.inline(("name", "second"))])
+    assert ([file.path for file in compared.code], compared.other_files) == (["function.py", "prompt.txt"], [*others])
+    assert f"are not code: {', '.join(others)}." in "\n".join(comparison_lines(compared))
     assert "the best trial's value" in parts(Site(str(first.store)).run("first"))["layout"]["empty_key"]
 
 

@@ -12,8 +12,9 @@ from tuner.errors import InputError
 from tuner.record.code.archive import snapshot_files
 from tuner.record.code.snapshot import PROJECT
 from tuner.record.run import Run
-from tuner.record.text import first_few
+from tuner.record.text import first_few, one_line
 from tuner.record.values import fingerprint, flattened
+from tuner.runners.command.models import kinds
 from tuner.secrets.placeholders import names_in
 from tuner.secrets.redaction import redact
 from tuner.secrets.saved_files import as_text
@@ -21,6 +22,7 @@ from tuner.views.model.runs import RunRow, run_row
 from tuner.views.model.trials import TrialRow, TrialTable
 
 UNKNOWN_CODE = "The code cannot be compared."
+TRACKERS_FOLDERS = {"wandb", "mlruns", "mlartifacts", "lightning_logs"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class CodeDifference:
 
     path: str
     versions: list[int | None]  # equal for equal content, counted from 1, and None where the run lacks the file
-    diffs: list[str]  # unified, against the first run; empty where it is the same or is not text
+    diffs: list[str]  # unified, against the first run; empty where it is the same
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,15 @@ class Comparison:
     settings: list[Difference]  # the task, the objective, the search, the loop and the rest
     environment: list[Difference]  # the git commit, and the versions of packages
     code: list[CodeDifference]  # empty too where a copy of the code is damaged
+    other_files: list[str]  # the paths of the logs, tables, plots and binary files that differ
     warnings: list[str]  # why scores, code or secrets cannot be compared
+
+
+def other_files_text(comparison: Comparison) -> str | None:
+    """Names the files that differ and are not code, if there are any."""
+    if not comparison.other_files:
+        return None
+    return f"Files that differ and are not code: {first_few(list(map(one_line, comparison.other_files)))}."
 
 
 def differences(mappings: Sequence[Mapping[str, Any]]) -> list[Difference]:
@@ -89,10 +99,8 @@ def _environment(run: Run) -> dict[str, Any]:
 
 
 def _unified_diff(path: str, old: bytes | None, new: bytes | None) -> str:
-    before, after = as_text(old or b""), as_text(new or b"")
-    if before is None or after is None:
-        return ""
-    return redact("\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), path, path, lineterm="")))
+    before, after = ((as_text(content or b"") or "").splitlines() for content in (old, new))
+    return redact("\n".join(difflib.unified_diff(before, after, path, path, lineterm="")))
 
 
 def _search_file(run: Run) -> str:
@@ -103,9 +111,17 @@ def _search_file(run: Run) -> str:
     return f"{PROJECT}/{os.path.relpath(os.path.join(folder, driver.search_file), root)}"
 
 
-def _code_differences(runs: Sequence[Run]) -> list[CodeDifference]:
+def _may_be_code(path: str, contents: Sequence[bytes]) -> bool:
+    """Returns whether a file is text that a person writes, unlike what a training leaves beside the code."""
+    is_trackers = not path.endswith(".py") and not TRACKERS_FOLDERS.isdisjoint(path.split("/")[:-1])
+    return not is_trackers and not kinds.is_log(path) and all(as_text(content) is not None for content in contents)
+
+
+def _file_differences(runs: Sequence[Run]) -> tuple[list[CodeDifference], list[str]]:
+    """Returns how the runs' code differs, and the paths of the other files that differ."""
     snapshots = [snapshot_files(run.store, run.state.drivers[-1].code) for run in runs]
-    found = []
+    code = []
+    other_files = []
     # A run's copy lacks its own search file, whose content is compared as the space, the base and the settings.
     for name in sorted({name for snapshot in snapshots for name in snapshot} - set(map(_search_file, runs))):
         contents = [snapshot.get(name) for snapshot in snapshots]
@@ -113,9 +129,12 @@ def _code_differences(runs: Sequence[Run]) -> list[CodeDifference]:
             continue
         path = name.removeprefix(f"{PROJECT}/")
         distinct = list(dict.fromkeys(content for content in contents if content is not None))
+        if not _may_be_code(path, distinct):
+            other_files.append(path)
+            continue
         versions = [None if content is None else distinct.index(content) + 1 for content in contents]
-        found.append(CodeDifference(path, versions, [_unified_diff(path, contents[0], own) for own in contents]))
-    return found
+        code.append(CodeDifference(path, versions, [_unified_diff(path, contents[0], own) for own in contents]))
+    return code, other_files
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
@@ -134,10 +153,10 @@ def compare(runs: Sequence[Run]) -> Comparison:
     warnings = []
     if len({(run.state.objective.metric, run.state.objective.mode) for run in runs}) > 1:
         warnings.append("These runs have different objectives, so their scores cannot be compared.")
-    code = []
     try:
-        code = _code_differences(runs)
+        code, other_files = _file_differences(runs)
     except InputError as error:
+        code, other_files = [], []
         warnings.append(f"{UNKNOWN_CODE} {error}")
     drivers = [run.state.drivers[-1] for run in runs]
     if secrets := names_in([(driver.written_base, driver.written_space, driver.command) for driver in drivers]):
@@ -150,5 +169,6 @@ def compare(runs: Sequence[Run]) -> Comparison:
         settings=differences([_settings(run) for run in runs]),
         environment=differences([_environment(run) for run in runs]),
         code=code,
+        other_files=other_files,
         warnings=warnings,
     )

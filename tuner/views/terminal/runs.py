@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner.record.text import counted, duration_text, first_few, one_line, score_text, size_text, value_text
 from tuner.spec.files.writer import as_flow_yaml
-from tuner.views.model.comparison import UNKNOWN_CODE, Comparison, Difference
+from tuner.views.model.comparison import UNKNOWN_CODE, Comparison, Difference, other_files_text
 from tuner.views.model.outcome import signed_text
 from tuner.views.model.runs import DAMAGED, RunRow, shown_state
 from tuner.views.model.time_left import time_left_text
@@ -129,4 +129,6 @@ def comparison_lines(comparison: Comparison) -> list[str]:
         same.remove("code")
     if same:
         lines += ["", f"The same in all: {first_few(same)}."]
+    if other_files := other_files_text(comparison):
+        lines += ["", other_files]
     return lines + _diff_lines(comparison, names)

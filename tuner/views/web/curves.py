@@ -9,6 +9,7 @@ from typing import Any
 
 from tuner.record.events import Evaluated, Logged, Measured
 from tuner.record.ledger.segments import CURVES, LedgerReader
+from tuner.record.run import Run
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
 from tuner.storage.store import Store
@@ -27,6 +28,13 @@ def unit_of_length(state: RunState) -> str:
         if unit.removesuffix("s") in length:
             return unit
     return "seconds"
+
+
+def unit_name(run: Run) -> str:
+    """Returns what an axis calls that counter. The epochs of a function or a command with no length are its reports."""
+    unit = unit_of_length(run.state)
+    counts_reports = unit == "epochs" and run.has_own_loop and not run.state.drivers[-1].loop.get("length")
+    return "reports" if counts_reports else unit
 
 
 def _thinned(points: list[tuple[float, float]], most: int) -> Curve:

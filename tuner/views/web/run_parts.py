@@ -17,7 +17,7 @@ from tuner.views.model.run import RunView
 from tuner.views.model.runs import shown_state
 from tuner.views.model.time_left import forecast_now
 from tuner.views.model.trials import TrialRow
-from tuner.views.web.curves import best_over_compute, score_curves, unit_of_length
+from tuner.views.web.curves import best_over_compute, score_curves, unit_name, unit_of_length
 from tuner.views.web.feed import Parts
 from tuner.views.web.trial_parts import details_part, figure_parts
 
@@ -88,13 +88,11 @@ def _empty_key_text(state: RunState) -> str:
 def _layout_part(view: RunView, metrics: list[str]) -> dict[str, Any]:
     """Returns what says how to read the trials' parts. It seldom changes."""
     state = view.run.state
-    unit = unit_of_length(state)
-    counts_reports = unit == "epochs" and view.run.has_own_loop and not state.drivers[-1].loop.get("length")
     conditions = state.tradeoffs.conditions
     modes = {objective.metric: objective.mode for objective in state.tradeoffs.also}
     return {
         "objective": {"metric": state.objective.metric, "mode": state.objective.mode},
-        "unit": "reports" if counts_reports else unit,
+        "unit": unit_name(view.run),
         "keys": view.trials.keys,
         "metrics": metrics,
         "parameters": [

@@ -58,9 +58,10 @@ function diffBlock(diff) {
 function codeCard(runs, files) {
   if (!files.length) return null;
   const rows = files.map(({ path, versions }) => [path, ...versions.map((number) => number && `version ${number}`)]);
-  const changes = ({ path, diffs }) => diffs.map((diff, index) => diff &&
+  const namesWith = (diffs, diff) => runs.filter((_, index) => diffs[index] === diff).map(({ name }) => name).join(", ");
+  const changes = ({ path, diffs }) => [...new Set(diffs)].map((diff) => diff &&
     h("details", { open: diff.length < MAX_OPEN_DIFF },
-      h("summary", null, h("b", null, path), ` from ${runs[0].name} to ${runs[index].name}`),
+      h("summary", null, h("b", null, path), ` from ${runs[0].name} to ${namesWith(diffs, diff)}`),
       diffBlock(diff)));
   return card("Code", { id: "code", class: "flush roomy" }, sideBySide(runs, rows), files.map(changes));
 }
@@ -83,5 +84,6 @@ export function comparisonPage(names) {
     Object.entries(DIFFERENCES).map(([kind, title]) =>
       parts[kind].length > 0 && card(title, { id: kind, class: "flush roomy" }, sideBySide(runs, parts[kind]))),
     codeCard(runs, parts.code),
+    parts.other_files && h("p", { class: "muted" }, parts.other_files),
   ];
 }
