@@ -11,6 +11,7 @@ import pytest
 
 import tuner
 from tests.support import COUNTING, ROOT, is_alive, merged, runs_of, wait_for
+from tuner.record.ledger.segments import LedgerWriter
 from tuner.storage.lock import acquire_lock
 from tuner.storage.store import open_store
 from tuner.views.model.logs import read_log
@@ -221,6 +222,26 @@ def test_cleaning_frees_a_scripts_own_models_and_keeps_its_plots(project, tuner_
     tuner_command("best", project.run, "--export", "best")
     assert (project.folder / "best/model.pt").exists()
     assert "epoch 1 score 1.1" in tuner_command("logs", project.run, 0).stdout
+
+
+def test_cleaning_keeps_what_a_tracker_may_still_need(project, tuner_command):
+    run = project.write(QUEUE).inline()
+    stores = [f"mlruns/0/{'ab12' * 8}/artifacts", "wandb/offline-run-1-a/files/media/audio"]
+    others = ["mlruns/0/models/m-1/artifacts", "wandb/offline-run-1-a/files"]  # which are never sent
+    files = [project.run / "trials/0000/work" / folder / "state.bin" for folder in stores + others]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("state")
+    assert "It includes 4 files" in tuner_command("clean", project.run, input="n\n").stdout
+
+    driver = run.state.drivers[-1]
+    writer = LedgerWriter(run.reader)
+    for tracking in ({"mlflow": {}, "wandb": {"offline": True}}, {}):
+        writer.append(replace(driver, settings=driver.settings | {"tracking": tracking}))
+    writer.close()
+    assert "mlruns/0/ab12" in tuner_command("clean", project.run, "--yes").stdout
+    assert [file.exists() for file in files] == [True, True, False, False]
+    assert re.search("nothing to free.*\n.*`tuner sync`", tuner_command("clean", project.run).stdout)
 
 
 @pytest.mark.slow

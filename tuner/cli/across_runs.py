@@ -106,10 +106,10 @@ def logs(
 
 
 def _largest_lines(sizes: dict[str, int]) -> list[str]:
-    """Returns the files that take the most room. Those whose paths differ only in numbers share a line."""
+    """Returns the files that take the most room. Those whose paths differ only in numbers and ids share a line."""
     alike = defaultdict(list)
     for path in sorted(sizes):
-        alike[re.sub(r"\d+", "*", path)].append(path)
+        alike[re.sub(r"[\da-f]{32}|\d+", "*", path)].append(path)
     totals = {pattern: sum(sizes[path] for path in paths) for pattern, paths in alike.items()}
     lines = []
     for pattern in sorted(totals, key=totals.__getitem__, reverse=True)[:LARGEST_SHOWN]:
@@ -117,6 +117,16 @@ def _largest_lines(sizes: dict[str, int]) -> list[str]:
         name = paths[0] if len(paths) == 1 else f"{pattern} ({counted(len(paths), 'file')})"
         lines.append(f"{size_text(totals[pattern]):>10}  {one_line(name)}")
     return lines
+
+
+def _trackers_lines(cleaning: Cleaning) -> list[str]:
+    if not cleaning.trackers_files:
+        return []
+    return [
+        "What the trials' code logged to a tracker stays, since `tuner sync` may have to send it. "
+        "Once that has succeeded, you can delete these yourself:",
+        *_largest_lines(cleaning.trackers_files),
+    ]
 
 
 def _cleaning_lines(run: Run, cleaning: Cleaning) -> list[str]:
@@ -132,7 +142,7 @@ def _cleaning_lines(run: Run, cleaning: Cleaning) -> list[str]:
         lines.append(f"If the search goes on, {counted(len(paused), 'paused trial')} could only train from the start.")
     if run.state.tradeoffs.also and len(run.state.front()) > 1:
         lines.append("The other trials on the Pareto front lose their weights too. Export those that you need first.")
-    return lines
+    return lines + _trackers_lines(cleaning)
 
 
 @exit_codes()
@@ -146,7 +156,8 @@ def clean(
     run = opened(location)
     plan = cleaning.plan_cleaning(run)
     if not plan.paths:
-        say(f"There is nothing to free: {run.short_location} has no saved state but the winner's.")
+        nothing = f"There is nothing to free: {run.short_location} has no saved state but the winner's."
+        say("\n".join([nothing, *_trackers_lines(plan)]))
         return
     say("\n".join(_cleaning_lines(run, plan)))
     try:

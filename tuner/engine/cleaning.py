@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ from tuner.record.trials import KeptFile, TrialRecord
 from tuner.runners.command.models import kinds
 from tuner.storage.store import Store, checksum
 
+# What `tuner sync` sends each tracker of the files that a trial's code has logged to it.
+_TRACKERS_FILES = {
+    "mlflow": re.compile(r"/mlruns/[^/.]+/[\da-f]{32}/artifacts/"),
+    "wandb": re.compile(r"/wandb/offline-run-[^/]+/files/media/"),
+}
+
 
 @dataclass(frozen=True)
 class Cleaning:
@@ -26,6 +33,7 @@ class Cleaning:
         winner: The training whose files stay, along with those of the trial that it stands for.
         trials: Those that lose files.
         script_files: The size of each file that goes of what scripts have written, by its trial and its path.
+        trackers_files: The size of each that stays, since only a tracker's server knows whether it has been sent.
         paths: Every file that goes, with its size.
         size: The bytes that the run takes now.
         freed: The bytes that it will take less.
@@ -34,6 +42,7 @@ class Cleaning:
     winner: TrialRecord
     trials: list[TrialRecord]
     script_files: dict[int, dict[str, int]]
+    trackers_files: dict[str, int]
     paths: dict[str, int]
     size: int
     freed: int
@@ -72,14 +81,27 @@ def _may_be_saved_state(path: str, size: int) -> bool:
     return not (kinds.is_log(name) or kinds.is_description(name) or kinds.is_note(name, size))
 
 
-def _files_of_scripts(run: Run, trials: list[TrialRecord]) -> dict[int, dict[str, int]]:
+def _is_for_a_tracker(run: Run, path: str) -> bool:
+    """Returns whether a trial's code has logged the file to a tracker that the search has had at any time."""
+    keys = [key for key, pattern in _TRACKERS_FILES.items() if pattern.search(path)]
+    blocks = (driver.settings.get("tracking", {}) for driver in run.state.drivers)
+    return any(block.get(key) not in (None, False) for block in blocks for key in keys)
+
+
+def _files_of_scripts(run: Run, trials: list[TrialRecord]) -> tuple[dict[int, dict[str, int]], dict[str, int]]:
+    """Returns the sizes of the files that go, by trial, and of those that stay for a tracker."""
     written = ScriptFiles(run.state, run.store, counts_trial_dir=bool(run.state.drivers[-1].command))
-    found = {}
+    needless: dict[int, dict[str, int]] = {}
+    trackers_files = {}
     for trial in trials:
-        sizes = {path: size for path, size in written.besides_logs(trial).items() if _may_be_saved_state(path, size)}
-        if sizes:
-            found[trial.number] = sizes
-    return found
+        for path, size in written.besides_logs(trial).items():
+            if not _may_be_saved_state(path, size):
+                continue
+            if _is_for_a_tracker(run, path):
+                trackers_files[path] = size
+            else:
+                needless.setdefault(trial.number, {})[path] = size
+    return needless, trackers_files
 
 
 def _paths_of(files: list[KeptFile]) -> set[str]:
@@ -96,7 +118,7 @@ def plan_cleaning(run: Run) -> Cleaning:
     model = _model_to_keep(run)
     kept = {trial.number: trial for trial in (run.winner(), model)}
     losers = [trial for trial in run.state.all_trials() if trial.number not in kept]
-    script_files = _files_of_scripts(run, losers)
+    script_files, trackers_files = _files_of_scripts(run, losers)
     sizes = {path: size for path, size in run.store.sizes("trials").items() if SAVED_STATE.fullmatch(path)}
     sizes |= run.store.sizes(SHARED_FOLDER)
     stored = set(sizes)
@@ -108,7 +130,8 @@ def plan_cleaning(run: Run) -> Cleaning:
         paths |= written
     trials = [trial for trial in losers if any(trial.files()) or trial.number in script_files]
     size = stored_bytes(run.store)
-    return Cleaning(model, trials, script_files, paths, size, size - stored_bytes(run.store, without=paths))
+    freed = size - stored_bytes(run.store, without=paths)
+    return Cleaning(model, trials, script_files, trackers_files, paths, size, freed)
 
 
 @contextmanager
