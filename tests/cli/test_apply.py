@@ -96,7 +96,7 @@ def test_a_tuned_group_and_the_keys_under_it_are_each_written_or_named(winner):
     text, warnings, _ = apply("flat.yaml", "optimizer: adam\n")
     assert (text, "Set it to 0.2" in warnings) == ("optimizer: sgd\n", True)
     text, warnings, _ = apply("nested.yaml", "optimizer: {lr: 1}\n")
-    assert (text, "Set it to 'sgd'" in warnings) == ("optimizer: {lr: 0.2}\n", True)
+    assert (text, "Set it to sgd" in warnings) == ("optimizer: {lr: 0.2}\n", True)
 
 
 def test_a_value_goes_only_to_its_own_path(winner):

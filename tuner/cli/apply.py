@@ -18,6 +18,7 @@ from tuner.spec.commands.passing import Passing
 from tuner.spec.files.editing.config_file import ConfigFile
 from tuner.spec.files.editing.places import Places
 from tuner.spec.files.references import MISSING, BadReference, Resolver, has_references, look_up
+from tuner.spec.files.writer import as_flow_yaml
 from tuner.spec.space.injection import LOOP, TargetIndex
 from tuner.views.analysis.values import TrialValues
 from tuner.views.terminal.streams import warn
@@ -155,9 +156,10 @@ def apply_values(run: Run, number: int | None, file: Path, say: Callable[[str], 
             problems[name] = str(error)
     problems |= _write_what_fits(config, places, to_write)
 
+    spelt = {name: as_flow_yaml(values[name]) for name in problems}
     faults = [
-        one_line(f"{file}: {name}: cannot be placed, since {reason}. Set it to {values[name]!r} yourself.", 600)
-        for name, reason in problems.items()
+        one_line(f"{file}: {name}: cannot be placed, since {why}. Set it to {spelt[name]} yourself.", 600)
+        for name, why in problems.items()
     ]
     if faults and len(problems) == len(values):
         raise InputError(*faults)

@@ -69,7 +69,8 @@ class ConfigFile:
             self.original = self._text = read_text(file)
             self._content = file.read_bytes()
         except OSError as error:
-            raise InputError(f"{file}: cannot be read: {error.strerror}. {missing_file_fix(file)}") from None
+            fix = "Name a config in it." if file.is_dir() else missing_file_fix(file)
+            raise InputError(f"{file}: cannot be read: {error.strerror}. {fix}") from None
         self.data = self._parsed(self._text)
         if not isinstance(self.data, dict):
             raise InputError(f"{file}: this holds no mapping, like `lr: 0.001`. Name a YAML, JSON or TOML config.")

@@ -76,8 +76,11 @@ def _line_end(text: str, offset: int) -> int:
 
 
 def _spelt(value: Any, like: _Node) -> str:
-    """Returns a value on one line, in the quotes of the value that it replaces."""
+    """Returns a value on one line, in the quotes or the letter case of another."""
     style = getattr(like.event, "style", None)
+    word = getattr(like.event, "value", None)
+    if isinstance(value, bool) and word in ("True", "False"):
+        return str(value)
     if isinstance(value, str) and value.isprintable() and style == "'":
         return "'{}'".format(value.replace("'", "''"))
     if isinstance(value, str) and value.isprintable() and style == '"':
@@ -85,13 +88,18 @@ def _spelt(value: Any, like: _Node) -> str:
     return as_flow_yaml(value)
 
 
+def _check_no_comments(written: str) -> None:
+    if re.search(r"(^|\s)#", written):
+        raise ValueError("the comments inside its present value would be lost")
+
+
 def _overwritten(text: str, node: _Node, value: Any) -> str:
     """Returns the text with another value in a node's place. An anchor stays, and so does a tag that still fits."""
     start = node.event.start_mark.index
     prefix = _ANCHOR_AND_TAG.match(text, start, node.end)
     assert prefix
-    if node.items and re.search(r"(^|\s)#", text[prefix.end() : node.end]):
-        raise ValueError("the comments inside its present value would be lost")
+    if node.items:
+        _check_no_comments(text[prefix.end() : node.end])
     kept = prefix[0]
     if _TYPE_OF_TAG.get(getattr(node.event, "tag", None) or "") is not type(value):
         kept = re.sub(r"(?<!\S)!\S* *", "", kept)
@@ -106,10 +114,12 @@ def _overwritten(text: str, node: _Node, value: Any) -> str:
 def _with_entry(text: str, node: _Node, key: Any, value: Any, newline: str) -> str:
     """Returns the text with one more entry at the end of a mapping or a list that has some."""
     is_mapping = isinstance(node.event, yaml.MappingStartEvent)
-    entry = as_flow_yaml({key: value} if is_mapping else [value])[1:-1]
     last = max(node.items.values(), key=lambda item: item.end)
+    entry = as_flow_yaml({key: value})[1:-1] if is_mapping else _spelt(value, last)
     if not node.is_block:
-        return f"{text[: last.end]}, {entry}{text[last.end :]}"
+        before = text[_line_start(text, last.entry_start) : last.entry_start]
+        gap = " " if before.strip() or "#" in text[last.end : node.end] else newline + before
+        return f"{text[: last.end]},{gap}{entry}{text[last.end :]}"
     start = last.entry_start if is_mapping else _dash_before(text, last)
     indent = " " * (start - _line_start(text, start))
     end = _line_end(text, last.end)
@@ -132,10 +142,19 @@ def _without_entry(text: str, node: _Node, item: _Node) -> str:
     return text[: line - 1].removesuffix("\r") + text[end:]
 
 
+def _without_flow_entry(text: str, node: _Node, item: _Node) -> str:
+    """Returns the text without one of several entries between brackets, and without one comma beside it."""
+    _check_no_comments(text[node.event.end_mark.index : node.end])
+    if earlier := [other.end for other in node.items.values() if other.end <= item.entry_start]:
+        return text[: max(earlier)] + text[item.end :]
+    following = min(other.entry_start for other in node.items.values() if other is not item)
+    return text[: item.entry_start] + text[following:]
+
+
 def set_value(text: str, data: Any, path: KeyPath, value: Any, newline: str) -> str:
     """Returns the text after one step towards having this value at the path.
 
-    A block whose keys or length differ gains or loses one entry, so that the others keep their comments.
+    A mapping or a list whose keys or length differ gains or loses one entry, so that the others stay as written.
 
     Args:
         text: The YAML.
@@ -170,4 +189,6 @@ def set_value(text: str, data: Any, path: KeyPath, value: Any, newline: str) -> 
         surplus = [item for key in old if key not in new and (item := _item(node, key))]
         if node.is_block and surplus:
             return _without_entry(text, node, surplus[-1])
+        if surplus and len(node.items) > 1:
+            return _without_flow_entry(text, node, surplus[-1])
     return _overwritten(text, node, value)
