@@ -8,28 +8,25 @@ from __future__ import annotations
 
 import argparse
 import json
-import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import Browser, Page, sync_playwright
+from playwright.sync_api import Browser, Page
 
 from tuner.record.events import Event, TrialCreated
 
 from .large_run import append_events, simulated_events
+from .programs import chromium, new_tab, served
 
 LATE_TRIALS = 10  # are added while the server runs, to measure an update
 QUERIES = ("lr<0.01", "lr<0.001 optimizer=adam", "completed")
-OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 UNTIL_SHOWN = """async () => {
     const pause = () => new Promise((resolve) => setTimeout(resolve, 10));
     const isInSight = ({ top, bottom }) => bottom > 0 && top < innerHeight;
@@ -109,24 +106,16 @@ def _update(address: str, run: Path, events: list[Event], timings: Timings) -> s
 
 def _visit(browser: Browser, run: Path, late_events: list[Event], timings: Timings) -> str:
     """Starts a server, and opens its page with an empty cache."""
-    page = browser.new_page(viewport={"width": 1440, "height": 900})
-    page.set_default_timeout(300_000)
-    with timings.of("from the command to its address"):
-        server = subprocess.Popen(
-            [sys.executable, "-m", "tuner.cli.main", "ui", run], stdout=subprocess.PIPE, text=True
-        )
-        assert server.stdout
-        address = server.stdout.readline().strip()
-    try:
+    page = new_tab(browser)
+    with ExitStack() as stack:
+        with timings.of("from the command to its address"):
+            _, address = stack.enter_context(served(run))
         with timings.of("the first view"):
             page.goto(address, wait_until="commit")
             page.evaluate(UNTIL_SHOWN)
         _select(page, timings)
         page.close()
         return _update(address, run, late_events, timings)
-    finally:
-        server.terminate()
-        server.wait()
 
 
 def main() -> None:
@@ -135,15 +124,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     timings = Timings()
-    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+    with tempfile.TemporaryDirectory() as folder, chromium() as browser:
         events = simulated_events(Path(folder), arguments.trials + LATE_TRIALS)
         cut = [index for index, event in enumerate(events) if isinstance(event, TrialCreated)][arguments.trials]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         for repeat in range(arguments.repeats):
             run = Path(folder, str(repeat), "large")
             append_events(run, events[:cut])
             sizes = _visit(browser, run, events[cut:], timings)
-        browser.close()
     print(f"{arguments.trials:,} trials, in {cut:,} events. {sizes}")
     timings.show()
 
