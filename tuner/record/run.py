@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 import uuid
+from collections import Counter
 from typing import Any
 
 from tuner.core.files import MARKER, command_folder, saved_name, written_folder
 from tuner.core.states import SearchState, TrialState
 from tuner.errors import InputError, SearchFailed
 from tuner.record.checks import check_warnings
+from tuner.record.events import TrialEvent
 from tuner.record.ledger.segments import EVENTS, LedgerReader
 from tuner.record.state import RunState
 from tuner.record.text import counted
@@ -84,6 +86,7 @@ class Run:
         self.reader = LedgerReader(self.store)
         self.is_live = False
         self.updated: float | None = None  # the time of the last event that was read
+        self.event_counts: Counter[int] = Counter()  # by trial, so that a view can tell which have changed
         self.refresh()
 
     def __fspath__(self) -> str:
@@ -95,6 +98,8 @@ class Run:
         for event in self.reader.read():
             self.state.apply(event)
             self.updated = event.time or self.updated
+            if isinstance(event, TrialEvent):
+                self.event_counts[event.trial] += 1
         if not self.is_live:
             self.state.pause_running("interrupted")
 

@@ -1,7 +1,7 @@
 import json
 import random
 
-from tuner.views.web.feed import Feed
+from tuner.views.web.feed import Feed, LazyPart
 
 
 def test_a_reader_gets_only_what_changed_and_ends_up_with_everything():
@@ -16,6 +16,15 @@ def test_a_reader_gets_only_what_changed_and_ends_up_with_everything():
                 assert all(reader["parts"].get(name, "new") != part for name, part in news["parts"].items())
             reader.update(cursor=news["cursor"], parts=reader["parts"] | news["parts"])
             assert {name: part for name, part in reader["parts"].items() if part is not None} == parts
+
+
+def test_a_lazy_part_is_built_only_when_its_stamp_changes():
+    feed, builds = Feed(), iter(range(9))
+    held = []
+    for stamp in (1, 1, 2, None, 2):
+        feed.update({"a": LazyPart(stamp, lambda: next(builds))} if stamp else {})
+        held.append(json.loads(feed.since(""))["parts"]["a"])
+    assert held == [0, 0, 1, None, 2]
 
 
 def test_a_cursor_of_another_server_gets_the_whole_feed():

@@ -6,16 +6,30 @@ import shutil
 import pytest
 
 from tests.support import runs_of
+from tests.views.conftest import unit_space
 from tuner.core.states import SearchState
 from tuner.errors import InputError
 from tuner.record.events import SearchEnded
 from tuner.record.ledger.segments import LedgerWriter
+from tuner.record.run import Run
 from tuner.views.model.comparison import compare
+from tuner.views.model.run import RunView
 from tuner.views.model.runs import RunList, default_folder
 from tuner.views.terminal.runs import comparison_lines
+from tuner.views.web.feed import Feed, built
+from tuner.views.web.run_parts import run_parts
 from tuner.views.web.site import Site
 
 FUNCTION = "def train(config):\n    print('training')\n    return config.get('x', 0)\n"
+# Its trials change earlier ones' rows: by their length, a further metric, a returned score and the Pareto front.
+SHIFTING = """
+import tuner
+
+def train(config):
+    for epoch in range(3):
+        tuner.report({"x": config["x"] + epoch, "size": -config["x"]} | ({"extra": 1} if config["y"] else {}))
+    return config["x"] if config["x"] > 0.5 else None
+"""
 
 
 def parts(feed):
@@ -70,6 +84,25 @@ def test_search_files_logs_and_databases_are_not_compared_as_code(project, write
     assert ([file.path for file in compared.code], compared.other_files) == (["function.py", "prompt.txt"], [*others])
     assert f"are not code: {', '.join(others)}." in "\n".join(comparison_lines(compared))
     assert "the best trial's value" in parts(Site(str(first.store)).run("first"))["layout"]["empty_key"]
+
+
+def test_a_feed_that_follows_every_event_holds_what_a_new_one_would(project, write):
+    (project.folder / "function.py").write_text(SHIFTING)
+    objective = {"also": [{"metric": "size", "mode": "min"}]}
+    search = {"method": "random", "trials": 6, "confirm": {"top": 2, "seeds": 2}}
+    runs = runs_of({"x": 0.1}, {"x": 0.6}, {"x": 0.9, "y": 1})
+    write(base={"x": 0, "y": 0}, space=unit_space("x"), runs=runs, objective=objective, search=search).inline()
+    ledger = project.run / "ledger/000001.jsonl"
+    lines = ledger.read_text().splitlines(keepends=True)
+    ledger.write_text("")
+    run, feed = Run(project.run), Feed()
+    for line in lines:
+        with ledger.open("a") as file:
+            file.write(line)
+        run.refresh()
+        feed.update(run_parts(RunView(run)))
+        assert parts(feed.since("")) == json.loads(json.dumps(built(run_parts(RunView(run)))))
+    assert run.state.confirmation and run.state.returns_other_scores
 
 
 def test_a_stopped_search_is_not_shown_as_completed(project, write):

@@ -20,7 +20,7 @@ from tuner.views.analysis.summary import Analysis
 from tuner.views.model.cards import CardRow, card_rows
 from tuner.views.model.outcome import outcome_sentences
 from tuner.views.model.population import Population, population_of
-from tuner.views.model.time_left import forecast_now
+from tuner.views.model.time_left import Forecast, forecast_now
 from tuner.views.model.trials import TrialRow, TrialTable
 
 
@@ -88,6 +88,11 @@ class RunView:
         self.analysis = Analysis(run.state)
 
     @cached_property
+    def forecast(self) -> Forecast:
+        """How far the search has come, and how long it will still take."""
+        return forecast_now(self.run)
+
+    @cached_property
     def summary(self) -> RunSummary:
         run = self.run
         state = run.state
@@ -96,7 +101,7 @@ class RunView:
             state=run.phase,
             reason=state.ending.reason if state.ending else None,
             seconds=state.seconds,
-            seconds_left=forecast_now(run).seconds_left,
+            seconds_left=self.forecast.seconds_left,
             counts=dict(state.counts),
             gpu_hours=state.gpu_hours,
             cards=card_rows(state),

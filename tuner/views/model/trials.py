@@ -138,6 +138,7 @@ class TrialTable:
     Attributes:
         metric: The name of the score.
         further_metrics: The names in each row's `metrics`.
+        front: The numbers of the trials on the Pareto front, if there are further objectives.
         is_confirmed: Whether a confirmation decides the winner, so that some rows have `confirmed`.
 
     Example:
@@ -150,7 +151,7 @@ class TrialTable:
         self.metric = state.objective.metric
         self.further_metrics = [name for name in state.tradeoffs.metrics if name != self.metric]
         self._values = TrialValues(state)
-        self._front = {trial.number for trial in state.front()} if state.tradeoffs.also else set()
+        self.front = {trial.number for trial in state.front()} if state.tradeoffs.also else set()
         self._last_round = state.last_complete_round()
         self._means: dict[int, float | None] = {}
         if confirmation := state.confirmation:
@@ -198,7 +199,7 @@ class TrialTable:
             evaluations=trial.report_count,
             seconds=trial.spent("seconds"),
             peak_bytes=_peak_bytes(trial),
-            is_on_front=trial.number in self._front,
+            is_on_front=trial.number in self.front,
             unmet=[str(condition) for condition in unmet],
             note=self._note(trial, unmet),
         )
@@ -228,7 +229,7 @@ class TrialTable:
             return one_line(_why_unmet(trial, unmet))
         if trial.passed_over:
             return "has no model"
-        if trial.number in self._front:
+        if trial.number in self.front:
             return "on the front"
         return "" if trial.origin.parent is None else f"from trial {trial.origin.parent}"
 

@@ -7,6 +7,7 @@ from tuner.record.run import Run
 from tuner.record.text import MAX_LISTED
 from tuner.views.model.run import RunView
 from tuner.views.report import REPORT
+from tuner.views.web.feed import built
 from tuner.views.web.run_parts import analysis_parts, run_parts
 from tuner.views.web.shell import render_page
 from tuner.views.web.trial_parts import trial_parts
@@ -22,7 +23,7 @@ def render_report(run: Run, *, may_reload: bool = True) -> bytes:
         may_reload: Whether the page of a running search reloads itself. Only the run's own copy is kept fresh.
     """
     view = RunView(run)
-    feeds = {"run": run_parts(view), "analysis": analysis_parts(view)}
+    feeds = {"run": built(run_parts(view)), "analysis": analysis_parts(view)}
     for trial in run.state.ranked()[:MAX_LISTED]:
         feeds[f"trial/{trial.number}"] = trial_parts(view, trial)
     reload_seconds = RELOAD_SECONDS if may_reload and run.phase is SearchState.RUNNING else None

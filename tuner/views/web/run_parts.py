@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from tuner.core.states import TrialState
 from tuner.record.confirmation import Confirmation
 from tuner.record.state import RunState
 from tuner.record.text import counted, duration_text, numbers_text, value_text
+from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json
 from tuner.views.model.cards import card_points, card_text, gpu_hours_text
 from tuner.views.model.outcome import gain_over_baseline
 from tuner.views.model.run import RunView
 from tuner.views.model.runs import shown_state
-from tuner.views.model.time_left import forecast_now
-from tuner.views.model.trials import TrialRow
 from tuner.views.web.curves import best_over_compute, score_curves, unit_name, unit_of_length
-from tuner.views.web.feed import Parts
+from tuner.views.web.feed import LazyPart, Parts
 from tuner.views.web.trial_parts import details_part, figure_parts
 
 MAX_EXACT_INTEGER = 2**53 - 1  # in a browser
@@ -33,13 +33,15 @@ def _cell(value: Any) -> float | str:
     return value_text(value)
 
 
-def _savings_text(rows: list[TrialRow], seconds: float) -> str:
+def _savings_text(state: RunState) -> str:
     """Says how long training took, and what finishing the trials that were stopped early would have added."""
+    seconds = state.spent["seconds"]
     took = f"Training took {duration_text(seconds)}."
-    stopped = [row for row in rows if row.state in (TrialState.PRUNED, TrialState.PLATEAUED)]
+    stopped = [trial for trial in state.trials.values() if trial.state in (TrialState.PRUNED, TrialState.PLATEAUED)]
     if not stopped:
         return took
-    saved = sum(row.seconds * (1 / row.progress - 1) for row in stopped if row.progress)
+    shares = ((trial, trial.progress) for trial in stopped if not trial.is_open_ended)
+    saved = sum(trial.spent("seconds") * (1 / share - 1) for trial, share in shares if share)
     if not saved:
         return f"{took} {counted(len(stopped), 'trial')} stopped early."
     return (
@@ -85,16 +87,17 @@ def _empty_key_text(state: RunState) -> str:
     return "A key that is left empty has the best trial's value, since there is no base."
 
 
-def _layout_part(view: RunView, metrics: list[str]) -> dict[str, Any]:
+def _layout_part(view: RunView) -> dict[str, Any]:
     """Returns what says how to read the trials' parts. It seldom changes."""
     state = view.run.state
+    measured = (name for trial in state.trials.values() for name in trial.metrics if name != view.trials.metric)
     conditions = state.tradeoffs.conditions
     modes = {objective.metric: objective.mode for objective in state.tradeoffs.also}
     return {
         "objective": {"metric": state.objective.metric, "mode": state.objective.mode},
         "unit": unit_name(view.run),
         "keys": view.trials.keys,
-        "metrics": metrics,
+        "metrics": list(dict.fromkeys([*view.trials.further_metrics, *measured])),
         "parameters": [
             {"label": parameter.label, "options": parameter.options, "is_log": parameter.is_log}
             for parameter in view.analysis.parameters
@@ -112,7 +115,7 @@ def _layout_part(view: RunView, metrics: list[str]) -> dict[str, Any]:
     }
 
 
-def _summary_part(view: RunView, rows: list[TrialRow]) -> dict[str, Any]:
+def _summary_part(view: RunView) -> dict[str, Any]:
     summary = view.summary
     state = view.run.state
     return {
@@ -126,23 +129,26 @@ def _summary_part(view: RunView, rows: list[TrialRow]) -> dict[str, Any]:
         "gain": gain_over_baseline(state),
         "outcome": summary.outcome,
         "notices": summary.damage + summary.warnings,
-        "savings": _savings_text(rows, state.spent["seconds"]),
-        **asdict(forecast_now(view.run)),
+        "savings": _savings_text(state),
+        **asdict(view.forecast),
     }
 
 
-def _trial_parts(view: RunView, rows: list[TrialRow], metrics: list[str]) -> Parts:
+def _trial_parts(view: RunView, layout: dict[str, Any]) -> Parts:
     """Returns a part for each trial. Its `values`, `metrics` and `point` are in the order of the layout's lists."""
-    state = view.run.state
+    run = view.run
+    state = run.state
     unit = unit_of_length(state)
-    keys = view.trials.keys
+    keys = layout["keys"]
+    metrics = layout["metrics"]
     parameters = view.analysis.parameters
-    confirmed = state.confirmation.ranked() if state.confirmation else []
+    confirmation = state.confirmation
+    confirmed = confirmation.ranked() if confirmation else []
     places = {finalist.trial.number: place for place, finalist in enumerate(confirmed)}
     branches = {branch.trial: branch for branch in view.population.branches} if view.population else {}
-    parts = {}
-    for row in rows:
-        trial = state.trial(row.number)
+
+    def part_of(trial: TrialRecord) -> dict[str, Any]:
+        row = view.trials.row(trial)
         measured = trial.metrics
         part = {
             "number": row.number,
@@ -173,21 +179,33 @@ def _trial_parts(view: RunView, rows: list[TrialRow], metrics: list[str]) -> Par
         }
         if branch := branches.get(row.number):
             part["branch"] = {"parent": branch.parent, "start": branch.start, "end": branch.end}
-        parts[f"trial/{row.number}"] = part | {key: value for key, value in seldom.items() if value is not None}
+        return part | {key: value for key, value in seldom.items() if value is not None}
+
+    # A part changes with its trial's events, with the end of a driver, and with these facts about the whole run.
+    of_run = repr(
+        [
+            (run.id, len(state.drivers), state.length.usual, state.returns_other_scores, state.saves_other_scores),
+            (keys, metrics, layout["parameters"]),
+            confirmation and (places, [(finalist.trial.number, finalist.mean) for finalist in confirmation.finalists]),
+        ]
+    )
+    front = view.trials.front
+    parts = {}
+    for trial in state.all_trials():
+        stamp = (run.event_counts[trial.number], trial.state, trial.number in front, of_run)
+        parts[f"trial/{trial.number}"] = LazyPart(stamp, partial(part_of, trial))
     return parts
 
 
 def run_parts(view: RunView) -> Parts:
     """Returns all that the first view of a run needs."""
     state = view.run.state
-    rows = [view.trials.row(trial) for trial in state.all_trials()]
-    measured = (name for trial in state.trials.values() for name in trial.metrics if name != view.trials.metric)
-    metrics = list(dict.fromkeys([*view.trials.further_metrics, *measured]))
-    winner = state.winner()
+    layout = _layout_part(view)
+    winner = view.summary.winner
     parts = {
-        "layout": _layout_part(view, metrics),
-        "summary": _summary_part(view, rows[: len(state.trials)]),
-        "winner": winner and details_part(view, winner),
+        "layout": layout,
+        "summary": _summary_part(view),
+        "winner": winner and details_part(view, state.trial(winner.number)),
         "best": best_over_compute(state),
         "finalists": state.confirmation and _finalists(state.confirmation),
     }
@@ -202,7 +220,7 @@ def run_parts(view: RunView) -> Parts:
     for card in view.summary.cards:
         points = [asdict(point) for point in card_points(state, card.key)]
         parts[f"card/{card.key}"] = {"label": card.label, "text": card_text(card), "points": points}
-    return dict(as_json(parts)) | _trial_parts(view, rows, metrics)
+    return dict(as_json(parts)) | _trial_parts(view, layout)
 
 
 def analysis_parts(view: RunView) -> Parts:
