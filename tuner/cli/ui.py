@@ -23,6 +23,7 @@ def ui(
 ) -> None:
     """Serve a page on which to watch, compare and steer runs."""
     collect_garbage_seldom()
+    os.environ["OMP_NUM_THREADS"] = "1"  # or fitting the importance would take every core from the search
     from tuner.cli import steer
     from tuner.storage.uris import is_uri
     from tuner.views.model.runs import default_folder

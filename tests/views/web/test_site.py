@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 import shutil
 
@@ -12,6 +13,7 @@ from tuner.errors import InputError
 from tuner.record.events import SearchEnded
 from tuner.record.ledger.segments import LedgerWriter
 from tuner.record.run import Run
+from tuner.storage.lock import acquire_lock
 from tuner.views.model.comparison import compare
 from tuner.views.model.run import RunView
 from tuner.views.model.runs import RunList, default_folder
@@ -103,6 +105,19 @@ def test_a_feed_that_follows_every_event_holds_what_a_new_one_would(project, wri
         feed.update(run_parts(RunView(run)))
         assert parts(feed.since("")) == json.loads(json.dumps(built(run_parts(RunView(run)))))
     assert run.state.confirmation and run.state.returns_other_scores
+
+
+def test_the_analysis_of_a_live_run_rests_until_the_search_ends(project, write, monkeypatch):
+    lock = acquire_lock(write(runs=runs_of({"x": 1})).inline().store, print)
+    builds = itertools.count()
+    monkeypatch.setattr("tuner.views.web.site.analysis_parts", lambda view: {"build": next(builds)})
+    monkeypatch.setattr("tuner.views.web.site.ANALYSIS_REST_FACTOR", 10**12)
+    site = Site(str(project.run))
+    assert [parts(site.analysis("project"))["build"] for _ in range(3)] == [0, 1, 1]
+    lock.release()
+    write(runs=runs_of({"x": 1}, {"x": 2})).inline()
+    site.run("project")
+    assert parts(site.analysis("project"))["build"] == 2
 
 
 def test_a_stopped_search_is_not_shown_as_completed(project, write):

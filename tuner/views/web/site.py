@@ -27,6 +27,7 @@ from tuner.views.web.run_parts import analysis_parts, run_parts
 from tuner.views.web.trial_parts import figure_parts, is_inside, trial_parts
 
 REST_FACTOR = 10  # so that a feed takes little of a core that the search needs, or of an object store's requests
+ANALYSIS_REST_FACTOR = 50  # it fits a model, and a few more trials change little
 KEPT_FEEDS = 32
 EVERY_TRIAL = -1  # as a mask, it has every bit set
 
@@ -36,6 +37,11 @@ class _KeptFeed:
     feed: Feed = field(default_factory=Feed)
     stamp: object = None  # of its runs, when it was built
     rests_until: float = 0.0
+    live_runs: list[Run] = field(default_factory=list)  # when it was built
+
+    def is_due(self) -> bool:
+        """Returns whether it has rested, or another feed has found that its search has ended."""
+        return time.monotonic() >= self.rests_until or not all(run.is_live for run in self.live_runs)
 
 
 class Site:
@@ -91,7 +97,7 @@ class Site:
 
     def analysis(self, name: str, cursor: str = "") -> str:
         """Returns the feed of a run's importance and advice."""
-        return self._feed("analysis", [name], cursor, lambda run: analysis_parts(RunView(run)))
+        return self._feed("analysis", [name], cursor, lambda run: analysis_parts(RunView(run)), ANALYSIS_REST_FACTOR)
 
     def trial(self, name: str, number: int, cursor: str = "") -> str:
         """Returns the feed of a trial's page."""
@@ -124,18 +130,22 @@ class Site:
             write_csv(table, text, lambda number: bool(mask >> number & 1))
         return text.getvalue()
 
-    def _feed(self, page: str, names: Sequence[str], cursor: str, build: Callable[..., Parts]) -> str:
+    def _feed(
+        self, page: str, names: Sequence[str], cursor: str, build: Callable[..., Parts], rest_factor: int = REST_FACTOR
+    ) -> str:
         """Returns what is new in a feed. The longer it took to build, the longer it rests before it is built again."""
         with self._lock:
             kept = self._kept(page, *names)
-            started = time.monotonic()
-            if started >= kept.rests_until:
+            if kept.is_due():
+                started = time.monotonic()
                 runs = [self._list.open(self.store(name)) for name in names]
                 stamp = [(run.id, run.phase, run.reader.count) for run in runs]
+                live_runs = [run for run in runs if run.is_live]
                 # The ledger does not tell of a new run in the list, nor of a live run's clock and training metrics.
-                if stamp != kept.stamp or not runs or any(run.is_live for run in runs):
+                if stamp != kept.stamp or not runs or live_runs:
                     kept.feed.update(build(*runs))
                 if kept.stamp is not None:  # the first time also pays for imports, and for reading whole runs
-                    kept.rests_until = time.monotonic() + REST_FACTOR * (time.monotonic() - started)
+                    kept.rests_until = time.monotonic() + rest_factor * (time.monotonic() - started)
                 kept.stamp = stamp
+                kept.live_runs = live_runs
             return kept.feed.since(cursor)
