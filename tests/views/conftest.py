@@ -16,7 +16,9 @@ def unit_space(keys):
 
 
 def wait_for_charts(page):
+    """Waits until nothing will move any more. The analysis comes last, and its advice pushes the charts down."""
     page.wait_for_selector("h1")
+    page.get_by_text("Fitting a model").wait_for(state="detached")
     page.wait_for_selector(".chart:not(.js-plotly-plot)", state="detached")
 
 

@@ -9,7 +9,7 @@ from tuner.core.cards import Card
 from tuner.record.events import CardUsed
 from tuner.record.run import Run, create_run
 from tuner.storage.store import LocalStore
-from tuner.views.report.render import render_report
+from tuner.views.report.render import RELOAD_SECONDS, render_report
 
 WAITING = """
 import os, time, tuner
@@ -46,7 +46,7 @@ def test_the_first_screen_the_table_and_both_themes(project, opened):
     assert hero.bounding_box()["y"] + hero.bounding_box()["height"] < 800
     for text in (f"{best['score']:.5g}", f"{best['score'] - run.trial(0).score:+.4g}", "paper", "tuner.load_best("):
         assert text in hero.inner_text()
-    assert page.locator("figure img").evaluate("image => image.naturalWidth") == 8
+    assert page.locator("figure img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 8
     assert page.locator("#failures summary").all_inner_texts() == ["2 trials failed: ValueError: only this rank"]
     page.get_by_role("button", name="trial", exact=True).click()
     numbers = page.locator("#trials tbody td:nth-child(3)").all_inner_texts()
@@ -139,10 +139,13 @@ def test_a_live_report_reloads_itself_until_the_search_ends_or_is_killed(project
 
     report = project.run / "report.html"
     wait_for(lambda: report.exists() and "Best score so far" in report.read_text())
+    page.clock.install(time=0)
+    page.clock.pause_at(10**6)  # so that no reload comes in the middle of a click
     page.goto(report.as_uri())
     page.click("#theme")
     go.touch()
     project.finish(process)
+    page.clock.fast_forward(1000 * RELOAD_SECONDS)
     page.locator("header").get_by_text("Completed").wait_for()
     page.wait_for_load_state()
     assert "reloads itself" not in page.inner_text("header")

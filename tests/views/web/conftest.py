@@ -4,6 +4,8 @@ import threading
 import urllib.error
 import urllib.parse
 import urllib.request
+from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 from aiohttp import web
@@ -37,24 +39,52 @@ class Served:
         return json.loads(text)
 
 
+async def copy(reader, writer):
+    with closing(writer), suppress(ConnectionError):
+        while data := await reader.read(1 << 16):
+            writer.write(data)
+            await writer.drain()
+
+
+async def forward(port, near_reader, near_writer):
+    """Passes a connection on byte for byte, as `ssh -L` does."""
+    far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+    await asyncio.gather(copy(near_reader, far_writer), copy(far_reader, near_writer))
+
+
 @pytest.fixture
 def serve():
-    loop, runners = asyncio.new_event_loop(), []
+    """Starts a server. With `through_tunnel`, its client gets another port than the one that it listens on."""
+    loop, runners, tunnels = asyncio.new_event_loop(), [], []
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
 
-    async def start(server):
+    async def start(server, through_tunnel):
         runners.append(runner := web.AppRunner(server.application()))
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        return Served(runner.addresses[0][1], server.token)
+        port = runner.addresses[0][1]
+        if through_tunnel:
+            tunnels.append(await asyncio.start_server(partial(forward, port), "127.0.0.1", 0))
+            port = tunnels[-1].sockets[0].getsockname()[1]
+        return Served(port, server.token)
 
-    def serve(location, host_names=()):
-        return asyncio.run_coroutine_threadsafe(start(Server(Site(str(location)), steer, host_names)), loop).result()
+    async def stop():
+        for tunnel in tunnels:
+            tunnel.close()
+        for runner in runners:
+            await runner.cleanup()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    def serve(location, host_names=(), *, through_tunnel=False):
+        server = Server(Site(str(location)), steer, host_names)
+        return asyncio.run_coroutine_threadsafe(start(server, through_tunnel), loop).result()
 
     yield serve
-    for runner in runners:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+    asyncio.run_coroutine_threadsafe(stop(), loop).result()
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
     loop.close()

@@ -2,6 +2,8 @@ import os
 import re
 import signal
 import socket
+import sys
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -22,6 +24,27 @@ def train(config):
         tuner.report({"score": config["x"], "size": 10 * step})
         time.sleep(0.5)
 """
+# On a busy machine, a search may take longer to answer than steering usually waits.
+PATIENT_TUNER = "from tuner.cli import main, steer; steer.PATIENCE_SECONDS = 180; main.main()"
+NOTE_ANSWERS = """element => {
+    const everything = {subtree: true, childList: true, characterData: true};
+    window.answers = [];
+    new MutationObserver(() => answers.push(element.textContent)).observe(element, everything);
+}"""
+
+
+@pytest.fixture
+def page(serve, page):
+    """Is closed before the server stops, or its next poll would be an error."""
+    return page
+
+
+@contextmanager
+def answered(page, text):
+    """Expects the answer to some steering, which the page shows only for a few seconds."""
+    page.locator("#answer").evaluate(NOTE_ANSWERS)
+    yield
+    page.wait_for_function("text => answers.some(answer => answer.includes(text))", arg=text)
 
 
 def numbers(page):
@@ -37,7 +60,7 @@ def wait_for_curves_of(page, trials):
 def test_a_live_search_is_watched_and_steered_to_its_end(project, page):
     (project.folder / "endless.py").write_text(ENDLESS)
     project.write(task="endless.py:train", loop=None, runs=runs_of({"x": 1}, {"x": 2}), plateau=False)
-    ui = project.start("tuner", "ui")
+    ui = project.start(sys.executable, "-c", PATIENT_TUNER, "ui")
     address = ui.stdout.readline().strip()
     port = int(re.fullmatch(r"http://127\.0\.0\.1:(\d+)/\?token=[\w-]{32}", address)[1])
     listening = [own.laddr for own in psutil.Process(ui.pid).net_connections() if own.status == psutil.CONN_LISTEN]
@@ -62,20 +85,20 @@ def test_a_live_search_is_watched_and_steered_to_its_end(project, page):
     expect(page.locator("dialog .notice")).to_contain_text("'nothing' reaches no key")
     page.fill("textarea", "name=hunch")
     value.fill("7")
-    value.press("Enter")
-    expect(page.locator("#answer")).to_contain_text("(hunch): x=7")
+    with answered(page, "(hunch): x=7"):
+        value.press("Enter")
 
     page.get_by_role("button", name="Stop trial 0").click()
-    page.locator("dialog").get_by_role("button", name="Stop").click()
-    expect(page.locator("#answer")).to_have_text("Stopped trial 0.")
+    with answered(page, "Stopped trial 0."):
+        page.locator("dialog").get_by_role("button", name="Stop").click()
     expect(page.locator("#reason")).to_contain_text("tuner stop")
     page.go_back()
     expect(page.locator(".score")).to_have_text("7")
     wait_for_curves_of(page, [0, Run(project.run).winner().number])
 
     page.get_by_role("button", name="Stop the search").click()
-    page.locator("dialog").get_by_role("button", name="Stop").click()
-    expect(page.locator("#answer")).to_contain_text("The search is stopping")
+    with answered(page, "The search is stopping"):
+        page.locator("dialog").get_by_role("button", name="Stop").click()
     search.communicate(timeout=240)
     expect(page.locator("header .badge")).to_have_text("Stopped")
     assert Run(project.run).phase != "running"
@@ -97,7 +120,7 @@ def test_brushes_filters_sorting_and_columns_act_together_and_stay_in_the_addres
     search = {"method": "random", "trials": 20, "halving": False}
     run = project.write(COUNTING, base={"y": 0}, space=unit_space("xy"), search=search).inline()
     params = {number: trial.params for number, trial in run.state.trials.items()}
-    served = serve(project.run)
+    served = serve(project.run, through_tunnel=True)
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(f"{served.root}/user/me/proxy/?token={served.token}")
@@ -144,6 +167,11 @@ def test_brushes_filters_sorting_and_columns_act_together_and_stay_in_the_addres
         page.get_by_role("searchbox").fill(query)
         assert len(numbers(page)) == count
         assert remark in page.inner_text("#remarks") if remark else page.locator("#remarks").count() == 0
+
+    page.get_by_role("button", name="Add a config").click()
+    page.get_by_role("textbox", name="x", exact=True).fill("3")
+    with answered(page, "The request is saved"):
+        page.keyboard.press("Enter")
     assert all(url.startswith((f"{served.root}/user/me/proxy/", "data:")) for url in requests)
 
 
