@@ -59,30 +59,32 @@ def test_the_first_screen_the_table_and_both_themes(project, opened):
     assert f"--trial {best['number']}" in page.inner_text("#commands")
 
 
-def test_users_text_stays_text(project, opened):
+def test_users_text_stays_text_and_rounding_is_no_gain(project, opened):
     space = {f"allocate|{HOSTILE}": [HOSTILE, "@ink"], "allocate|x": {"uniform": [0, 1]}}
     run = project.write(
         name="<b>{{7}}",
-        base={HOSTILE: ""},
+        base={HOSTILE: "", "scores": [0.9] * 3},
         space=space,
-        runs=[{"name": HOSTILE}],
-        search={"method": "random", "trials": 10},
+        runs=[{"name": HOSTILE}, *runs_of({"scores": [0.9 + 2e-8] * 3})],
+        search={"method": "random", "trials": 7, "halving": False},
     ).inline()
     page = opened(run)
     assert page.locator("h1").inner_text() == "<b>{{7}}"
     assert HOSTILE in page.locator("#trials").inner_text()
     assert any(text.startswith("</script><img") for text in page.locator(".xtitle").all_text_contents())
     assert page.locator("a:not([href^='#']), img").count() == 0
+    assert "Level with trial 0" in page.locator(".hero").inner_text()
+    assert max(map(len, page.locator("[data-chart=best] .ytick").all_text_contents())) < 7
 
 
-def test_no_trial_one_trial_and_a_thousand(project, opened, simulated, tmp_path):
+def test_no_trial_no_score_and_a_thousand_trials(project, opened, simulated, tmp_path):
     create_run(LocalStore(str(tmp_path / "empty")), "empty")
     run = Run(tmp_path / "empty")
     assert "no winner" in opened(run).inner_text("main")
     assert "no winner" in opened(project.write(name="fails", runs=runs_of({"fault": "raise"})).inline()).inner_text(
         "main"
     )
-    assert "No trial beat" in opened(project.write(runs=runs_of({}, {"x": 0})).inline()).inner_text("main")
+    assert b"No trial beat" in render_report(project.write(runs=runs_of({}, {"x": 0})).inline())
 
     def loss(_, config, epoch):
         return math.nan if config["x"] > 0.7 else config["x"] / epoch
@@ -151,12 +153,6 @@ def test_a_live_report_reloads_itself_until_the_search_ends_or_is_killed(project
     assert "reloads itself" not in page.inner_text("header")
     assert page.locator("html").get_attribute("data-theme") == "dark"
     assert "load_best" not in page.inner_text("main")
-
-
-def test_a_gain_that_is_only_rounding_is_not_shown_as_one(project, opened):
-    page = opened(project.write(runs=runs_of({"scores": [0.9] * 3}, {"scores": [0.9 + 2e-8] * 3})).inline())
-    assert "Level with trial 0" in page.locator(".hero").inner_text()
-    assert max(map(len, page.locator("[data-chart=best] .ytick").all_text_contents())) < 7
 
 
 def test_a_population_and_the_use_of_its_gpus_are_drawn(opened, simulated):
