@@ -123,6 +123,7 @@ def test_brushes_filters_sorting_and_columns_act_together_and_stay_in_the_addres
     served = serve(project.run, through_tunnel=True)
     requests = []
     page.on("request", lambda request: requests.append(request.url))
+    page.route("**/plotly.js?*", lambda route: route.fulfill(status=400), times=1)  # the page has to ask again
     page.goto(f"{served.root}/user/me/proxy/?token={served.token}")
     wait_for_charts(page)
     assert numbers(page) == [trial.number for trial in run.state.ranked()]

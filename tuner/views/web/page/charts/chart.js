@@ -5,16 +5,24 @@ import { apiUrl, isReport } from "lib/source.js";
 import { colour, theme } from "lib/theme.js";
 
 const REST_MILLISECONDS = 400; // before the charts that are out of sight are drawn
+const RETRY_MILLISECONDS = 1000;
 const isTouched = matchMedia("(pointer: coarse)").matches; // there, a drag has to scroll the page
 const charts = new Set();
 let timer = null;
 let hasCaughtUp = false;
 
-if (!isReport) {
+// It is by far the longest download, so a tunnel that breaks is likely to cut it short.
+function loadPlotly() {
   const { nonce } = document.querySelector("script[type=module]");
   const script = document.createElement("script");
-  document.head.append(Object.assign(script, { src: apiUrl("plotly.js"), nonce, onload: schedule }));
+  const onerror = () => {
+    script.remove();
+    setTimeout(loadPlotly, RETRY_MILLISECONDS);
+  };
+  document.head.append(Object.assign(script, { src: apiUrl("plotly.js"), nonce, onload: schedule, onerror }));
 }
+
+if (!isReport) loadPlotly();
 
 function fullLayout(own, element) {
   const axis = {

@@ -18,7 +18,9 @@ export function apiUrl(path, query = []) {
 
 // Returns the server's JSON. Throws a TypeError if there is no answer, and an Error with the text of a refusal.
 export async function request(path, query, options) {
-  const response = await fetch(apiUrl(path, query), options);
+  const response = await fetch(apiUrl(path, query), options).catch(() => {
+    throw new TypeError("There is no answer. Check that tuner ui is still running, and that any tunnel to it is open.");
+  });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }
