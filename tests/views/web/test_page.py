@@ -53,7 +53,7 @@ def numbers(page):
 
 def wait_for_curves_of(page, trials):
     page.locator("[data-chart=curves]").scroll_into_view_if_needed()
-    drawn = "document.querySelector('[data-chart=curves]').data.flatMap(trace => trace.customdata ?? [])"
+    drawn = "document.querySelector('[data-chart=curves]').data?.flatMap(trace => trace.customdata ?? [])"
     page.wait_for_function(f"wanted => String({drawn}.sort((a, b) => a - b)) == wanted", arg=sorted(trials))
 
 
