@@ -25,7 +25,8 @@ from tuner.views.trackers.helper_process import kill_helper, start_helper, stop_
 if TYPE_CHECKING:
     from tuner.record.run import Run
 
-logger = logging.getLogger("tuner.views.trackers.follower")  # `__name__` is `__main__` in the process
+MODULE = "tuner.views.trackers.follower"  # `__name__` is `__main__` in the process
+logger = logging.getLogger(MODULE)
 
 
 class KnownTracker(NamedTuple):
@@ -50,6 +51,14 @@ POLL_SECONDS = 2.5  # between a tracker's rounds
 REPORT_SECONDS = 2 * POLL_SECONDS  # at least, before the first report and between two
 REMOTE_SLOWDOWN = 12  # of both on an object store, where a round takes requests and the page is 5 MB
 MAX_REPORT_SHARE = 0.03  # of one core
+
+
+class _Orders(NamedTuple):
+    """What the process is told as it starts."""
+
+    trackers: dict[str, Any]  # their settings, by their keys
+    secrets: dict[str, str]
+    is_successor: bool = False  # of a follower that has outlived its driver
 
 
 class Follower:
@@ -106,9 +115,9 @@ class Follower:
     def _start(self) -> None:
         from tuner.secrets.redaction import known as known_secrets
 
-        self._process = start_helper(__name__, self._run.store, self._environment, self._folder)
+        self._process = start_helper(MODULE, self._run.store, self._environment, self._folder)
         # The secrets are for redacting what scripts have logged themselves.
-        self._tell(json.dumps([self._trackers, known_secrets() if self._trackers else {}]))
+        self._tell(json.dumps(_Orders(self._trackers, known_secrets() if self._trackers else {})))
         if self._is_finishing:
             self._tell("finish")
 
@@ -162,7 +171,7 @@ def _feed_tracker(key: str, settings: Any, run: Run, poll_seconds: float, driver
     known = TRACKERS[key]
     tracker = None
     has_failed = False
-    while not driver.is_gone.is_set():
+    while True:
         is_last = driver.has_finished.is_set()
         try:
             tracker = tracker or resolve_name(known.path)(run, settings)
@@ -178,11 +187,13 @@ def _feed_tracker(key: str, settings: Any, run: Run, poll_seconds: float, driver
         driver.has_finished.wait(poll_seconds)
 
 
-def _refresh_report(driver: _Driver) -> None:
-    if driver.is_gone.wait(REPORT_SECONDS):
+def _refresh_report(driver: _Driver, *, is_successor: bool) -> None:
+    if driver.is_gone.wait(REPORT_SECONDS) and not is_successor:
         return
     os.nice(19)  # on Linux, of this thread alone
     run, slowdown = _open_run(driver.location)
+    if is_successor and run.is_live:
+        return
     drivers = len(run.state.drivers)
     shown = None
     while True:
@@ -210,34 +221,45 @@ def _exit_after(threads: list[threading.Thread]) -> NoReturn:
     os._exit(0)
 
 
-def _started(target: Callable[..., object], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments)
+def _hand_over(run: Run, orders: _Orders) -> NoReturn:
+    """Leaves the last chores to a new process, since only the end of this one stops a tracker in mid-round.
+
+    That round would otherwise send the same points as the next follower, or as `tuner sync`.
+    """
+    successor = start_helper(MODULE, run.store)
+    print(json.dumps(orders._replace(trackers={}, is_successor=True)), file=successor.stdin, flush=True)
+    _exit_after([])
+
+
+def _started(target: Callable[..., object], *arguments: object, **options: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, kwargs=options)
     thread.start()
     return thread
 
 
 def main() -> None:
-    """Follows the run whose location is on standard input. A second line there has its trackers and its secrets."""
+    """Follows the run whose location is on standard input. A second line there has its `_Orders`."""
     os.nice(10)
     os.environ["OMP_NUM_THREADS"] = "1"
     logging.getLogger("tuner").addHandler(logging.StreamHandler(sys.stdout))  # the driver shows each line
     driver = _Driver(sys.stdin.readline().rstrip("\n"))
     trackers = []
-    settings, secrets = json.loads(sys.stdin.readline())
-    if settings:
+    orders = _Orders(*json.loads(sys.stdin.readline()))
+    if orders.trackers:
         from tuner.secrets.redaction import know
 
-        for name, value in secrets.items():
+        for name, value in orders.secrets.items():
             know(name, value)
         run, slowdown = _open_run(driver.location)
         # Each has a thread of its own, so that a stalled one holds no other up.
-        trackers = [
-            _started(_feed_tracker, *tracker, run, POLL_SECONDS * slowdown, driver) for tracker in settings.items()
-        ]
-    report = _started(_refresh_report, driver)
+        for key, settings in orders.trackers.items():
+            trackers.append(_started(_feed_tracker, key, settings, run, POLL_SECONDS * slowdown, driver))
+    report = _started(_refresh_report, driver, is_successor=orders.is_successor)
     for _ in sys.stdin:
         driver.has_finished.set()
         _started(_exit_after, trackers)
+    if trackers:
+        _hand_over(run, orders)
     driver.is_gone.set()
     _exit_after([report])
 
