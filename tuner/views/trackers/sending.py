@@ -24,6 +24,7 @@ ANSWER_SECONDS = 5  # for a server to show that it is there
 STALL_SECONDS = 60
 MIN_BYTES_A_SECOND = 100_000
 RETRY_SECONDS = 60
+QUICK_RETRY_SECONDS = (0.5, 2.0)  # before each further try, while a server answers with errors of its own
 
 
 @dataclass
@@ -32,6 +33,9 @@ class Result:
 
     failure: str | None = None  # why something is still to be sent
     is_reachable: bool = True
+    is_server_error: bool = (
+        False  # the server has finished with the request that failed, so it is safe to go on at once
+    )
     skipped: list[str] = field(default_factory=list)  # the files that the server refuses for good
     unchanged: int = 0  # how much of what waited the server turned out to have
 
@@ -42,16 +46,16 @@ def explain(error: BaseException | str) -> str:
     return one_line(redact(text), 400)
 
 
-def outage_at(address: str) -> str | None:
+def _outage_at(address: str) -> Result | None:
     """Says why a server is down, if it is. The tools' own clients take minutes of retries to find that."""
     try:
         status = requests.get(address, timeout=ANSWER_SECONDS).status_code
     except requests.exceptions.SSLError:
         return None  # it answers, and the tool's client may have certificates of its own
     except requests.RequestException as error:
-        return explain(f"no answer from {address} ({type(error).__name__})")
+        return Result(explain(f"no answer from {address} ({type(error).__name__})"), is_reachable=False)
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        return explain(f"{address} answered with status {status}")
+        return Result(explain(f"{address} answered with status {status}"), is_reachable=False, is_server_error=True)
     return None
 
 
@@ -74,6 +78,7 @@ class SendingTracker(Tracker):
     unit: ClassVar[str] = "trial"  # what `count_waiting` counts
     folder: ClassVar[str | None] = None  # of the run, with the tool's offline files
     send_seconds: ClassVar[float] = 10
+    health_path: ClassVar[str] = ""  # on the server, whose status shows whether that is up
 
     def __init__(self, run: Run, settings: Any) -> None:
         super().__init__(run, settings)
@@ -89,6 +94,10 @@ class SendingTracker(Tracker):
     @abstractmethod
     def count_waiting(self) -> int:
         """Returns how much has been delivered, and has not reached the server."""
+
+    @abstractmethod
+    def server(self) -> str | None:
+        """Returns the server's address without a final slash, or None if the tool is not reached over HTTP."""
 
     @abstractmethod
     def send(self, running: list[int]) -> Result:
@@ -129,7 +138,7 @@ class SendingTracker(Tracker):
         if missing := self.missing_key():
             place = self.run.store.address(self.folder or "")
             raise SearchFailed(f"{missing}, so nothing was sent. Waiting in {place}: {counted(waiting, self.unit)}.")
-        result = self.send([])
+        result = self._send_with_retries([])
         skipped = self._skipped_lines(result.skipped)
         if result.failure:
             lacking = counted(self.count_waiting(), self.unit)
@@ -139,6 +148,24 @@ class SendingTracker(Tracker):
             return f"{self.name} has all of this run already."
         return "\n".join([f"Sent {counted(waiting - result.unchanged, self.unit)} to {self.name}.", *skipped])
 
+    def _send_with_retries(self, running: list[int]) -> Result:
+        """Repeats whole rounds, since a single request that failed may have taken effect all the same."""
+        result = self._send_if_up(running)
+        for seconds in QUICK_RETRY_SECONDS:
+            if not result.is_server_error:
+                break
+            time.sleep(seconds)
+            earlier, result = result, self._send_if_up(running)
+            result.skipped = list(dict.fromkeys(earlier.skipped + result.skipped))
+            result.unchanged += earlier.unchanged
+        return result
+
+    def _send_if_up(self, running: list[int]) -> Result:
+        server = self.server()
+        if server and (outage := _outage_at(server + self.health_path)):
+            return outage
+        return self.send(running)
+
     def _send_and_warn(self, *, is_last: bool) -> bool:
         """Sends if there is news, and returns whether that failed."""
         running = []
@@ -146,7 +173,7 @@ class SendingTracker(Tracker):
             running = [trial.number for trial in self.journal.state.all_trials() if trial.state is TrialState.RUNNING]
         if self.is_reachable and running == self._running and not self.count_waiting():
             return False
-        result = self.send(running)
+        result = self._send_with_retries(running)
         self._running = running
         self.is_reachable = result.is_reachable
 

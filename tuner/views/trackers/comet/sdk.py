@@ -27,6 +27,13 @@ def import_comet() -> Any:
     return comet_ml
 
 
+def server_address() -> str:
+    """Returns the address under which the SDK finds its server, without a final slash."""
+    config = import_comet().config
+    address: str = config.get_comet_url_override(config.get_config())
+    return address.rstrip("/")
+
+
 def api_key() -> str | None:
     """Returns the key from the environment or from Comet's config file."""
     config = import_comet().config

@@ -30,9 +30,8 @@ from tuner.views.trackers.comet.archive_files import (
     with_files,
     write_messages,
 )
-from tuner.views.trackers.comet.sdk import import_comet
 from tuner.views.trackers.journal import Cursor
-from tuner.views.trackers.sending import Result, outage_at, seconds_to_send
+from tuner.views.trackers.sending import Result, seconds_to_send
 
 if TYPE_CHECKING:
     from tuner.views.trackers.comet.sender import ArchiveSender
@@ -70,14 +69,6 @@ def _time_limit(size: int = 0) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-def _check_server() -> None:
-    """Ends the process if Comet is down."""
-    config = import_comet().config
-    address = config.get_comet_url_override(config.get_config())
-    if outage := outage_at(f"{address.rstrip('/')}/isAlive/ver"):
-        give_up(outage)
 
 
 def _status_of(error: Exception) -> int | None:
@@ -148,7 +139,6 @@ class Session:
         """Sends every unsent archive. Whatever goes wrong with one trial, the others are still sent."""
         from comet_ml.exceptions import CometRestApiException, ExperimentNotFound
 
-        _check_server()
         self._running = request.running
         result = Result()
         by_trial: dict[int, list[Archive]] = {number: [] for number in self._open}

@@ -10,7 +10,7 @@ from tuner.spec.settings.blocks import Comet
 from tuner.views.model.trials import TrialDetails
 from tuner.views.trackers.comet.archive_files import FOLDER, count_unsent
 from tuner.views.trackers.comet.archives import CometArchives
-from tuner.views.trackers.comet.sdk import api_key
+from tuner.views.trackers.comet.sdk import api_key, server_address
 from tuner.views.trackers.comet.uploader import Uploader
 from tuner.views.trackers.journal import Batch
 from tuner.views.trackers.sending import Result, SendingTracker
@@ -31,6 +31,7 @@ class CometTracker(SendingTracker):
     name = "Comet"
     unit = "archive"
     folder = FOLDER
+    health_path = "/isAlive/ver"
     settings: Comet
 
     def __init__(self, run: Run, settings: Any) -> None:
@@ -61,6 +62,9 @@ class CometTracker(SendingTracker):
 
     def count_waiting(self) -> int:
         return count_unsent(self.run.store)
+
+    def server(self) -> str:
+        return server_address()
 
     def send(self, running: list[int]) -> Result:
         return self._uploader.send(running)

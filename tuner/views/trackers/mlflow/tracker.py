@@ -14,14 +14,14 @@ from urllib.parse import urlsplit
 import mlflow
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.entities import Run as MlflowRun
-from mlflow.exceptions import MlflowException
+from mlflow.exceptions import MlflowException, RestException
 
 from tuner.core.states import SearchState, TrialState
 from tuner.record.run import Run
 from tuner.record.values import flattened
 from tuner.spec.settings.blocks import Mlflow
 from tuner.views.trackers.mlflow.script_store import script_runs
-from tuner.views.trackers.sending import Result, explain, outage_at
+from tuner.views.trackers.sending import Result, explain
 from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker, file_to_send
 
 T = TypeVar("T")
@@ -71,6 +71,18 @@ def _is_refusal(error: Exception) -> bool:
     return status < HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.TOO_MANY_REQUESTS
 
 
+def _is_server_error(error: Exception) -> bool:
+    """Returns whether the server has answered with status 500.
+
+    Its file store does so whenever it reads a run that another request is writing. After a timeout or a gateway's error,
+    by contrast, a request may still be under way, and a round that followed at once would send its points again.
+    """
+    if isinstance(error, RestException):
+        return bool(error.get_http_status_code() == HTTPStatus.INTERNAL_SERVER_ERROR)
+    # An answer that is not MLflow's own JSON leaves its status only in the text, as a timeout has that code too.
+    return re.search(r"error code 500 |too many 500 error|500 Server Error", str(error)) is not None
+
+
 def _absolute(uri: str, folder: str) -> str:
     """Makes the path of a local store relative to the search file, so that it is the same for `tuner sync`."""
     prefix = "sqlite:///" if uri.startswith("sqlite:///") else ""
@@ -87,6 +99,7 @@ class MlflowTracker(TrialRunTracker):
     """Holds the trials that have changed until they are sent. After a restart, that is all of them again."""
 
     name = "MLflow"
+    health_path = "/health"
     settings: Mlflow
 
     def __init__(self, run: Run, settings: Any) -> None:
@@ -106,9 +119,10 @@ class MlflowTracker(TrialRunTracker):
     def count_waiting(self) -> int:
         return len(self._waiting) or int(self._sent_search != self._search())
 
+    def server(self) -> str | None:
+        return self._uri.rstrip("/") if self._uri.startswith("http") else None
+
     def send(self, running: list[int]) -> Result:
-        if self._uri.startswith("http") and (outage := outage_at(f"{self._uri.rstrip('/')}/health")):
-            return Result(outage, is_reachable=False)
         connection, self._connection = self._connection, None
         result = Result()
         try:
@@ -117,18 +131,19 @@ class MlflowTracker(TrialRunTracker):
                 try:
                     result.unchanged += not connection.send_trial(trial, result.skipped)
                     del self._waiting[number]
-                except MlflowException as error:
-                    if not _is_refusal(error):
+                except Exception as error:
+                    if not _is_refusal(error) and not _is_server_error(error):
                         raise
+                    result.is_server_error |= _is_server_error(error)
                     result.failure = f"trial {number}: {explain(error)}"
             if (search := self._search()) != self._sent_search:
                 ending = self.journal.state.ending
                 connection.send_search(*search, ended=ending.time if ending else None)
                 self._sent_search = search
         except Exception as error:  # MLflow passes on the errors of whichever store it uses
-            is_refused = isinstance(error, _DeletedExperiment) or _is_refusal(error)
-            why = str(error) if isinstance(error, _DeletedExperiment) else error
-            return Result(explain(why), is_reachable=is_refused, skipped=result.skipped)
+            result.failure = explain(str(error) if isinstance(error, _DeletedExperiment) else error)
+            result.is_reachable = isinstance(error, _DeletedExperiment) or _is_refusal(error)
+            result.is_server_error = _is_server_error(error)
         if not result.failure:
             self._connection = connection
         return result
@@ -165,9 +180,11 @@ class _Connection:
         self._tags: dict[str, dict[str, str]] = {}  # this and the next two by run id
         self._params: dict[str, set[str]] = {}
         self._counts: dict[str, dict[str, int]] = {}
-        # A run whose creation timed out may have arrived after a second one was made. That one is empty.
+        # A run whose creation timed out may have arrived after a second one was made, and one whose creation failed may
+        # lack its last tag. Either is empty.
         for held in sorted(self._search_runs(), key=lambda held: -len(held.data.tags)):
-            if self._runs.setdefault(held.data.tags[TRIAL_TAG], held) is not held:
+            key = held.data.tags.get(TRIAL_TAG)
+            if not key or self._runs.setdefault(key, held) is not held:
                 self._client.delete_run(held.info.run_id)
         self._parent = self._open(SEARCH, run.name, run.state.drivers[0].time, {})
 
@@ -224,7 +241,7 @@ class _Connection:
     def _open(self, key: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
         """Returns a run, which is created if the server lacks it."""
         if key not in self._runs:
-            tags = tags | {SEARCH_TAG: _search_id(self._run), TRIAL_TAG: key}
+            tags = {SEARCH_TAG: _search_id(self._run), **tags, TRIAL_TAG: key}
             self._runs[key] = self._client.create_run(self._experiment, _milliseconds(started), tags, name)
         held = self._runs[key]
         self._tags.setdefault(held.info.run_id, dict(held.data.tags))

@@ -24,7 +24,7 @@ from tuner.core.tracking import WANDB_SCRIPT_LOG, wandb_run_id
 from tuner.record.run import Run
 from tuner.runners.command.startup.tuner_hooks.wandb_calls import CALLS_FILE
 from tuner.spec.settings.blocks import Wandb
-from tuner.views.trackers.sending import Result, explain, outage_at, seconds_to_send
+from tuner.views.trackers.sending import Result, explain, seconds_to_send
 from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker, file_to_send
 from tuner.views.trackers.wandb.records import run_file, script_run
 
@@ -98,13 +98,14 @@ class WandbTracker(TrialRunTracker):
     def count_waiting(self) -> int:
         return len(self._waiting(self._store.sizes(FOLDER)))
 
+    def server(self) -> str:
+        return self._own_settings.base_url.rstrip("/")
+
     def send(self, running: list[int]) -> Result:
         sizes = self._store.sizes(FOLDER)
         waiting = self._waiting(sizes)
         result = Result()
         for first in range(0, len(waiting), RUNS_AT_ONCE):
-            if outage := outage_at(self._own_settings.base_url):
-                return Result(outage, is_reachable=False)
             part = self._sync(waiting[first : first + RUNS_AT_ONCE], sizes)
             if not part.is_reachable:
                 return part
