@@ -32,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class CometServer(ThreadingHTTPServer):
+    request_queue_size = 128  # or a connection would be dropped while this process is busy
     stalls_on = None
 
     def __init__(self):
@@ -41,7 +42,7 @@ class CometServer(ThreadingHTTPServer):
             "COMET_URL_OVERRIDE": f"http://127.0.0.1:{self.server_port}/clientlib/",
             "COMET_API_KEY": "secret-key-4711",
         }
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def refusal(self, path, body):
         """The status with which to refuse a request. Tests replace this."""

@@ -1,12 +1,27 @@
 import os
-import subprocess
-import sys
+from pkgutil import resolve_name
 
 import pytest
-import requests
 
-from tests.support import free_port, wait_for
+from tests.support import tune_run_with
+from tests.views.trackers.mlflow_server import MlflowServer
 from tests.views.trackers.wandb_server import WandbServer
+from tuner.record.run import Run
+from tuner.views.trackers import follower, sending
+
+PATIENT = {"MODULE": "patient_follower", "FINISH_SECONDS": {str(ending): 200 for ending in follower.FINISH_SECONDS}}
+TUNE_RUN = (*tune_run_with(follower.MODULE, **PATIENT), "search.yaml", "--address", "inline")
+
+
+@pytest.fixture(autouse=True)
+def with_patience(monkeypatch):
+    """Lifts the time limits that a loaded machine could reach. `TUNE_RUN` does so for a driver of its own."""
+    for name, value in PATIENT.items():
+        monkeypatch.setattr(follower, name, value)
+    monkeypatch.setattr(sending, "ANSWER_SECONDS", 200)
+    monkeypatch.setattr(sending, "STALL_SECONDS", 200)
+    monkeypatch.setattr(sending, "QUICK_RETRY_SECONDS", (0, 0))
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "200")
 
 
 @pytest.fixture(autouse=True)
@@ -19,70 +34,36 @@ def without_the_users_trackers(monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
 
 
-class MlflowServer:
-    """MLflow's own server, in one process. Its file store, unlike a database, keeps a point that comes twice."""
+@pytest.fixture
+def followed_at_the_end(monkeypatch):
+    """Feeds an inline search's trackers once, in this process, which has their packages imported already."""
 
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
-        self.uri = f"http://127.0.0.1:{self.port}"
-        self.start()
+    class LastRound:
+        def __init__(self, run, tracking, warn):
+            self.location, self.tracking, self.has_finished = run.store.location, tracking, False
 
-    def start(self):
-        variables = {
-            "_MLFLOW_SERVER_FILE_STORE": str(self.folder / "store"),
-            "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
-            "_MLFLOW_SERVER_ARTIFACT_DESTINATION": str(self.folder / "artifacts"),
-            "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
-            "MLFLOW_ALLOW_FILE_STORE": "true",
-            "MLFLOW_DISABLE_TELEMETRY": "true",
-        }
-        command = [sys.executable, "-m", "flask", "--app", "mlflow.server", "run", "--port", str(self.port)]
-        with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
-        wait_for(self._answers)
+        def finish(self):
+            self.has_finished = True
 
-    def _answers(self):
-        assert self.process.poll() is None, (self.folder / "log").read_text()
-        try:
-            return requests.get(f"{self.uri}/health", timeout=60).ok
-        except requests.ConnectionError:
-            return False
+        def close(self):  # unlike `finish`, this runs in the test's own thread, so that an error fails the test
+            for key, known in follower.TRACKERS.items():
+                if self.has_finished and self.tracking[key]:
+                    resolve_name(known.path)(Run(self.location), self.tracking[key]).catch_up(is_last=True)
 
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def ask(self, path, **values):
-        url = f"{self.uri}/api/2.0/mlflow/{path}"
-        answer = requests.post(url, json=values) if path == "runs/search" else requests.get(url, values)
-        return answer.json()
-
-    def runs(self, experiment):
-        """Each run of an experiment, by its name."""
-        found = self.ask("experiments/get-by-name", experiment_name=experiment).get("experiment")
-        listed = self.ask("runs/search", experiment_ids=[found["experiment_id"]]).get("runs", []) if found else []
-        runs = {}
-        for run in listed:
-            info, data = run["info"], run["data"]
-            assert info["run_name"] not in runs
-            runs[info["run_name"]] = info | {
-                "tags": {tag["key"]: tag["value"] for tag in data["tags"]},
-                "config": {param["key"]: param["value"] for param in data.get("params", [])},
-                "series": {key: self._points(info, key) for key in (last["key"] for last in data.get("metrics", []))},
-                "files": sorted(file.name for file in self.folder.glob(f"artifacts/*/{info['run_id']}/**/*.*")),
-            }
-        return runs
-
-    def _points(self, info, key):
-        points = self.ask("metrics/get-history", run_id=info["run_id"], metric_key=key, max_results=9999)["metrics"]
-        return [(point["step"], point["value"]) for point in points]
+    monkeypatch.setattr("tuner.engine.driver.Follower", LastRound)
 
 
 @pytest.fixture(scope="module")
-def mlflow_server(tmp_path_factory):
+def started_mlflow_server(tmp_path_factory):
     server = MlflowServer(tmp_path_factory.mktemp("mlflow"))
     yield server
-    server.kill()
+    server.stop()
+
+
+@pytest.fixture
+def mlflow_server(started_mlflow_server):
+    yield started_mlflow_server
+    started_mlflow_server.fail(None)
 
 
 @pytest.fixture

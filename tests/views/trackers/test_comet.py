@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import NOISY, ROOT, runs_of, wait_for
 from tests.views.trackers.comet_server import CometServer
+from tests.views.trackers.conftest import TUNE_RUN
 from tuner.record.run import Run
 
 WAITS = """
@@ -85,9 +86,9 @@ def test_a_running_trial_is_a_running_experiment_with_its_events_own_times(track
     comet = {"project": "tests", "workspace": "ours", "notify": "trial"}
     tracked.write(NOISY, task="waits.py:train", search={"trials": 2, "concurrency": 1}, tracking={"comet": comet})
     others = {"COMET_PROJECT_NAME": "elsewhere", "COMET_WORKSPACE": "theirs", "GO": str(tracked.folder / "go")}
-    process = tracked.start("tune-run", "search.yaml", "--address", "inline", env=server.environment | others)
+    process = tracked.start(*TUNE_RUN, env=server.environment | others)
     ((key, _, _), *_) = wait_for(lambda: server.metrics("loss"))
-    wait_for(lambda: len(server.statuses()[key]) > 1)  # a heartbeat, while the trial has no news
+    wait_for(lambda: len(server.statuses().get(key, ())) > 1)  # a heartbeat, while the trial has no news
     assert all(server.statuses()[key]) and not any(body["endTimeMillis"] for body in server.bodies("start-end-time"))
     (tracked.folder / "go").touch()
     assert tracked.finish(process).stderr == ""
@@ -125,6 +126,7 @@ def test_training_goes_on_while_comet_stalls_and_a_later_sync_misses_nothing(tra
     tracked.crash_inline(lambda event: event["event"] == "log" and event["at"]["steps"] == 18)
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SENDING_CONSTANTS", json.dumps({"ANSWER_SECONDS": 0.1}))
     tracked.inline(("tracking.comet", True))
     assert capsys.readouterr().err.count("Comet cannot be reached") == 1
 

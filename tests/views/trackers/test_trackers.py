@@ -1,12 +1,14 @@
 """What trackers share. The first test follows the recipe of docs/design.md, in a copy of the package."""
 
 import inspect
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support import ROOT, runs_of
+from tests.views.trackers.conftest import TUNE_RUN
 from tuner.spec.settings.blocks import Tracking
 from tuner.views.trackers.base import Tracker
 
@@ -53,7 +55,7 @@ def test_a_tracker_takes_three_files(project, tmp_path):
     lines = tmp_path / "scores.txt"
     runs = [{"name": "first", "allocate|x": 1}, {"allocate|x": 3}]
     project.write(task="linear.py:train", loop=None, runs=runs, tracking={"lines": str(lines)})
-    shown = project.call("tune-run", "search.yaml", "--address", "inline", env={"PYTHONPATH": str(copy)})
+    shown = project.call(*TUNE_RUN, env={"PYTHONPATH": f"{copy}{os.pathsep}{os.environ['PYTHONPATH']}"})
     assert shown.stderr == ""
     assert sorted(lines.read_text().splitlines()) == [
         "trial 0 (first) 1 1 1.0",

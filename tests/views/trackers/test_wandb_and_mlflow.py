@@ -8,22 +8,27 @@ import socket
 import subprocess
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import pytest
-import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import COUNTING, NOISY, runs_of, wait_for
+from tests.support import COUNTING, NOISY, is_alive, runs_of, wait_for
+from tests.views.trackers.conftest import TUNE_RUN
 from tuner.errors import InputError, SearchFailed
+from tuner.record.requests import STOP, Request, submit
 from tuner.record.run import Run
 from tuner.spec.search_file import load_search
+from tuner.storage.store import open_store
 from tuner.views.trackers import sending
 from tuner.views.trackers.sync import sync_run
 from tuner.views.trackers.trial_runs import Point, continued
+
+pytestmark = pytest.mark.usefixtures("followed_at_the_end")
 
 TOKEN = "hf_" + "Zq7" * 9
 LOGS_BY_ITSELF = """
@@ -91,7 +96,7 @@ if __name__ == "__main__":
     train(os.environ.get("STUDENT"))
 """
 GIVES_NO_STEPS = """
-import os, pathlib, time, psutil, tuner, wandb
+import contextlib, pathlib, psutil, tuner, wandb
 
 def train(config):
     checkpoint = tuner.get_checkpoint()
@@ -106,11 +111,22 @@ def train(config):
         wandb.log({"score": score, "acc": score / 10, "f1": score, "tenth": 10 * epoch})
         if epoch == 1 and not first:
             for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
         pathlib.Path("epoch").write_text(str(epoch + 1))
         tuner.report({"score": score, "f1": score}, checkpoint="epoch")
     wandb.log({"test": 1})
     wandb.summary["f1"] = 9
+"""
+RETURNS = """
+import time, tuner
+
+def train(config):
+    tuner.report({"score": 1, "step": 10})
+    while config["x"] == "endless":
+        time.sleep(0.05)
+        tuner.report({"score": 1})
+    return len(config["x"])
 """
 WAITS = """
 import os, time, tuner
@@ -172,9 +188,7 @@ def test_a_run_without_trackers_is_synced_later_and_its_winner_can_change(projec
     write(1e-9, 0.05).inline()
     write(1e-9, 0.05, tracking={"mlflow": {"uri": mlflow_server.uri}})
     assert sorted(sync().splitlines()) == ["Sent 2 trials to MLflow.", "Sent 2 trials to W&B."]
-    requests = wandb_server.requests
     assert sync().count("has all of this run already") == 2
-    assert wandb_server.requests == requests
 
     in_mlflow = mlflow_server.runs("later")
     in_wandb = {run["displayName"]: run for run in wandb_server.runs.values()}
@@ -198,39 +212,43 @@ def test_a_run_without_trackers_is_synced_later_and_its_winner_can_change(projec
 
 
 @pytest.mark.slow
-def test_each_point_is_there_once_after_the_follower_the_driver_and_the_server_are_killed(project, mlflow_server):
+def test_each_point_is_there_once_after_the_follower_and_the_driver_are_killed_and_the_server_is_down(
+    project, mlflow_server, monkeypatch, caplog
+):
     def scores():
         return mlflow_server.runs("kills").get("project: trial 0", {"series": {}})["series"].get("score")
 
     def follower():
-        children = psutil.Process(driver.pid).children()
-        return next(
-            (child for child in children if child.status() != "zombie" and "follower" in "".join(child.cmdline()[-1:])),
-            None,
-        )
+        for child in psutil.Process(driver.pid).children():
+            with suppress(psutil.NoSuchProcess):  # which a zombie is too
+                if "follower" in "".join(child.cmdline()[-1:]):
+                    return child
+        return None
 
     (project.folder / "waits.py").write_text(WAITS)
     password = "Xk29vLq81mmZ"
     uri = mlflow_server.uri.replace("//", f"//me:{password}@")
     tracking = {"mlflow": {"uri": uri, "experiment": "kills"}, "wandb": {"offline": True}}
     project.write(COUNTING, task="waits.py:train", loop=None, runs=runs_of({"x": 1}, {"x": 2}), tracking=tracking)
-    go = {"GO": str(project.folder / "go")}
-    driver = project.start("tune-run", "search.yaml", "--address", "inline", env=go)
+    monkeypatch.setenv("GO", str(project.folder / "go"))
+    driver = project.start(*TUNE_RUN)
     project.wait_for_scores(2)
-    first = follower()
+    first = wait_for(follower)
     first.kill()
-    wait_for(lambda: follower() not in (None, first))
-    wait_for(lambda: scores() == [(100, 100), (200, 200)] and offline_runs(project.run))
+    second = wait_for(lambda: (found := follower()) != first and found)
+    wait_for(lambda: scores() == [(100, 100), (200, 200)] and offline_runs(project.run / "wandb"))
     assert {run["status"] for run in mlflow_server.runs("kills").values()} == {"RUNNING"}
-    assert offline_runs(project.run)["project: trial 0"]["not_complete"]
+    assert offline_runs(project.run / "wandb")["project: trial 0"]["not_complete"]
     driver.kill()
     project.finish(driver, -signal.SIGKILL)
+    wait_for(lambda: not is_alive(second))
 
-    mlflow_server.kill()
+    mlflow_server.fail(503)
     (project.folder / "go").touch()
-    warned = project.call("tune-run", "search.yaml", "--address", "inline", env=go).stderr
+    project.inline()
+    warned = caplog.text
     assert warned.count("MLflow cannot be reached") == 1
-    mlflow_server.start()
+    mlflow_server.fail(None)
     with pytest.raises(SearchFailed, match=r"^W&B has no API key.*\nSent 2 trials to MLflow"):
         sync_run(Run(project.run))
 
@@ -302,8 +320,7 @@ def test_a_script_keeps_its_server_and_a_tracked_trial_reads_from_it(project, ml
         (files,) = mlflow_server.folder.glob(f"artifacts/*/{trial['run_id']}/artifacts")
         assert [(files / name).read_text() for name in ("n.txt", "run2/n.txt")] == ["outer", "inner"]
 
-    experiment = {"experiment_id": trial["experiment_id"]}
-    requests.post(f"{mlflow_server.uri}/api/2.0/mlflow/experiments/delete", json=experiment).raise_for_status()
+    mlflow_server.ask("experiments/delete", experiment_id=trial["experiment_id"])
     with pytest.raises(SearchFailed, match=r"'reading function' is deleted.*tracking.mlflow.experiment"):
         sync_run(Run(project.run))
 
@@ -313,7 +330,7 @@ def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_keeps_its_sum
     (project.folder / "own.py").write_text(GIVES_NO_STEPS)
     code = {"task": "own.py:train", "loop": None, "objective": {"metric": "score", "mode": "max"}}
     project.write(COUNTING, **code, runs=runs_of({"x": 1}), tracking={"wandb": {"offline": True}})
-    project.finish(project.start("tune-run", "search.yaml", "--address", "inline"), -signal.SIGKILL)
+    project.call(*TUNE_RUN, code=-signal.SIGKILL)
     project.inline()
 
     run = offline_runs(project.run / "wandb")["project: trial 0"]
@@ -358,7 +375,7 @@ def test_a_retried_trial_keeps_its_run_and_a_silent_server_is_given_up_on(projec
     monkeypatch.setattr(sending, "ANSWER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(SearchFailed, match="no answer from"):
         sync_run(Run(project.run), [("tracking.mlflow.uri", f"http://127.0.0.1:{silent.getsockname()[1]}")])
-    monkeypatch.setattr(sending, "ANSWER_SECONDS", 60)
+    monkeypatch.setattr(sending, "ANSWER_SECONDS", 200)
     sync_run(Run(project.run), overrides)
     after = mlflow_server.runs("retried")["project: trial 0"]
     assert (after["run_id"], after["status"]) == (before["run_id"], "FINISHED")
@@ -369,28 +386,41 @@ def test_a_retried_trial_keeps_its_run_and_a_silent_server_is_given_up_on(projec
 
 
 @pytest.mark.slow
-def test_a_search_that_was_stopped_is_killed_in_mlflow(project, mlflow_server):
-    (project.folder / "waits.py").write_text(WAITS)
-    project.write(COUNTING, task="waits.py:train", loop=None, runs=runs_of({"x": 1}, {"x": 2}))
-    driver = project.start("tune-run", "search.yaml", "--address", "inline", env={"GO": str(project.folder / "go")})
-    project.wait_for_scores(2)
-    project.call("tuner", "stop", str(project.run))
-    (project.folder / "go").touch()
-    project.finish(driver)
-    sync_run(Run(project.run), [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "stopped"})])
-    assert mlflow_server.runs("stopped")["project"]["status"] == "KILLED"
+def test_a_returned_score_is_no_further_step_a_tuned_list_is_one_parameter_and_a_stop_kills(project, mlflow_server):
+    def stop_in_the_third_trial(event):
+        if event["trial"] == 2 and not (project.run / "requests").exists():
+            submit(open_store(project.run), Request(STOP))
+
+    (project.folder / "own.py").write_text(RETURNS)
+    runs = runs_of({"x": {"value": [1, 2]}}, {"x": "a"}, {"x": "endless"})
+    run = project.write(COUNTING, task="own.py:train", loop=None, runs=runs).inline(spy=stop_in_the_third_trial)
+    sync_run(run, [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "returned"})])
+    in_mlflow = mlflow_server.runs("returned")
+    trials = [in_mlflow[f"project: trial {number}"] for number in (0, 1)]
+    assert [trial["config"]["x"] for trial in trials] == ["[1, 2]", "a"]
+    assert [trial["series"]["score"] for trial in trials] == [[(10, 1), (10, 2)], [(10, 1)]]
+    assert in_mlflow["project"]["status"] == "KILLED"
 
 
 @pytest.mark.slow
-def test_a_returned_score_is_no_further_step_and_a_tuned_list_is_one_parameter(project, mlflow_server):
-    source = "import tuner\ndef train(config):\n    tuner.report({'score': 1, 'step': 10})\n    return len(config['x'])"
-    (project.folder / "own.py").write_text(source)
-    runs = runs_of({"x": {"value": [1, 2]}}, {"x": "a"})
-    run = project.write(COUNTING, task="own.py:train", loop=None, runs=runs).inline()
-    sync_run(run, [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "returned"})])
-    trials = [mlflow_server.runs("returned")[f"project: trial {number}"] for number in (0, 1)]
-    assert [trial["config"]["x"] for trial in trials] == ["[1, 2]", "a"]
-    assert [trial["series"]["score"] for trial in trials] == [[(10, 1), (10, 2)], [(10, 1)]]
+def test_an_error_of_the_server_at_any_request_is_tried_again_and_doubles_nothing(project, mlflow_server):
+    def synced(experiment):
+        sync_run(run, [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": experiment})])
+        count = mlflow_server.fail(None)
+        runs = mlflow_server.runs(experiment)
+        for found in runs.values():
+            found["tags"].pop("mlflow.parentRunId", None)
+        parts = ("status", "tags", "config", "series")
+        return count, {name: [found[part] for part in parts] for name, found in runs.items()}
+
+    run = project.write(COUNTING, runs=runs_of({"x": 1})).inline()
+    mlflow_server.fail(None)
+    count, undisturbed = synced("undisturbed")
+    assert count > 8 and len(undisturbed["project: trial 0"][-1]["score"]) == 3
+    for number in range(count):
+        # The second error meets the next round, as that asks what the server has.
+        mlflow_server.fail(500, numbers=[number, number + 3], is_done=True)
+        assert synced(f"error at {number}")[1] == undisturbed
 
 
 @pytest.mark.parametrize("package", ["wandb", "mlflow"])

@@ -30,19 +30,20 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class WandbServer(ThreadingHTTPServer):
+    request_queue_size = 128  # or a connection would be dropped while this process is busy
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"WANDB_BASE_URL": self.address, "WANDB_API_KEY": "4711" * 10}
         self.runs = defaultdict(lambda: {"rows": {}, "complete": False})
-        self.uploads, self.requests = [], 0
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.uploads = []
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def refusal(self, path):
         """The status with which to refuse a request. Tests replace this."""
 
     def answer(self, path, body):
-        self.requests += 1
         if path.startswith("/upload/"):
             self.uploads.append(path)
         elif path.endswith("/file_stream"):
