@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tuner.core.tracking import RESUMES_FILE
+
 MARKER = "run.json"  # the file that makes a folder a run
 DICT = "<dict>"  # in the place of a file's name, for a search that is given as a dict
 IN_MEMORY = "<memory>"  # likewise, for a task that is given as a class or a function itself
@@ -73,7 +75,7 @@ def saved_name(relative: str) -> str | None:
     if found := _IN_WANDB_RUN.fullmatch(relative):
         return found[1]
     is_trackers = bool({"wandb", "mlruns"} & set(relative.split("/")[:-1]))
-    return None if is_trackers or relative == LINKS_FILE else relative
+    return None if is_trackers or relative in (LINKS_FILE, RESUMES_FILE) else relative
 
 
 def written_folder(number: int, repeat: int) -> str:

@@ -1,5 +1,6 @@
 """W&B and MLflow get the same of a search, so most tests give both trackers one search and expect the same of each."""
 
+import itertools
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import COUNTING, NOISY, is_alive, runs_of, wait_for
+from tests.support import COUNTING, NOISY, Crash, is_alive, runs_of, wait_for
 from tests.views.trackers.conftest import TUNE_RUN
 from tuner.errors import InputError, SearchFailed
 from tuner.record.requests import STOP, Request, submit
@@ -25,8 +26,8 @@ from tuner.record.run import Run
 from tuner.spec.search_file import load_search
 from tuner.storage.store import open_store
 from tuner.views.trackers import sending
+from tuner.views.trackers.series import JoinedSeries, Point, Seam, continued
 from tuner.views.trackers.sync import sync_run
-from tuner.views.trackers.trial_runs import Point, continued
 
 pytestmark = pytest.mark.usefixtures("followed_at_the_end")
 
@@ -48,6 +49,8 @@ def train(config, report=None):
         metrics = {"noise": step + config["x"]}
         if step % 20 == 0:
             metrics["score"] = step * config["x"]
+        if __name__ == "__main__" and "score" in metrics:
+            print("score:", metrics["score"])  # so the first score is taken from here, and then wiped
         wandb.log(metrics, step=step)
         mlflow.log_metrics(metrics, step=step)
         if "score" in metrics:
@@ -104,6 +107,7 @@ def train(config):
     wandb.init(config={"built": "hf_" + "aB3dE5gH7j" * 3})
     wandb.define_metric("acc", summary="max")
     wandb.define_metric("acc", step_metric="tenth")
+    wandb.log({"size": 8, "f1": 0})
     for epoch in range(first, 3):
         for batch in range(4):
             wandb.log({"batch": 4 * epoch + batch, "state": 7})
@@ -115,8 +119,18 @@ def train(config):
                     process.kill()
         pathlib.Path("epoch").write_text(str(epoch + 1))
         tuner.report({"score": score, "f1": score}, checkpoint="epoch")
+        wandb.log({"saved": epoch, "state": 7})
     wandb.log({"test": 1})
     wandb.summary["f1"] = 9
+"""
+FAILS_AT_FIRST = """
+import json, os, mlflow, tuner
+
+def train(config):
+    for step, score in enumerate(json.loads(os.environ["SCORES"]), 1):
+        mlflow.log_metric("own", score, step=step)
+        tuner.report({"score": score})
+    assert score != 3
 """
 RETURNS = """
 import time, tuner
@@ -334,11 +348,14 @@ def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_keeps_its_sum
     project.inline()
 
     run = offline_runs(project.run / "wandb")["project: trial 0"]
-    assert run["series"]["batch"] == [(batch + batch // 4, batch) for batch in range(12)]
-    assert run["series"]["score"] == run["series"]["f1"] == [(4, 5), (9, 9), (14, 2)]
-    assert run["series"]["best/score"] == [(4, 5), (9, 9), (14, 9)]
+    assert run["series"]["size"] == [(0, 8)]
+    assert run["series"]["batch"] == [(1 + batch + 2 * (batch // 4), batch) for batch in range(12)]
+    assert run["series"]["score"] == run["series"]["f1"][1:] == [(5, 5), (11, 9), (17, 2)]
+    assert run["series"]["best/score"] == [(5, 5), (11, 9), (17, 9)]
     assert run["series"]["acc"] == [(0, 0.5), (10, 0.9), (20, 0.2)]
-    assert run["series"]["test"] == [(15, 1)]
+    assert run["series"]["saved"] == [(6, 0), (12, 1), (18, 2)]
+    assert len(run["series"]["state"]) == 15
+    assert run["series"]["test"] == [(19, 1)]
     expected = {"score": 9, "state": "completed", "f1": 9, "acc": {"max": 0.9}, "batch": 11}
     assert {key: run["summary"][key] for key in expected} == expected
     assert "loop" not in run["config"]
@@ -362,27 +379,40 @@ def test_the_calls_of_wandb_log_are_joined_into_rows_and_an_open_row_waits():
 
 
 @pytest.mark.slow
-def test_a_retried_trial_keeps_its_run_and_a_silent_server_is_given_up_on(project, mlflow_server, monkeypatch):
-    project.write(base={"fault": "raise"}, runs=runs_of({"x": 1}, {"x": 2, "fault": None})).inline()
-    overrides = [("tracking.mlflow", {"uri": mlflow_server.uri, "experiment": "retried"})]
-    sync_run(Run(project.run), overrides)
+def test_a_trial_that_starts_again_shows_its_latest_training_and_a_silent_server_is_given_up_on(
+    project, mlflow_server, monkeypatch
+):
+    def crash_at_five(event):
+        if event.get("score") == 5:
+            raise Crash
+
+    (project.folder / "own.py").write_text(FAILS_AT_FIRST)
+    tracking = {"mlflow": {"uri": mlflow_server.uri, "experiment": "retried"}, "wandb": {"offline": True}}
+    project.write(COUNTING, task="own.py:train", loop=None, runs=runs_of({"x": 1}), tracking=tracking)
+    monkeypatch.setenv("SCORES", "[1, 2, 3]")
+    with suppress(SearchFailed):
+        project.inline()
     before = mlflow_server.runs("retried")["project: trial 0"]
     assert (before["status"], before["tags"]["state"]) == ("FAILED", "failed")
 
-    task = project.folder / "scripted.py"
-    task.write_text(task.read_text().replace('fault == "raise"', "False"))
-    project.inline(retry_failed=True)
+    # A retry wipes the scores before it starts. After a kill, they are wiped once they turn out to differ.
+    monkeypatch.setenv("SCORES", "[4, 5]")
+    with pytest.raises(Crash):
+        project.inline(retry_failed=True, spy=crash_at_five)
+    monkeypatch.setenv("SCORES", "[6]")
+    project.inline()
+    after, in_wandb = mlflow_server.runs("retried")["project: trial 0"], offline_runs(project.run)["project: trial 0"]
+    assert after["status"] == "FINISHED"
+    assert "traceback" in before["tags"] and "traceback" not in after["tags"]
+    for name in ("score", "best/score", "own"):
+        assert [after["latest"][prefix + name] for prefix in ("earlier1/", "earlier2/", "")] == [3, 5, 6]
+        assert after["series"][name] == [(1, 6)]
+    assert in_wandb["series"]["retry2/best/score"] == [(1, 6)]
+    assert (in_wandb["summary"]["best/score"], in_wandb["summary"]["earlier1/best/score"]) == (6, 3)
+
     monkeypatch.setattr(sending, "ANSWER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(SearchFailed, match="no answer from"):
         sync_run(Run(project.run), [("tracking.mlflow.uri", f"http://127.0.0.1:{silent.getsockname()[1]}")])
-    monkeypatch.setattr(sending, "ANSWER_SECONDS", 200)
-    sync_run(Run(project.run), overrides)
-    after = mlflow_server.runs("retried")["project: trial 0"]
-    assert (after["run_id"], after["status"]) == (before["run_id"], "FINISHED")
-    assert "traceback" in before["tags"] and "traceback" not in after["tags"]
-    curve = after["series"].get("retry1/score") or after["series"]["score"]
-    assert [score for _, score in curve] == Run(project.run).trial(0).scores
-    assert all(len(points) == len(dict(points)) for points in after["series"].values())
 
 
 @pytest.mark.slow
@@ -451,6 +481,33 @@ def test_sync_refuses_other_keys_and_names_a_wrong_one(project):
 def test_a_later_attempt_adds_only_what_it_has_not_replayed(held, new, kept, added):
     held, new = ([Point(step, 0, 0) for step in steps] for steps in (held, new))
     assert [point.step for point in continued(held, new, kept, 0)] == added
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 3)), max_size=4), st.booleans())
+def test_attempts_that_are_killed_anywhere_join_into_the_series_of_an_undisturbed_one(kills, is_row):
+    def attempt(joined, lost=0, rows=99):
+        """Logs some rows of a loop, from a checkpoint that is this many passes older than the latest."""
+        del tops[max(0, len(tops) - lost) :]
+        logged, left, arrived = defaultdict(list), tops[-1] if tops else None, None
+        passes = [(epoch, name) for epoch in range(len(tops), 6) for name in ("a", "b", "a", f"rare{epoch % 3}", None)]
+        for epoch, name in [(-1, "setup"), (-1, "a"), (-1, None), *passes][:rows]:
+            if name:
+                row = sum(map(len, logged.values()))
+                logged[name].append(Point(row if is_row else 0, next(clock), epoch, is_row))
+            elif epoch < 0:
+                arrived = next(clock)
+            else:
+                tops.append(next(clock))
+        if arrived or not left:  # or else the attempt has no seam, and has been killed in its setup
+            joined.add(logged, left and Seam(left, arrived))
+        return {name: [(point.step, point.value) for point in points] for name, points in joined.series.items()}
+
+    clock, tops, joined = itertools.count(1), [], JoinedSeries()
+    undisturbed = attempt(JoinedSeries())
+    tops.clear()
+    for rows, lost in kills:
+        attempt(joined, lost, rows)
+    assert attempt(joined) == undisturbed
 
 
 @pytest.mark.slow

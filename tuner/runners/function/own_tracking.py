@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.states import AttemptKind
+from tuner.core.tracking import RESUMES_FILE, RESUMES_VARIABLE
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command.inputs.folders import trial_folders
@@ -102,6 +103,7 @@ def _keep_mlflow(folder: Path, tracking: Tracking, cleanup: ExitStack) -> None:
 
         for name in mlflow_store.WRAPPERS:
             mlflow_store.hook_module(importlib.import_module(name))
+        mlflow_store.forget_stores()
         _replace(mlflow.tracking.fluent, "_active_experiment_id", None, cleanup)
         cleanup.callback(end_runs)
 
@@ -120,6 +122,7 @@ def own_tracking_kept(context: WorkerContext, attempt: Attempt) -> Iterator[None
                 cleanup.callback(hide_in_tracker_logs, folder)
             else:
                 folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            os.environ[RESUMES_VARIABLE] = str(folder / RESUMES_FILE)
             if tracking.wandb:
                 _keep_wandb(folder, trials_wandb_id(context, attempt), cleanup)
             if tracking.mlflow:

@@ -73,7 +73,8 @@ class Start(NamedTuple):
     """The start of an attempt to train."""
 
     time: float
-    prefix: str  # of its metrics' names
+    repeat: int
+    restarts: int  # of the training that it has turned out to belong to
     resumes_from: float | None  # the time of the report whose checkpoint it was given
 
 
@@ -94,6 +95,7 @@ class Journal:
         self.winner: int | None = None  # when the search last completed
         self.was_stopped = False  # by `tuner stop`, when it last ended
         self.starts: dict[int, list[Start]] = defaultdict(list)
+        self.false_starts: dict[int, set[tuple[int, int]]] = defaultdict(set)  # each a repeat and its restarts
         self._ledger = LedgerReader(store)
         self._curves = LedgerReader(store, CURVES)
         self._logged_to: dict[tuple[int, str], int] = {}
@@ -123,6 +125,8 @@ class Journal:
                 self._add_ending(event)
             elif isinstance(event, _TRACKED) and self.state.has_trial(event.trial):
                 self._add(event)
+                if isinstance(event, events.Restarted) and event.is_rescored:
+                    self._on_rescored(event)
             elif isinstance(event, events.AttemptStarted) and self.state.has_trial(event.trial):
                 self._add_start(event)
         for event in self._curves.read():
@@ -173,17 +177,20 @@ class Journal:
         if isinstance(entry.event, events.Logged):
             yield from _prefixed(self._series(entry.event), entry.event.histograms)
 
-    def _series(self, event: events.RepeatEvent) -> str:
-        """Returns the prefix that makes each repeat, and each start with a new seed, a series of its own."""
+    def prefix(self, repeat: int, restarts: int) -> str:
+        """Returns the prefix that makes each repeat, and each new start of it, a series of its own."""
         repeats = self.state.drivers[-1].settings["repeats"] if self.state.drivers else {}
         prefix = ""
         if repeats.get("folds"):
-            prefix = f"fold{event.repeat}/"
+            prefix = f"fold{repeat}/"
         elif (repeats.get("seeds") or 1) > 1:
-            prefix = f"seed{event.repeat}/"
-        if event.restarts:
-            prefix += f"retry{event.restarts}/"
+            prefix = f"seed{repeat}/"
+        if restarts:
+            prefix += f"retry{restarts}/"
         return prefix
+
+    def _series(self, event: events.RepeatEvent) -> str:
+        return self.prefix(event.repeat, event.restarts)
 
     def _add_ending(self, event: events.SearchEnded) -> None:
         # A search has no experiment of its own, so its ending goes into its winner's.
@@ -197,10 +204,25 @@ class Journal:
 
     def _add_start(self, event: events.AttemptStarted) -> None:
         if event.kind is AttemptKind.TRAIN:
+            trial = self.state.trial(event.trial)
             reported = None
-            if checkpoint := self.state.trial(event.trial).latest_checkpoint(event.repeat):
+            if checkpoint := trial.latest_checkpoint(event.repeat):
                 reported = self._reported.get((event.trial, event.repeat, checkpoint.at.steps), event.time)
-            self.starts[event.trial].append(Start(event.time, self._series(event), reported))
+            self.starts[event.trial].append(Start(event.time, event.repeat, trial.times_wiped(event.repeat), reported))
+
+    def _on_rescored(self, event: events.Restarted) -> None:
+        """Moves the running attempt to the training that its scores now count for.
+
+        If no attempt came before it, the wiped scores were a false start: they came from the wrong series of the same
+        training, as when a script prints a score and then logs it.
+        """
+        starts = self.starts[event.trial]
+        if not starts:
+            return
+        training = (starts[-1].repeat, starts[-1].restarts)
+        if not any((start.repeat, start.restarts) == training for start in starts[:-1]):
+            self.false_starts[event.trial].add(training)
+        starts[-1] = starts[-1]._replace(restarts=starts[-1].restarts + 1)
 
     def _add(self, event: events.TrialEvent) -> None:
         trial = self.state.trial(event.trial)

@@ -33,9 +33,7 @@ class Result:
 
     failure: str | None = None  # why something is still to be sent
     is_reachable: bool = True
-    is_server_error: bool = (
-        False  # the server has finished with the request that failed, so it is safe to go on at once
-    )
+    is_server_error: bool = False  # the server is done with the request that failed, so a new round is safe
     skipped: list[str] = field(default_factory=list)  # the files that the server refuses for good
     unchanged: int = 0  # how much of what waited the server turned out to have
 

@@ -14,15 +14,16 @@ import tempfile
 from abc import abstractmethod
 from bisect import bisect_right
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tuner.core.files import MediaFile, trial_folder
 from tuner.core.states import TrialState
-from tuner.record.events import Evaluated
+from tuner.core.tracking import RESUMES_FILE
+from tuner.record.events import Evaluated, Measured
 from tuner.record.run import Run
 from tuner.record.values import as_json
 from tuner.secrets.placeholders import Secrets, map_texts
@@ -32,18 +33,7 @@ from tuner.storage.store import Store
 from tuner.views.model.trials import TrialDetails
 from tuner.views.trackers.journal import Batch, Cursor, Entry, Start
 from tuner.views.trackers.sending import SendingTracker
-
-
-class Point(NamedTuple):
-    """One value of a series."""
-
-    step: float
-    time: float
-    value: Any  # a number, or whatever else the tool lets a script log
-    is_row: bool = False  # the script gives no steps, so W&B counts the rows of all series
-
-
-Series = dict[str, list[Point]]
+from tuner.views.trackers.series import JoinedSeries, Point, Seam, Series, on_logged_steps
 
 
 @dataclass
@@ -70,45 +60,14 @@ class TrialRun(ScriptRun):
     is_best: bool = False
     ended: float = 0.0
     media: Series = field(default_factory=lambda: defaultdict(list))  # whose values are `MediaFile`s
+    restarts: int = 0  # how often scores have been wiped, in all repeats
+    prefixes: dict[tuple[int, int], str] = field(default_factory=dict)  # of the series, by repeat and restarts
+    new_prefixes: dict[str, str] = field(default_factory=dict)  # what `current_name` puts for each of those
 
-
-def continued(held: list[Point], new: list[Point], kept: int | None, rows: float) -> list[Point]:
-    """Returns what a later attempt adds to a series, without the points that it has only replayed.
-
-    Args:
-        held: The points of the earlier attempts.
-        new: Those of the later one.
-        kept: How many of the former came before the checkpoint that it started from, if it had one.
-        rows: The step of W&B's first row after that checkpoint.
-    """
-    added = new[len(held) - (kept or 0) :]
-    if new[0].is_row:
-        shift = rows
-    elif held and new[0].step > held[0].step:
-        return [point for point in new if point.step > held[-1].step]
-    elif held and added and kept is not None and len({point.step for point in held + new}) > 1:
-        shift = held[-1].step + 1 - added[0].step  # the script counts from the start again
-    else:
-        return added
-    return [point._replace(step=point.step + shift) for point in added]
-
-
-def on_logged_steps(series: Series, logged: Series) -> Series:
-    """Moves the record's points to the steps that their scores have in the script's own log, where those are further.
-
-    The record counts the reports of a script that gives no steps, whereas W&B counts all of its rows.
-    """
-    steps = {}  # by the time and the step of a report
-    for name, points in logged.items():
-        values, position = [point.value for point in points], 0
-        for score in series.get(name, ()):
-            with suppress(ValueError):
-                position = values.index(score.value, position) + 1
-                steps[score.time, score.step] = max(score.step, points[position - 1].step)
-    moved: Series = defaultdict(list)
-    for name, points in series.items():
-        moved[name] = [point._replace(step=steps.get((point.time, point.step), point.step)) for point in points]
-    return moved
+    def current_name(self, name: str) -> str:
+        """Returns a series' name if the latest training has the plain names, and earlier ones have a prefix."""
+        prefix = max(filter(name.startswith, self.new_prefixes), key=len, default=None)
+        return name if prefix is None else self.new_prefixes[prefix] + name.removeprefix(prefix)
 
 
 def _attempt_at(time: float, starts: list[Start]) -> int:
@@ -172,6 +131,10 @@ class TrialRunTracker(SendingTracker):
     def prepare(self, trial: TrialRun) -> None:
         """Makes a trial ready for `send`."""
 
+    def lasting_times(self, trial: TrialRun) -> Container[float]:
+        """Returns the times of a trial's points that the tool has, and that will stay in the trial's run."""
+        return ()
+
     def pending(self, *, is_last: bool) -> list[Batch]:
         """A trial also changes without a new entry: its script logs, or another trial wins."""
         if self._is_time_to_send:
@@ -219,26 +182,51 @@ class TrialRunTracker(SendingTracker):
             config=as_json(self.journal.config(trial.config, trial.loop, row.params)),
             facts={key: value for key, value in facts.items() if value is not None},
         )
+        self._name_trainings(whole, entries)
+        self._add_recorded_series(whole, entries)
+        return whole
+
+    def _name_trainings(self, whole: TrialRun, entries: list[Entry]) -> None:
+        """Gives each of a trial's trainings its prefix. A false start gets none, unless the tool has its points."""
+        if false_starts := self.journal.false_starts[whole.number]:
+            held = self.lasting_times(whole)
+            measured = (entry.event for entry in entries if isinstance(entry.event, Measured))
+            false_starts = false_starts - {(event.repeat, event.restarts) for event in measured if event.time in held}
+        trial = self.journal.state.trial(whole.number)
+        for repeat in range(len(trial.repeats)):
+            whole.restarts += trial.times_wiped(repeat)
+            real = [count for count in range(trial.times_wiped(repeat) + 1) if (repeat, count) not in false_starts]
+            prefixes = [self.journal.prefix(repeat, number) for number in range(len(real))]
+            whole.prefixes |= {(repeat, count): prefix for count, prefix in zip(real, prefixes, strict=True)}
+            plain = prefixes[0]
+            whole.new_prefixes |= {prefix: f"{plain}earlier{number}/" for number, prefix in enumerate(prefixes, 1)}
+            whole.new_prefixes[prefixes[-1]] = plain
+
+    def _add_recorded_series(self, whole: TrialRun, entries: list[Entry]) -> None:
         has_own_steps = self.run.has_own_loop
         seen = set()
         latest: dict[int, float] = {}  # the step of each repeat's latest report
         for entry in entries:
+            event = entry.event
+            if not isinstance(event, Measured) or (event.repeat, event.restarts) not in whole.prefixes:
+                continue
             step: float = entry.step
             is_returned = False
-            if isinstance(event := entry.event, Evaluated):
+            if isinstance(event, Evaluated):
                 has_own_steps &= float(event.at.steps).is_integer()  # MLflow's steps are whole
                 step = event.at.steps if has_own_steps else step
                 is_returned = event.is_returned  # which is no further step
                 step = latest[event.repeat] = latest.get(event.repeat, step) if is_returned else step
             values: list[tuple[str, Any]] = [*self.journal.metrics(entry), *self.journal.files(entry)]
-            for name, value in values:
+            recorded_prefix = self.journal.prefix(event.repeat, event.restarts)
+            for recorded_name, value in values:
+                name = whole.prefixes[event.repeat, event.restarts] + recorded_name.removeprefix(recorded_prefix)
                 if (name, entry.step) not in seen:
                     seen.add((name, entry.step))
                     series = whole.media if isinstance(value, MediaFile) else whole.series
                     is_repeated = any((last.step, last.value) == (step, value) for last in series[name][-1:])
                     if not (is_returned and is_repeated):
                         series[name].append(Point(step, entry.time, value))
-        return whole
 
     def _add_script_runs(self, whole: TrialRun, trial: TrialDetails) -> None:
         starts = self.journal.starts[whole.number]
@@ -246,11 +234,10 @@ class TrialRunTracker(SendingTracker):
             return
         is_running = whole.state is TrialState.RUNNING
         open_since = starts[-1].time if is_running else math.inf
-        folder = trial_folder(whole.number)
         try:
-            runs = self.read_script_runs(self.run.store.sizes(folder), open_since)
+            seams, runs = self._read_trial_folder(whole.number, open_since)
         except FileNotFoundError:  # a worker renames them as an attempt starts or ends
-            runs = self.read_script_runs(self.run.store.sizes(folder), open_since)
+            seams, runs = self._read_trial_folder(whole.number, open_since)
         if not runs:
             return
         for run in runs:
@@ -264,9 +251,9 @@ class TrialRunTracker(SendingTracker):
             if not is_running:  # until then, they may be half written
                 whole.files = run.files | whole.files
 
-        logged = self._script_series(runs, trial, is_running=is_running)
+        logged = self._script_series(whole, runs, seams, trial.scores)
         metric = self.journal.state.objective.metric
-        names = {start.prefix + metric for start in starts}
+        names = {prefix + metric for prefix in whole.prefixes.values()}
         whole.series = on_logged_steps(whole.series, {name: logged.pop(name, []) for name in names})
         # The record has every score, but of other metrics only the values that came with one. So the longer series is
         # taken, which is known once the attempt is over.
@@ -282,9 +269,19 @@ class TrialRunTracker(SendingTracker):
             if len(points) >= len(whole.series.get(name, ())):
                 whole.series[name] = points
 
-    def _script_series(self, runs: list[ScriptRun], trial: TrialDetails, *, is_running: bool) -> Series:
+    def _read_trial_folder(self, number: int, open_since: float) -> tuple[list[Seam], list[ScriptRun]]:
+        store = self.run.store
+        sizes = store.sizes(trial_folder(number))
+        files = (store.read(path).decode(errors="replace") for path in sizes if path.endswith(f"/{RESUMES_FILE}"))
+        lines = (times for file in files for times in re.findall(r"^(\d+\.\d+) (\d+\.\d+)\n", file, re.MULTILINE))
+        return [Seam(*map(float, times)) for times in lines], self.read_script_runs(sizes, open_since)
+
+    def _script_series(
+        self, whole: TrialRun, runs: list[ScriptRun], seams: list[Seam], scores: Container[float | None]
+    ) -> Series:
         """Joins the series of a script's runs across its attempts."""
-        starts = self.journal.starts[trial.row.number]
+        starts = self.journal.starts[whole.number]
+        is_running = whole.state is TrialState.RUNNING
         pieces: list[dict[str, list[list[Point]]]] = [defaultdict(list) for _ in starts]  # by name, one for each run
         for run in runs:
             for name, points in run.series.items():
@@ -296,23 +293,23 @@ class TrialRunTracker(SendingTracker):
                 for attempt, piece in by_attempt.items():
                     pieces[attempt][name].append(piece)
 
-        series: Series = defaultdict(list)
-        times: dict[str, list[float]] = defaultdict(list)  # of the points that lead to where training stands
+        seam_of = {_attempt_at(seam.arrived, starts): seam for seam in seams}
+        is_resuming = is_running and starts[-1].resumes_from is not None and len(starts) - 1 not in seam_of
+        if is_resuming and self.journal.last_active(whole.number) <= starts[-1].time:
+            pieces[-1].clear()  # its seam may yet come, and show them to be replayed
+
+        trainings: dict[str, JoinedSeries] = defaultdict(JoinedSeries)  # by their prefixes
         for attempt, start in enumerate(starts):
-            counts = {key: bisect_right(times[key][: len(series[key])], start.resumes_from or 0) for key in times}
-            lasts = (series[key][count - 1] for key, count in counts.items() if count and key.startswith(start.prefix))
-            rows = max((point.step + 1 for point in lasts if point.is_row), default=0)
-            of_names = pieces[attempt]
-            numbered = [(name, *run) for name in of_names for run in enumerate(of_names[name], 1)]
-            for name, count, piece in numbered:
-                of_run = f"run{count}/" if count > 1 else ""
-                if name == self.journal.state.objective.metric:  # which a script's folds log as well as its scores
-                    is_fold = len(of_names[name]) > 1 and piece[0].value not in trial.scores
-                    if is_fold and is_running:
-                        continue
-                    of_run = f"run{count}/" if is_fold else ""
-                key = start.prefix + of_run + name
-                kept = None if start.resumes_from is None else counts.get(key, 0)
-                series[key] += continued(series[key], piece, kept, rows)
-                times[key][kept or 0 :] = [point.time for point in piece]
-        return series
+            logged: Series = {}
+            for name, of_runs in pieces[attempt].items():
+                for count, piece in enumerate(of_runs, 1):
+                    of_run = f"run{count}/" if count > 1 else ""
+                    if name == self.journal.state.objective.metric:  # which folds log as well as the scores
+                        is_fold = len(of_runs) > 1 and piece[0].value not in scores
+                        if is_fold and is_running:
+                            continue
+                        of_run = f"run{count}/" if is_fold else ""
+                    logged.setdefault(of_run + name, []).extend(piece)
+            seam = None if start.resumes_from is None else seam_of.get(attempt, Seam(start.resumes_from, start.time))
+            trainings[whole.prefixes[start.repeat, start.restarts]].add(logged, seam)
+        return {prefix + name: points for prefix, joined in trainings.items() for name, points in joined.series.items()}

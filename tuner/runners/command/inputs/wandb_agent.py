@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tuner.core.files import MARKER
-from tuner.core.tracking import WANDB_SCRIPT_LOG, wandb_run_id
+from tuner.core.tracking import RESUMES_FILE, RESUMES_VARIABLE, WANDB_SCRIPT_LOG, wandb_run_id
 from tuner.planning.attempts import Attempt
 from tuner.runners.base import WorkerContext
 from tuner.runners.command import startup
@@ -110,6 +110,8 @@ def wandb_agent(
     if tracking.wandb:
         variables[WANDB_TRACKED_VARIABLE] = "1"
         variables |= _unless_set(environment, {"WANDB_SILENT": "true"})  # or it would ask the user to sync this part
+    if tracking.wandb or tracking.mlflow:
+        variables[RESUMES_VARIABLE] = str(trial_dir / RESUMES_FILE)
     if SLURM_RANK_VARIABLE in environment:  # the worker's own rank must not silence the command
         variables[SLURM_RANK_VARIABLE] = "0"
     try:

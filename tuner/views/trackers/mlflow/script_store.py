@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from tuner.storage.store import Store
-from tuner.views.trackers.trial_runs import Point, ScriptRun
+from tuner.views.trackers.series import Point
+from tuner.views.trackers.trial_runs import ScriptRun
 
 _FILE = re.compile(r"(.*?/mlruns/[^/.]+/[\da-f]{32})/(?:meta\.yaml|(metrics|params|tags|artifacts)/(.+))")
 

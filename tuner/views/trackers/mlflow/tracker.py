@@ -30,6 +30,7 @@ T = TypeVar("T")
 SEARCH_TAG = "tuner.search_id"
 TRIAL_TAG = "tuner.trial"
 DIGEST_TAG = "tuner.digest"
+RESTARTS_TAG = "tuner.restarts"
 BEST_TAG = "best"
 SEARCH = "search"  # in the place of a trial's number
 MAX_KEY_LENGTH = 250
@@ -74,8 +75,8 @@ def _is_refusal(error: Exception) -> bool:
 def _is_server_error(error: Exception) -> bool:
     """Returns whether the server has answered with status 500.
 
-    Its file store does so whenever it reads a run that another request is writing. After a timeout or a gateway's error,
-    by contrast, a request may still be under way, and a round that followed at once would send its points again.
+    Its file store does so whenever it reads a run that another request is writing. After a timeout or a gateway's
+    error, a request may still be under way, and a round that followed at once would send its points again.
     """
     if isinstance(error, RestException):
         return bool(error.get_http_status_code() == HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -196,8 +197,7 @@ class _Connection:
     def send_trial(self, trial: TrialRun, skipped: list[str]) -> bool:
         """Sends what the server lacks of a trial, and returns whether it lacked anything."""
         digest = hashlib.sha1(repr(_summary(trial)).encode()).hexdigest()
-        parent = {"mlflow.parentRunId": self._parent.info.run_id}
-        held = self._open(str(trial.number), trial.name, trial.started, parent)
+        held = self._open_trial(trial)
         run_id = held.info.run_id
         if self._tags[run_id].get(DIGEST_TAG) == digest:
             return False
@@ -207,7 +207,8 @@ class _Connection:
         params = [Param(key, value) for key, value in config.items() if key not in self._params[run_id]]
         metrics = []
         counts = self._counts[run_id]
-        for key, points in _with_valid_keys(trial.series).items():
+        series = {trial.current_name(name): points for name, points in trial.series.items()}
+        for key, points in _with_valid_keys(series).items():
             if key not in counts:
                 counts[key] = len(self._client.get_metric_history(run_id, key)) if key in held.data.metrics else 0
             for point in points[counts[key] :]:
@@ -237,6 +238,18 @@ class _Connection:
             yield from page
             if not (token := page.token):
                 return
+
+    def _open_trial(self, trial: TrialRun) -> MlflowRun:
+        """Returns a trial's run, which is a new one if the trial has started again.
+
+        MLflow shows and ranks a metric by its point with the highest step, and cannot take the earlier ones back.
+        """
+        key = str(trial.number)
+        restarts = str(trial.restarts)
+        if key in self._runs and self._runs[key].data.tags.get(RESTARTS_TAG, "0") != restarts:
+            self._client.delete_run(self._runs.pop(key).info.run_id)
+        tags = {"mlflow.parentRunId": self._parent.info.run_id, RESTARTS_TAG: restarts}
+        return self._open(key, trial.name, trial.started, tags)
 
     def _open(self, key: str, name: str, started: float, tags: dict[str, str]) -> MlflowRun:
         """Returns a run, which is created if the server lacks it."""

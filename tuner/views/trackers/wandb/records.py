@@ -14,7 +14,8 @@ from wandb.proto.wandb_internal_pb2 import HistoryRecord, Record  # type: ignore
 
 from tuner.core.states import TrialState
 from tuner.runners.command.startup.tuner_hooks.wandb_calls import LENGTH
-from tuner.views.trackers.trial_runs import Point, ScriptRun, Series, TrialRun
+from tuner.views.trackers.series import Point, Series
+from tuner.views.trackers.trial_runs import ScriptRun, TrialRun
 from tuner.views.trackers.wandb.log_file import pack, unpack
 
 # W&B's own `_step` must rise through a whole run, whose repeats, retries and final evaluation go back. So that counts
@@ -157,12 +158,22 @@ def _summary(trial: TrialRun, last_values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns each metric's last value or what `define_metric` asks for, unless tuner or the script has set it."""
     summary = {}
     for name, last in last_values.items():
-        kinds = _defined(trial.statistics, name) or []
+        key = name if name == STEP or name.startswith("_") else trial.current_name(name)
+        kinds = _defined(trial.statistics, key) or []
         values = (point.value for point in trial.series.get(name, ()))
         numbers = [value for value in values if isinstance(value, int | float) and not math.isnan(value)]
         if "none" not in kinds:
-            summary[name] = {kind: _STATISTICS[kind](numbers) for kind in kinds if numbers} or last
+            summary[key] = {kind: _STATISTICS[kind](numbers) for kind in kinds if numbers} or last
     return summary | trial.facts
+
+
+def _history_in(file: bytes) -> list[HistoryRecord]:
+    return [record.history for record in map(Record.FromString, unpack(file)) if record.HasField("history")]
+
+
+def row_times(file: bytes) -> set[float]:
+    """Returns the times of the rows in a trial's `.wandb` file."""
+    return {_values(row.item)["_timestamp"] for row in _history_in(file)}
 
 
 def _history(trial: TrialRun, earlier: bytes) -> list[HistoryRecord]:
@@ -170,7 +181,7 @@ def _history(trial: TrialRun, earlier: bytes) -> list[HistoryRecord]:
 
     The server knows a row by its position, so a file that is sent again doubles nothing as long as its rows stay.
     """
-    history = [record.history for record in map(Record.FromString, unpack(earlier)) if record.HasField("history")]
+    history = _history_in(earlier)
     held = Counter(item.key for row in history for item in row.item)
     new = [(point, name) for name, points in trial.series.items() if name != STEP for point in points[held[name] :]]
     rows: list[dict[str, Any]] = []

@@ -26,7 +26,7 @@ from tuner.runners.command.startup.tuner_hooks.wandb_calls import CALLS_FILE
 from tuner.spec.settings.blocks import Wandb
 from tuner.views.trackers.sending import Result, explain, seconds_to_send
 from tuner.views.trackers.trial_runs import ScriptRun, TrialRun, TrialRunTracker, file_to_send
-from tuner.views.trackers.wandb.records import run_file, script_run
+from tuner.views.trackers.wandb.records import row_times, run_file, script_run
 
 FOLDER = "wandb"
 SYNCED = ".synced"  # the marker that `wandb sync` puts beside a file that it has sent
@@ -69,10 +69,13 @@ class WandbTracker(TrialRunTracker):
             runs.append(run)
         return runs
 
+    def lasting_times(self, trial: TrialRun) -> set[float]:
+        path = self._path_of(trial)
+        return row_times(self._store.read(path)) if self._store.size(path) else set()
+
     def prepare(self, trial: TrialRun) -> None:
-        run_id = wandb_run_id(self.run.id, trial.number)
-        folder = f"{FOLDER}/offline-run-{datetime.fromtimestamp(trial.started, UTC):%Y%m%d_%H%M%S}-{run_id}"
-        path = f"{folder}/run-{run_id}.wandb"
+        path = self._path_of(trial)
+        folder = posixpath.dirname(path)
         held = self._store.sizes(folder)
         if trial.state is not TrialState.RUNNING:  # or every round would upload them again
             self._add_media(trial)
@@ -82,7 +85,7 @@ class WandbTracker(TrialRunTracker):
                     self._store.write(f"{folder}/files/{name}", media.read_bytes())
 
         identity = {
-            "run_id": run_id,
+            "run_id": wandb_run_id(self.run.id, trial.number),
             "run_group": self.run.name,
             "project": self.settings.project or self._own_settings.project or re.sub(r"[/\\#?%:]", "-", self.run.name),
             "entity": self.settings.entity or self._own_settings.entity,
@@ -111,6 +114,11 @@ class WandbTracker(TrialRunTracker):
                 return part
             result.failure = result.failure or part.failure
         return result
+
+    def _path_of(self, trial: TrialRun) -> str:
+        run_id = wandb_run_id(self.run.id, trial.number)
+        started = datetime.fromtimestamp(trial.started, UTC)
+        return f"{FOLDER}/offline-run-{started:%Y%m%d_%H%M%S}-{run_id}/run-{run_id}.wandb"
 
     def _waiting(self, sizes: dict[str, int]) -> list[str]:
         files = (path for path in sizes if re.fullmatch(rf"{FOLDER}/offline-run-[^/]+/run-[^/]+\.wandb", path))

@@ -180,6 +180,15 @@ def _validate_param(original: Callable[..., Any], store: Any, param_path: str, *
             original(store, param_path, *args, **kwargs)
 
 
+def forget_stores() -> None:
+    """Makes MLflow set its stores up anew. A trial that starts again has a new folder under the same path."""
+    from mlflow.tracking._model_registry.registry import ModelRegistryStoreRegistry
+    from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
+
+    for registry in (TrackingStoreRegistry, ModelRegistryStoreRegistry):
+        registry._get_store_with_resolved_uri.cache_clear()
+
+
 _TRACKING_READS = ("get_run", "get_metric_history", "get_logged_model", "search_logged_models")
 _REGISTRY_READS = (
     "get_registered_model",
