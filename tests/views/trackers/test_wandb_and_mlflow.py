@@ -513,7 +513,7 @@ def test_attempts_that_are_killed_anywhere_join_into_the_series_of_an_undisturbe
 @pytest.mark.slow
 @given(st.lists(st.sampled_from([0, 1, 32740, 32747, 32754, 32761, 70000]), max_size=4), st.floats(0, 1))
 def test_a_wandb_file_that_is_cut_off_gives_its_whole_records(sizes, share):
-    from tuner.views.trackers.wandb.log_file import pack, unpack
+    from tuner.core.wandb_file import pack, unpack
 
     records = [os.urandom(size) for size in sizes]
     file = pack(records)

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from wandb.proto.wandb_internal_pb2 import HistoryRecord, Record  # type: ignore[attr-defined]
 
 from tuner.core.states import TrialState
+from tuner.core.wandb_file import pack, unpack
 from tuner.runners.command.startup.tuner_hooks.wandb_calls import LENGTH
 from tuner.views.trackers.series import Point, Series
 from tuner.views.trackers.trial_runs import ScriptRun, TrialRun
-from tuner.views.trackers.wandb.log_file import pack, unpack
 
 # W&B's own `_step` must rise through a whole run, whose repeats, retries and final evaluation go back. So that counts
 # the rows, and every chart is drawn against this key.
