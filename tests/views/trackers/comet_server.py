@@ -4,6 +4,9 @@ import gzip
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+BREAKS = -1  # in the place of a status: the request is taken, and the connection closes without an answer
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -17,13 +20,22 @@ class Handler(BaseHTTPRequestHandler):
             return
         body = gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body
         status = server.refusal(self.path, body) or 200
-        if status == 200:
+        is_known = "add/run" in self.path and server.has_experiment(json.loads(body)["experimentKey"])
+        if status in (200, BREAKS):
             server.requests.append((self.path, body))
+        if status == BREAKS:
+            return
         answer = {"runId": "run", "ws_url": "", "project_id": "project", "version": "4.0.0", "msg": "", "focusUrl": ""}
         answer |= {"is_alive_beat_duration_millis": 200, "toggles": [], "assetId": "asset", "imageId": "image"}
         answer |= {"gpu_monitor_interval_millis": 60_000, "cpu_monitor_interval_millis": 60_000}
+        if is_known:
+            status, answer = 400, {"sdk_error_code": 90999}
+        elif "get-metric" in self.path:
+            asked = dict(parse_qsl(urlsplit(self.path).query))
+            answer = {"metrics": server.points(asked["metricName"]).get(asked["experimentKey"], [])}
         content = json.dumps(answer).encode()
         self.send_response(status)
+        self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content)
@@ -57,10 +69,19 @@ class CometServer(ThreadingHTTPServer):
     def bodies(self, word):
         return [json.loads(body) for path, body in self.requests if word in path]
 
+    def has_experiment(self, key):
+        return any(body["experimentKey"] == key for body in self.bodies("add/run"))
+
+    def points(self, name):
+        """A metric's points in each experiment."""
+        found = {}
+        for batch in self.bodies("batch/logger/experiment/metric"):
+            if points := [point for point in batch["values"] if point["metricName"] == name]:
+                found.setdefault(batch["experimentKey"], []).extend(points)
+        return found
+
     def metrics(self, name):
-        batches = self.bodies("batch/logger/experiment/metric")
-        found = [(batch["experimentKey"], value) for batch in batches for value in batch["values"]]
-        return [(key, metric["step"], metric["metricValue"]) for key, metric in found if metric["metricName"] == name]
+        return [(key, point["step"], point["metricValue"]) for key, of in self.points(name).items() for point in of]
 
     def stop(self):
         self.released.set()

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 from tests.support import NOISY, ROOT, runs_of, wait_for
-from tests.views.trackers.comet_server import CometServer
+from tests.views.trackers.comet_server import BREAKS, CometServer
 from tests.views.trackers.conftest import TUNE_RUN
 from tuner.record.run import Run
 
@@ -132,51 +132,37 @@ def test_training_goes_on_while_comet_stalls_and_a_later_sync_misses_nothing(tra
 
     next(tracked.run.glob("comet/*.zip")).write_bytes(b"")
     server.stalls_on = None
-    # Comet refuses the first trial's metrics and the second trial's parameters, which holds up nothing else.
-    refused = {}
+    # Comet refuses the first trial's metrics and the second trial's parameters, which holds up nothing else. The
+    # connection breaks after the first of several batches of the third trial's points.
+    faults = {("experiment/metric", 1): 400, ("experiment/parameter", 2): 400, ("experiment/metric", 3): BREAKS}
+    monkeypatch.setenv("COMET_MESSAGE_BATCH_METRIC_MAX_SIZE", "5")
 
     def refusal(path, _):
-        for word, index in (("experiment/metric", 0), ("experiment/parameter", 1)):
-            if word in path and len(server.bodies("add/run")) == index + 1:
-                refused[word] = 400
-                return 400
-        return None
+        opened = len(server.bodies("add/run"))
+        if "figName=picture" in path and opened == 3:  # one is too large, and one is throttled
+            return next((status for step, status in ((41, 413), (82, 429)) if f"step={step}&" in f"{path}&"), None)
+        return next((faults.pop((word, at)) for word, at in list(faults) if word in path and at == opened), None)
+
+    def pictures():
+        return [path for path, _ in server.requests if "figName=picture" in path]
 
     server.refusal = refusal
-    assert "Run `tuner sync` again later" in sync(code=1).stderr
-    assert len(refused) == len(sent_scores(server)) == 2
+    error = sync(code=1).stderr
+    assert "Run `tuner sync` again later" in error
+    assert "Comet refuses 'picture' at step 41 of trial 2 (status 413), so that is skipped" in error
+    assert (faults, len(sent_scores(server)), len(pictures())) == ({}, 3, 10)
     del server.refusal
     assert "Sent" in sync().stdout
     assert sent_scores(server) == sorted(trial["scores"] for trial in tracked.status()["trials"])
     steps = [(key, step) for key, step, _ in server.metrics("train/loss")]
     assert len(steps) == len(set(steps)) == 12
     assert len(server.bodies("experiment/parameter")) >= 3
+    assert len(pictures()) == 11
 
     requests = len(server.requests)
     assert "already" in sync().stdout
     assert len(server.requests) == requests
     assert not any(b"secret-key" in file.read_bytes() for file in tracked.run.rglob("*") if file.is_file())
-
-
-@pytest.mark.slow
-def test_an_asset_that_is_refused_is_named_and_skipped_and_one_that_is_throttled_is_sent_later(tracked, server):
-    def pictures():
-        return [path for path, _ in server.requests if "figName=picture" in path]
-
-    def refusal(path, _):
-        if "figName=picture" in path:
-            return next((status for step, status in ((41, 413), (82, 429)) if f"step={step}&" in f"{path}&"), None)
-        return None
-
-    tracked.inline(("tracking.comet", False))
-    server.refusal = refusal
-    error = tracked.call("tuner", "sync", tracked.run, env=server.environment, code=1).stderr
-    assert "Comet refuses 'picture' at step 41 of trial 0 (status 413), so that is skipped" in error
-    assert len(pictures()) == 4
-    del server.refusal
-    tracked.call("tuner", "sync", tracked.run, env=server.environment)
-    assert len(pictures()) == 6
-    assert sent_scores(server) == sorted(trial["scores"] for trial in tracked.status()["trials"])
 
 
 @pytest.mark.slow
@@ -190,15 +176,14 @@ def test_a_run_that_the_first_release_left_half_synced_gets_the_rest(project, se
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_sent_between", [True, False])
-def test_only_the_present_winner_of_an_extended_search_is_tagged_best(project, server, is_sent_between):
+def test_only_the_present_winner_of_an_extended_search_is_tagged_best(project, server):
     def sync(**variables):
         project.call("tuner", "sync", project.run, env=variables, code=0 if variables else 1)
 
-    project.write(runs=runs_of({"x": 1})).inline()
-    sync(**server.environment if is_sent_between else {})
-    project.write(runs=runs_of({"x": 1}, {"x": 2})).inline()
-    sync(**server.environment)
+    # The first winner's tag has been sent when it loses it, and the second one's waits in an archive.
+    for count, variables in ((1, server.environment), (2, {}), (3, server.environment)):
+        project.write(runs=runs_of(*({"x": x} for x in range(count)))).inline()
+        sync(**variables)
 
     tags = defaultdict(set)
     for path, body in server.requests:
@@ -206,4 +191,8 @@ def test_only_the_present_winner_of_an_extended_search_is_tagged_best(project, s
             change = json.loads(body)
             tags[change["experimentKey"]] |= set(change.get("addedTags", []))
             tags[change["experimentKey"]] -= set(change.get("tags", []))
-    assert sorted(map(sorted, tags.values())) == [["best", "project", "trial-1"], ["project", "trial-0"]]
+    assert sorted(map(sorted, tags.values())) == [
+        ["best", "project", "trial-2"],
+        ["project", "trial-0"],
+        ["project", "trial-1"],
+    ]

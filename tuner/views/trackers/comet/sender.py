@@ -6,6 +6,7 @@ raising them. Its online experiments cannot take an event's own time, and only o
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
@@ -15,6 +16,9 @@ from comet_ml.exceptions import CometRestApiException, ExperimentAlreadyUploaded
 from comet_ml.offline import OfflineSender
 
 from tuner.views.trackers.comet.archive_files import BEST_TAG, Message
+
+# The experiment lacks the metric, or the key may not read it. Either must not keep the points back for good.
+_NOTHING_TO_READ = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
 class ArchiveSender(OfflineSender):
@@ -28,6 +32,7 @@ class ArchiveSender(OfflineSender):
 
     Attributes:
         errors: Why metrics, parameters or other values were not taken.
+        is_in_doubt: Whether the server may have some of the archive's points already, and so has to be asked.
         has_sent_metrics: Whether every metric arrived.
         asset_errors: Why each asset that was not taken was not, by its file's name in the archive.
     """
@@ -42,6 +47,7 @@ class ArchiveSender(OfflineSender):
             wait_for_finish_sleep_interval=1,
         )
         self.errors: list[Exception] = []
+        self.is_in_doubt = False
         self.has_sent_metrics = True
         self.asset_errors: dict[str, Exception] = {}
 
@@ -52,6 +58,7 @@ class ArchiveSender(OfflineSender):
         try:
             return self.connection.add_run(project, workspace, offline=False)
         except ExperimentAlreadyUploaded:
+            self.is_in_doubt = True  # whoever sent to it last may have been killed in the middle of this archive
             return self.connection.get_run(self.experiment_id)
 
     def send_to(self, handshake: Any) -> None:
@@ -105,6 +112,43 @@ class ArchiveSender(OfflineSender):
             upload(options=options)
 
         manager.upload_file_thread = watched_upload
+
+    def _send_sampled_metrics_batch(self, samples: list[dict[str, Any]]) -> None:
+        if self.is_in_doubt and samples:
+            try:
+                samples = self._not_on_the_server(samples)
+            except Exception as error:
+                self.errors.append(error)
+                self.has_sent_metrics = False
+                return
+            self.is_in_doubt = False
+        # A batch that the SDK repeated by itself could arrive twice.
+        client: Any = self.connection._low_level_http_client
+        retrying, client.retry_session = client.retry_session, client.session
+        try:
+            super()._send_sampled_metrics_batch(samples)
+        finally:
+            client.retry_session = retrying
+
+    def _not_on_the_server(self, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns the points that the experiment lacks. A point is known by its name, its step and its time."""
+        client: Any = self.rest_api_client
+        held: Counter[tuple[str, int, int]] = Counter()
+        for name in {sample["metric"]["metricName"] for sample in samples}:
+            try:
+                points = client.get_experiment_metric(self.experiment_id, name)["metrics"]
+            except CometRestApiException as error:
+                if error.response.status_code not in _NOTHING_TO_READ:
+                    raise
+            else:
+                held.update((name, point["step"], point["timestamp"]) for point in points)
+        lacking = []
+        for sample in samples:
+            point = (sample["metric"]["metricName"], sample["metric"]["step"], sample["local_timestamp"])
+            held[point] -= 1
+            if held[point] < 0:
+                lacking.append(sample)
+        return lacking
 
     def _process_rest_api_send(
         self, sender: Callable[..., object], rest_fail_prompt: str, general_fail_prompt: str, **kwargs: Any

@@ -199,6 +199,7 @@ class Session:
     def _deliver(self, archive: Archive, sender: ArchiveSender) -> None:
         if archive.trial in self._open:
             experiment = self._open[archive.trial]
+            sender.is_in_doubt = experiment.sender.is_in_doubt or not experiment.sender.has_sent_metrics
             experiment.sender = sender
         else:
             experiment = _Experiment(sender.open_experiment(), sender)
