@@ -6,8 +6,8 @@ import hashlib
 
 # The ending that a script's `.wandb` file gets once its trial's run takes it in, so that nobody syncs it a second time.
 WANDB_SCRIPT_LOG = ".wandb.log"
-# A file in `${trial_dir}`, with a line of two times for each resume of a loop: when the attempt that made the checkpoint
-# was at the place to resume, and when the resumed one got there. The variable has its path while a tracker needs it.
+# A file in `${trial_dir}`, with a line of two times for each resume of a loop: when the attempt that made the
+# checkpoint was at the place to resume, and when the resumed one got there. The variable has its path under a tracker.
 RESUMES_FILE = ".tuner-resumes"
 RESUMES_VARIABLE = "TUNER_RESUMES_FILE"
 

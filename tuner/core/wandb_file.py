@@ -5,14 +5,19 @@ W&B's Python package can do neither. Its own writer cannot take an event's time,
 
 from __future__ import annotations
 
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 MAGIC = b":W&B\xe1\xbe\x00"
 BLOCK_BYTES = 32768
+VALUE_FIELD = 16  # `value_json`, which follows the key in an item of a config, a summary or a row
 _CHUNK = struct.Struct("<IHB")  # the checksum, the length and the kind of a piece of a record
 _WHOLE, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
+_VARINT, _WITH_LENGTH = 0, 2  # protobuf's wire types
+_FIXED_BYTES = {1: 8, 5: 4}  # of the other ones
 
 
 def _checksum(kind: int, data: bytes) -> int:
@@ -55,3 +60,42 @@ def unpack(file: bytes) -> Iterator[bytes]:
         if kind in (_WHOLE, _LAST):
             yield record
             record = b""
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    """Returns the number at a position, and the position after it."""
+    number = shift = 0
+    while data[position] & 0x80:
+        number |= (data[position] & 0x7F) << shift
+        position, shift = position + 1, shift + 7
+    return number | data[position] << shift, position + 1
+
+
+def texts_in(message: bytes) -> list[tuple[int, bytes]]:
+    """Returns the strings of a record, each after its field's number. This needs neither W&B nor its schema.
+
+    Raises:
+        ValueError: If this is no protobuf message.
+    """
+    texts = []
+    position = 0
+    with suppress(IndexError, KeyError):
+        while position < len(message):
+            tag, position = _varint(message, position)
+            if tag & 7 == _VARINT:
+                _, position = _varint(message, position)
+            elif tag & 7 == _WITH_LENGTH:
+                length, start = _varint(message, position)
+                position = start + length
+                field, value = tag >> 3, message[start:position]
+                try:
+                    # A short text may happen to read as a message too.
+                    is_text = (field == VALUE_FIELD and value[:1] in b'"[{') or re.fullmatch(rb"[\w./-]+", value)
+                    texts += [(field, value)] if is_text else texts_in(value)
+                except ValueError:
+                    texts.append((field, value))
+            else:
+                position += _FIXED_BYTES[tag & 7]
+        if position == len(message):
+            return texts
+    raise ValueError("not a protobuf message")

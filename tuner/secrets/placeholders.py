@@ -273,6 +273,17 @@ def active() -> Secrets:
     return _active
 
 
+def knowledge() -> list[Any]:
+    """Returns all that this process knows of secrets as plain data, for a helper process's `adopt_knowledge`."""
+    return [_active.values, _active.variables, redaction.known(), redaction.spellings]
+
+
+def adopt_knowledge(values: dict[str, str | int], variables: dict[str, str], *learnt: dict[str, str]) -> None:
+    """Has this process hide secrets just as the one whose `knowledge` it is given."""
+    activate(Secrets(values, variables=variables))
+    redaction.adopt(*learnt)
+
+
 @contextmanager
 def active_kept() -> Iterator[None]:
     """Undoes what the block activates. A trial may load another run's winner, and needs its own secrets afterwards."""

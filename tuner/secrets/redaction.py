@@ -60,6 +60,12 @@ def known() -> dict[str, str]:
     return dict(_known)
 
 
+def adopt(names: dict[str, str], named_spellings: dict[str, str]) -> None:
+    """Takes on another process's `known()` and `spellings`, so that both give a secret the same placeholder."""
+    _known.update(names)
+    spellings.update(named_spellings)
+
+
 def known_spans(text: str) -> Iterator[Span]:
     """Yields the places of the secrets that this process has learnt."""
     for spelling, name in known().items():

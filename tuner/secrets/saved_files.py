@@ -30,15 +30,15 @@ def _rewrite(folder: Path, change: Callable[[str], object]) -> None:
                     continue
                 text = as_text(file.read_bytes())
                 if text is not None and (changed := str(change(text))) != text:
-                    _replace(file, changed)
+                    replace_content(file, changed.encode())
 
 
-def _replace(file: Path, text: str) -> None:
+def replace_content(file: Path, content: bytes) -> None:
     """Replaces a file in one step. It keeps its times, by which older files are told from newer ones."""
     status = file.stat()
     part = file.with_name(f"{file.name}.tuner-part")
     try:
-        part.write_bytes(text.encode())
+        part.write_bytes(content)
         part.chmod(status.st_mode)
         os.utime(part, ns=(status.st_atime_ns, status.st_mtime_ns))
         part.replace(file)
@@ -49,20 +49,6 @@ def _replace(file: Path, text: str) -> None:
 def hide_in(folder: Path) -> None:
     """Puts placeholders into the text files under a folder that nothing is writing to."""
     _rewrite(folder, active().hide)
-
-
-def hide_in_tracker_logs(folder: Path) -> None:
-    """Takes what looks like a secret out of W&B's debug logs and MLflow's parameters and tags in a trial's folder.
-
-    Such a secret may be one that only the trial's code knows, so it cannot be put back.
-    """
-    for pattern in ("wandb/*run-*/logs/*.log", "mlruns/*/*/params/**/*", "mlruns/*/*/tags/**/*"):
-        for file in folder.glob(pattern):
-            with suppress(OSError):
-                if not file.is_symlink() and (text := as_text(file.read_bytes())):
-                    key = f"{file.name}="  # its name can show that a value is secret
-                    if (hidden := redaction.redact(key + text).removeprefix(key)) != text:
-                        _replace(file, hidden)
 
 
 def fill_in(folder: Path) -> None:

@@ -3,13 +3,16 @@
 import inspect
 import os
 import shutil
+import socket
+import threading
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, runs_of
+from tests.support import COUNTING, ROOT, runs_of
 from tests.views.trackers.conftest import TUNE_RUN
 from tuner.spec.settings.blocks import Tracking
+from tuner.views.trackers import follower, sending
 from tuner.views.trackers.base import Tracker
 
 TRACKER = """
@@ -79,3 +82,35 @@ def test_a_delivery_that_fails_comes_again_and_no_other_does(project):
     tracker.catch_up(is_last=False)
     tracker.catch_up(is_last=True)
     assert tried == [0, 1, 1, 2]
+
+
+def test_the_last_round_is_not_waited_for_once_its_server_stops_answering(project, monkeypatch, caplog):
+    class Hangs(sending.SendingTracker):
+        address = None
+
+        def deliver(self, trial, batch):
+            pass
+
+        def count_waiting(self):
+            return 1
+
+        def server(self):
+            return self.address
+
+        def send(self, running):
+            self.address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+            is_over.wait()
+            return sending.Result()
+
+    run = project.write(COUNTING, runs=runs_of({"x": 1})).inline()
+    monkeypatch.setattr(sending, "ANSWER_SECONDS", 0.01)
+    monkeypatch.setattr(follower, "HANG_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(follower, "resolve_name", lambda _: Hangs)
+    driver, is_over = follower._Driver(run.store.location), threading.Event()
+    driver.has_finished.set()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        try:
+            follower._Feed("mlflow", True, run, 0, driver).await_last_round()
+        finally:
+            is_over.set()
+    assert caplog.messages[-2:] == ["MLflow has stopped answering. `tuner sync` sends the rest.", "caught up: mlflow"]

@@ -105,6 +105,8 @@ def train(config):
     checkpoint = tuner.get_checkpoint()
     first = int((checkpoint / "epoch").read_text()) if checkpoint else 0
     wandb.init(config={"built": "hf_" + "aB3dE5gH7j" * 3})
+    wandb.summary["api_key"] = "Zk39" * 4
+    pathlib.Path(wandb.run.dir, "notes.txt").write_text(config["token"])
     wandb.define_metric("acc", summary="max")
     wandb.define_metric("acc", step_metric="tenth")
     wandb.log({"size": 8, "f1": 0})
@@ -116,7 +118,8 @@ def train(config):
         if epoch == 1 and not first:
             for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+                    if "follower" not in "".join(process.cmdline()[-1:]):
+                        process.kill()
         pathlib.Path("epoch").write_text(str(epoch + 1))
         tuner.report({"score": score, "f1": score}, checkpoint="epoch")
         wandb.log({"saved": epoch, "state": 7})
@@ -159,6 +162,11 @@ def series_of(rows):
         for name, value in row.items():
             series[name].append((row["step"], value))
     return series
+
+
+def files_with_secrets(folder):
+    secrets = [TOKEN.encode(), b"aB3dE5gH7j" * 2, b"Zk39" * 2]
+    return [file for file in folder.rglob("*") if file.is_file() and any(map(file.read_bytes().__contains__, secrets))]
 
 
 def offline_runs(folder):
@@ -305,6 +313,8 @@ def test_what_code_logs_by_itself_goes_into_its_trials_run(project, mlflow_serve
         assert "own" in wandbs["tags"]
         assert mlflows["files"] == ["notes.txt"]
 
+    assert files_with_secrets(project.run) == []
+
     next(project.run.rglob("notes.txt")).with_name("left.txt").write_text(f"{TOKEN} as a killed worker leaves it")
     sync_run(Run(project.run), [("tracking.wandb", False)])
     assert {file.read_text() for file in mlflow_server.folder.rglob("left.txt")} == {
@@ -340,12 +350,17 @@ def test_a_script_keeps_its_server_and_a_tracked_trial_reads_from_it(project, ml
 
 
 @pytest.mark.slow
-def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_keeps_its_summary(project):
+def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_leaves_no_secret(project):
     (project.folder / "own.py").write_text(GIVES_NO_STEPS)
     code = {"task": "own.py:train", "loop": None, "objective": {"metric": "score", "mode": "max"}}
-    project.write(COUNTING, **code, runs=runs_of({"x": 1}), tracking={"wandb": {"offline": True}})
+    tracking = {"wandb": {"offline": True}}
+    project.write(COUNTING, **code, base={"token": TOKEN}, runs=runs_of({"x": 1}), tracking=tracking)
     project.call(*TUNE_RUN, code=-signal.SIGKILL)
+    (notes,) = project.run.rglob("notes.txt")
+    wait_for(lambda: notes.read_text() == "<secret:base.token>")  # which the follower does last
+    assert files_with_secrets(project.run / "trials") == []
     project.inline()
+    assert files_with_secrets(project.run) == []
 
     run = offline_runs(project.run / "wandb")["project: trial 0"]
     assert run["series"]["size"] == [(0, 8)]
@@ -359,8 +374,7 @@ def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_keeps_its_sum
     expected = {"score": 9, "state": "completed", "f1": 9, "acc": {"max": 0.9}, "batch": 11}
     assert {key: run["summary"][key] for key in expected} == expected
     assert "loop" not in run["config"]
-    logs = "".join(file.read_text() for file in project.run.glob("trials/*/files/wandb/*run-*/logs/debug.log"))
-    assert "built" in logs and "aB3dE5gH7j" not in logs
+    assert all(text.startswith("<secret") for text in (run["config"]["built"], run["summary"]["api_key"]))
 
 
 def test_the_calls_of_wandb_log_are_joined_into_rows_and_an_open_row_waits():
@@ -399,8 +413,11 @@ def test_a_trial_that_starts_again_shows_its_latest_training_and_a_silent_server
     monkeypatch.setenv("SCORES", "[4, 5]")
     with pytest.raises(Crash):
         project.inline(retry_failed=True, spy=crash_at_five)
+    # A kill would also leave a secret there, in a folder that is about to be set aside.
+    next(project.run.glob("trials/*/files/mlruns/*/*/params")).joinpath("api_key").write_text("Zk39" * 4)
     monkeypatch.setenv("SCORES", "[6]")
     project.inline()
+    assert files_with_secrets(project.run) == []
     after, in_wandb = mlflow_server.runs("retried")["project: trial 0"], offline_runs(project.run)["project: trial 0"]
     assert after["status"] == "FINISHED"
     assert "traceback" in before["tags"] and "traceback" not in after["tags"]

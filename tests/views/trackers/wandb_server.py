@@ -53,7 +53,7 @@ class WandbServer(ThreadingHTTPServer):
                 row = json.loads(line)
                 assert run["rows"].setdefault(position, row) == row
             run |= {key: message[key] for key in ("complete", "exitcode") if key in message}
-        elif path == "/graphql":
+        elif path == "/graphql" and body:
             return {"data": self.graphql(**json.loads(body))}
         return {}
 

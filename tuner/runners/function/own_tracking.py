@@ -23,7 +23,8 @@ from tuner.runners.command.inputs.folders import trial_folders
 from tuner.runners.command.inputs.wandb_agent import hand_over_wandb_files, mlflow_variables, trials_wandb_id
 from tuner.runners.command.startup.tuner_hooks import mlflow_store
 from tuner.runners.command.startup.tuner_hooks.wandb_calls import write_calls_down
-from tuner.secrets.saved_files import filled_meanwhile, hide_in_tracker_logs
+from tuner.runners.tracker_logs import hide_in_tracker_logs
+from tuner.secrets.saved_files import filled_meanwhile
 from tuner.spec.settings.blocks import Tracking
 
 

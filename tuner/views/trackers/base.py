@@ -39,6 +39,10 @@ class Tracker(ABC):
         """Returns those that are delivered in this round of a running search. The others go on growing."""
         return batches
 
+    def is_stuck(self) -> bool:
+        """Returns whether a round waits for something that no longer answers. Another thread asks, and may wait."""
+        return False
+
     def pending(self, *, is_last: bool) -> list[Batch]:
         """Returns all that the tool lacks, of which `due` chooses."""
         return self.journal.batches_after(self.delivered)

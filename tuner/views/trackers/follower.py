@@ -6,6 +6,7 @@ so a short search without trackers pays for no more than an idle Python.
 
 from __future__ import annotations
 
+import glob
 import json
 import logging
 import os
@@ -24,6 +25,7 @@ from tuner.views.trackers.helper_process import kill_helper, start_helper, stop_
 
 if TYPE_CHECKING:
     from tuner.record.run import Run
+    from tuner.views.trackers.base import Tracker
 
 MODULE = "tuner.views.trackers.follower"  # `__name__` is `__main__` in the process
 logger = logging.getLogger(MODULE)
@@ -50,6 +52,8 @@ CAUGHT_UP = "caught up: "  # and a tracker's key. Any other line of the process 
 POLL_SECONDS = 2.5  # between a tracker's rounds
 REPORT_SECONDS = 2 * POLL_SECONDS  # at least, before the first report and between two
 REMOTE_SLOWDOWN = 12  # of both on an object store, where a round takes requests and the page is 5 MB
+HANG_CHECK_SECONDS = 1.0  # between two looks at whether a server still answers, once the search has ended
+ORPHAN_SECONDS = 4.0  # by then, the processes of a killed driver's trials have been ended
 MAX_REPORT_SHARE = 0.03  # of one core
 
 
@@ -57,7 +61,7 @@ class _Orders(NamedTuple):
     """What the process is told as it starts."""
 
     trackers: dict[str, Any]  # their settings, by their keys
-    secrets: dict[str, str]
+    secrets: list[Any]  # for taking them out of what scripts have logged or written
     is_successor: bool = False  # of a follower that has outlived its driver
 
 
@@ -113,11 +117,10 @@ class Follower:
                 self._run.store.delete(f"{REPORT}.{self._process.pid}.part")
 
     def _start(self) -> None:
-        from tuner.secrets.redaction import known as known_secrets
+        from tuner.secrets.placeholders import knowledge
 
         self._process = start_helper(MODULE, self._run.store, self._environment, self._folder)
-        # The secrets are for redacting what scripts have logged themselves.
-        self._tell(json.dumps(_Orders(self._trackers, known_secrets() if self._trackers else {})))
+        self._tell(json.dumps(_Orders(self._trackers, knowledge())))
         if self._is_finishing:
             self._tell("finish")
 
@@ -164,27 +167,44 @@ def _open_run(location: str) -> tuple[Run, float]:
     return run, 1 if isinstance(run.store, LocalStore) else REMOTE_SLOWDOWN
 
 
-def _feed_tracker(key: str, settings: Any, run: Run, poll_seconds: float, driver: _Driver) -> None:
-    from tuner.record.text import one_line
-    from tuner.secrets.redaction import redact
+class _Feed:
+    """Keeps one tracker up to date, in a thread that it starts."""
 
-    known = TRACKERS[key]
-    tracker = None
-    has_failed = False
-    while True:
-        is_last = driver.has_finished.is_set()
-        try:
-            tracker = tracker or resolve_name(known.path)(run, settings)
-            tracker.catch_up(is_last=is_last)
-        except Exception as error:  # the record has it all, so the next round can try again
-            if not has_failed:
-                cause = f"{type(error).__name__}: {one_line(redact(str(error)), 400)}"
-                logger.warning("%s could not be updated: %s", known.name, cause)
-            has_failed = True
-        if is_last:
-            logger.warning("%s%s", CAUGHT_UP, key)
-            return
-        driver.has_finished.wait(poll_seconds)
+    def __init__(self, key: str, settings: Any, run: Run, poll_seconds: float, driver: _Driver) -> None:
+        self._key = key
+        self._known = TRACKERS[key]
+        self._tracker: Tracker | None = None
+        self._thread = _started(self._follow, settings, run, poll_seconds, driver)
+
+    def await_last_round(self) -> None:
+        """Returns once the tracker has caught up with a search that has ended, or its server has stopped answering."""
+        while True:
+            self._thread.join(HANG_CHECK_SECONDS)
+            if not self._thread.is_alive():
+                break
+            if self._tracker and self._tracker.is_stuck():
+                logger.warning("%s has stopped answering. `tuner sync` sends the rest.", self._known.name)
+                break
+        logger.warning("%s%s", CAUGHT_UP, self._key)
+
+    def _follow(self, settings: Any, run: Run, poll_seconds: float, driver: _Driver) -> None:
+        from tuner.record.text import one_line
+        from tuner.secrets.redaction import redact
+
+        has_failed = False
+        while True:
+            is_last = driver.has_finished.is_set()
+            try:
+                self._tracker = self._tracker or resolve_name(self._known.path)(run, settings)
+                self._tracker.catch_up(is_last=is_last)
+            except Exception as error:  # the record has it all, so the next round can try again
+                if not has_failed:
+                    cause = f"{type(error).__name__}: {one_line(redact(str(error)), 400)}"
+                    logger.warning("%s could not be updated: %s", self._known.name, cause)
+                has_failed = True
+            if is_last:
+                return
+            driver.has_finished.wait(poll_seconds)
 
 
 def _refresh_report(driver: _Driver, *, is_successor: bool) -> None:
@@ -212,6 +232,27 @@ def _refresh_report(driver: _Driver, *, is_successor: bool) -> None:
             return  # the driver was killed, and the page now says so and no longer reloads
         if driver.is_gone.wait(max(REPORT_SECONDS * slowdown, (time.thread_time() - started) / MAX_REPORT_SHARE)):
             time.sleep(0.2)  # a dying process closes its pipes and its lock in no fixed order
+
+
+def _hide_left_secrets(driver: _Driver, orders: _Orders) -> None:
+    """Takes secrets out of the files of the trials that the driver's death has cut short. Only a disk has any."""
+    if not any(glob.iglob("trials/*/files*/*", root_dir=driver.location)):
+        return
+    time.sleep(ORPHAN_SECONDS)
+    from pathlib import Path
+
+    from tuner.core.files import command_folder
+    from tuner.runners.tracker_logs import hide_left_secrets
+    from tuner.secrets.placeholders import adopt_knowledge
+
+    adopt_knowledge(*orders.secrets)
+    run, _ = _open_run(driver.location)
+    for trial in list(run.state.all_trials()) if run.has_own_loop else ():
+        if not trial.state.is_finished:
+            run.refresh()
+            if run.is_live:
+                return  # the next driver's trials need their secrets, and take them out themselves
+            hide_left_secrets(Path(driver.location, command_folder(trial.number, trial.repeat)))
 
 
 def _exit_after(threads: list[threading.Thread]) -> NoReturn:
@@ -243,25 +284,23 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     logging.getLogger("tuner").addHandler(logging.StreamHandler(sys.stdout))  # the driver shows each line
     driver = _Driver(sys.stdin.readline().rstrip("\n"))
-    trackers = []
+    feeds = []
     orders = _Orders(*json.loads(sys.stdin.readline()))
     if orders.trackers:
-        from tuner.secrets.redaction import know
+        from tuner.secrets.placeholders import adopt_knowledge
 
-        for name, value in orders.secrets.items():
-            know(name, value)
+        adopt_knowledge(*orders.secrets)
         run, slowdown = _open_run(driver.location)
         # Each has a thread of its own, so that a stalled one holds no other up.
-        for key, settings in orders.trackers.items():
-            trackers.append(_started(_feed_tracker, key, settings, run, POLL_SECONDS * slowdown, driver))
+        feeds = [_Feed(*tracker, run, POLL_SECONDS * slowdown, driver) for tracker in orders.trackers.items()]
     report = _started(_refresh_report, driver, is_successor=orders.is_successor)
     for _ in sys.stdin:
         driver.has_finished.set()
-        _started(_exit_after, trackers)
-    if trackers:
+        _started(_exit_after, [_started(feed.await_last_round) for feed in feeds])
+    if feeds:
         _hand_over(run, orders)
     driver.is_gone.set()
-    _exit_after([report])
+    _exit_after([report, _started(_hide_left_secrets, driver, orders)])
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ class SendingTracker(Tracker):
     folder: ClassVar[str | None] = None  # of the run, with the tool's offline files
     send_seconds: ClassVar[float] = 10
     health_path: ClassVar[str] = ""  # on the server, whose status shows whether that is up
+    api_path: ClassVar[str] = ""  # where any answer shows that it gets work done
 
     def __init__(self, run: Run, settings: Any) -> None:
         super().__init__(run, settings)
@@ -86,6 +87,7 @@ class SendingTracker(Tracker):
         self._has_warned = False
         self._skipped: list[str] = []
         self._running: list[int] = []  # as the server last heard
+        self._is_sending = False
         self._send_at = 0.0
         self._is_time_to_send = True
 
@@ -111,6 +113,12 @@ class SendingTracker(Tracker):
 
     def close(self) -> None:
         """Ends whatever `send` has started."""
+
+    def is_stuck(self) -> bool:
+        if not self._is_sending or not (server := self.server()):
+            return False
+        outage = _outage_at(server + self.api_path)
+        return outage is not None and not outage.is_server_error and self._is_sending
 
     def catch_up(self, *, is_last: bool) -> None:
         if not self._may_send and not self._has_warned and not self.is_offline():
@@ -162,7 +170,11 @@ class SendingTracker(Tracker):
         server = self.server()
         if server and (outage := _outage_at(server + self.health_path)):
             return outage
-        return self.send(running)
+        self._is_sending = True
+        try:
+            return self.send(running)
+        finally:
+            self._is_sending = False
 
     def _send_and_warn(self, *, is_last: bool) -> bool:
         """Sends if there is news, and returns whether that failed."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tuner.core.files import command_folder, trial_folder
 from tuner.planning.attempts import Attempt
+from tuner.runners.tracker_logs import hide_left_secrets
 from tuner.runners.working_folder.kept_files import discard_earlier
 from tuner.secrets.placeholders import names_in, reveal
 from tuner.spec.commands.macros import ARGS_FILE, CONFIG_FILE, INPUTS_FOLDER, tuned_values
@@ -45,6 +46,8 @@ def trial_folders(store: Store, attempt: Attempt) -> Iterator[TrialFolders]:
     inputs = f"{trial_folder(attempt.number)}/{INPUTS_FOLDER}"
     own = command_folder(attempt.number, attempt.repeat)
     if attempt.checkpoint is None:
+        if isinstance(store, LocalStore):
+            hide_left_secrets(store.root / own)  # nothing looks at a folder once it is set aside
         discard_earlier(store, own, attempt)
 
     if isinstance(store, LocalStore):

@@ -23,7 +23,7 @@ from tuner.runners.command.startup.tuner_connection import (
     WANDB_TRACKED_VARIABLE,
 )
 from tuner.runners.command.startup.tuner_hooks.mlflow_store import STORE_VARIABLE, TRACKED_VARIABLE
-from tuner.secrets.saved_files import hide_in_tracker_logs
+from tuner.runners.tracker_logs import hide_in_tracker_logs
 from tuner.spec.commands.macros import WANDB_FILE, tuned_values
 from tuner.spec.files.writer import as_yaml
 from tuner.spec.settings.blocks import Tracking

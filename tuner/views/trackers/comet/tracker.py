@@ -32,6 +32,7 @@ class CometTracker(SendingTracker):
     unit = "archive"
     folder = FOLDER
     health_path = "/isAlive/ver"
+    api_path = health_path
     settings: Comet
 
     def __init__(self, run: Run, settings: Any) -> None:

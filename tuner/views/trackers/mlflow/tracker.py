@@ -101,6 +101,7 @@ class MlflowTracker(TrialRunTracker):
 
     name = "MLflow"
     health_path = "/health"
+    api_path = "/api/2.0/mlflow/experiments/get?experiment_id=0"
     settings: Mlflow
 
     def __init__(self, run: Run, settings: Any) -> None:

@@ -39,6 +39,7 @@ class WandbTracker(TrialRunTracker):
 
     name = "W&B"
     folder = FOLDER
+    api_path = "/graphql"
     send_seconds = 30  # `wandb sync` takes seconds to start, and sends a running trial's whole file each time
     settings: Wandb
 
