@@ -1,5 +1,6 @@
 import json
 
+from tests.support import COUNTING, runs_of
 from tuner.core import wandb_file
 from tuner.runners.tracker_logs import hide_in_wandb_logs
 
@@ -30,3 +31,17 @@ def test_a_secret_is_masked_across_blocks_in_a_cut_off_record_and_in_the_runs_ot
     assert list(wandb_file.unpack(file)) == records("<secret>******", b"<secret>" + b"*" * 22)[:-1]
     assert SECRET.encode() not in file
     assert (run / "files/config.yaml").read_text() == "api_key:\n  value: <secret>******\n"
+
+
+def test_a_secret_is_masked_in_a_log_that_a_trial_leaves_in_its_working_folder(project):
+    (project.folder / "log.bin").write_bytes(wandb_file.pack([item("api_token", SECRET)]))
+    (project.folder / "logs.py").write_text(
+        "import os, shutil\n"
+        "def train(config):\n"
+        "    os.makedirs('wandb/offline-run-1')\n"
+        "    shutil.copy('log.bin', 'wandb/offline-run-1/run-1.wandb')\n"
+        "    return 1.0\n"
+    )
+    project.write(COUNTING, task="logs.py:train", loop=None, runs=runs_of({"x": 1})).inline()
+    kept = project.run / "trials/0000/work/wandb/offline-run-1/run-1.wandb"
+    assert list(wandb_file.unpack(kept.read_bytes())) == [item("api_token", "<secret>******")]

@@ -11,6 +11,7 @@ from pathlib import Path
 from tuner.core.files import written_folder
 from tuner.planning.attempts import Attempt
 from tuner.record.code.file_kinds import MAX_FILE_BYTES
+from tuner.runners.tracker_logs import hide_in_wandb_logs
 from tuner.secrets.saved_files import hide_in
 from tuner.storage.mirror import FolderMirror
 from tuner.storage.store import LocalStore, Store
@@ -75,6 +76,7 @@ class KeptFiles:
     def publish(self) -> None:
         """Takes the secrets out of the files, and sends the changes to an object store."""
         if self._has_changed:
+            hide_in_wandb_logs(self.folder)
             hide_in(self.folder)
             if self._mirror:
                 self._mirror.upload(follows_links=False)  # W&B links to its own logs, and to files outside the folder
