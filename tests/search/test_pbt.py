@@ -77,10 +77,8 @@ def assert_replays(run, folder):
     assert len(first["schedule"]) > 1
     assert again["scores"][: len(first["scores"])] == first["scores"]
     assert (again["score"], again["schedule"]) == (first["score"], first["schedule"])
-    saved = [
-        file for file in folder.glob("trials/**/*") if file.suffix in (".pt", ".json") and "work" not in file.parts
-    ]
-    assert saved == [Path(again["checkpoint"])]
+    models = [file for file in folder.glob("trials/**/*") if file.suffix in (".pt", ".json", ".ckpt", ".tar")]
+    assert [file for file in models if "work" not in file.parts] == [Path(again["checkpoint"])]
 
 
 @pytest.mark.parametrize("workers", [1, 3, 8])
@@ -258,12 +256,24 @@ def test_code_that_cannot_be_forked_stops_the_search_at_its_first_trial(project,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["lightning", "transformers"])
-def test_a_function_under_a_callback_is_refused_before_it_trains(project, library):
-    search = {key: EVOLVING[key] for key in ("objective", "search")} | {"space": {"allocate|lr": [0.01, 0.1]}}
-    base = {"lr": 0.1, "validates": True, "trainer": {}}
-    state = project.write(search, task=f"frameworks.py:with_{library}", base=base).inline().state
-    assert (state.ending.state, len(state.trials), state.trials[0].scores) == ("failed", 1, [])
-    assert "`method: pbt` does not work under TunerCallback" in state.ending.reason
+def test_a_fork_under_a_callback_trains_with_its_own_values(project, tmp_path, library):
+    space = {
+        "allocate|lr": {"loguniform": [0.01, 0.1]},
+        "allocate|decay": {"uniform": [0.01, 0.1]},
+        "allocate|noise": {"uniform": [0.01, 0.1]},
+        "allocate|width": [2, 3],
+        "allocate|batch": [1, 2],
+    }
+    search = {"objective": {"metric": "eval_loss", "mode": "min"}, "search": EVOLVING["search"] | {"trials": 6}}
+    run = project.write(search, task=f"evolving_frameworks.py:with_{library}", space=space).inline()
+    assert (run.state.counts["completed"], run.warnings) == (3, [])
+    fixed = RunView(run).population.fixed
+    assert {key: why.partition(",")[0] for key, why in fixed.items()} == {
+        "width": "it shapes the model or its optimizer",
+        "batch": "it changes the count of steps",
+    }
+    assert_forks_used_their_values(run.state, lr="lr", decay="decay", noise="noise")
+    assert_replays(run, tmp_path / "again")
 
 
 @pytest.mark.slow

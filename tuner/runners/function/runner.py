@@ -10,24 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.decisions import COMPLETED, Outcome
-from tuner.core.states import AttemptKind, Cause, TrialState
+from tuner.core.states import AttemptKind, TrialState
 from tuner.errors import ReportError, suggest
 from tuner.planning.attempts import Attempt
 from tuner.record.events import KeysProbed
 from tuner.runners.base import WorkerContext
 from tuner.runners.calls import SEVERAL_MODELS, TrialStopped, listening, resumer, unscored_model
 from tuner.runners.code.fresh_modules import FreshCode
-from tuner.runners.function.forks import NO_LOOP, UNDER_CALLBACK, SetupCalls
+from tuner.runners.function.forks import NO_LOOP, SetupCalls
 from tuner.runners.function.own_tracking import own_tracking_kept
 from tuner.runners.processes.state import numeric_settings_kept, process_state_kept, seed_everything
 from tuner.runners.reporter import INTERRUPTED, Reporter
 from tuner.runners.reports.attempt import ReportedAttempt
 from tuner.runners.reports.metrics import as_metrics, as_number
-from tuner.runners.resume.forks import Retuning
+from tuner.runners.resume.forks import Retuning, Takeover
 from tuner.runners.resume.probe import Probe
 from tuner.runners.resume.resuming import Resumer
 from tuner.runners.resume.state import NOT_EXACT, ResumeState
-from tuner.runners.resume.training_loop import Takeover
 from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.secrets.placeholders import reveal
 
@@ -40,8 +39,6 @@ class _Call:
     def __init__(self, reported: ReportedAttempt, context: WorkerContext) -> None:
         self._reported = reported
         self._metric = context.settings.objective.metric
-        is_in_search = context.store is context.code.store  # and not under `tuner train`
-        self._may_be_forked = is_in_search and context.settings.search.method == "pbt"
         self._was_signal_intercepted = context.was_signal_intercepted
         self._working_folder = Path.cwd()
         self._lock = threading.Lock()
@@ -90,9 +87,6 @@ class _Call:
             with listening(self):
                 self._resumer = resumer()
                 self._resumer.takeover = takeover
-                if self._may_be_forked:
-                    refusal = Outcome(TrialState.FAILED, UNDER_CALLBACK, Cause.BAD_SETUP)
-                    self._resumer.on_training = lambda: self.pass_on(lambda: refusal)
                 returned = function(config)
         except (Exception, SystemExit) as raised:
             # Once the trial has been told to end, an error while the function unwinds does not change how it ended.

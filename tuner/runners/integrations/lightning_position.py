@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from tuner.runners.calls import resumer
 from tuner.runners.integrations.plain_attributes import PlainAttributes
 from tuner.runners.reports.metrics import numbers_among
+from tuner.runners.resume.framework import FrameworkTraining
 from tuner.runners.resume.generators import States, find_generators, global_generators, set_states, states_of
 
 
@@ -182,12 +184,28 @@ class FitPosition:
     def _note_attributes(self) -> None:
         if self._attributes or not self._is_saved:
             return
-        trainer = self._trainer
-        others = {f"callback {index}": callback for index, callback in enumerate(trainer.callbacks)}
-        others["datamodule"] = trainer.datamodule
+        self._attributes = PlainAttributes(self._trainer.lightning_module, self._users_objects())
+        if not self._saved:
+            self._tell_ready()
+
+    def _users_objects(self) -> dict[str, Any]:
+        others = {f"callback {index}": callback for index, callback in enumerate(self._trainer.callbacks)}
+        others["datamodule"] = self._trainer.datamodule
         libraries = ("lightning", "pytorch_lightning", "tuner", "builtins")
-        own = {name: other for name, other in others.items() if type(other).__module__.split(".")[0] not in libraries}
-        self._attributes = PlainAttributes(trainer.lightning_module, own)
+        return {name: other for name, other in others.items() if type(other).__module__.split(".")[0] not in libraries}
+
+    def _tell_ready(self) -> None:
+        trainer = self._trainer
+        loaders = _loaders_of(self._loop)
+        parts = self._users_objects() | {
+            "module": trainer.lightning_module,
+            "optimizers": trainer.optimizers,
+            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "loaders": loaders,
+        }
+        pace = [trainer.num_training_batches, trainer.accumulate_grad_batches, trainer.max_steps, trainer.max_epochs]
+        pace += [getattr(loader, "batch_size", None) for loader in loaders]  # a stream has no count of batches
+        resumer().on_ready(FrameworkTraining(trainer, parts, pace))
 
     def _resume(self) -> None:
         saved = self._saved
@@ -201,3 +219,4 @@ class FitPosition:
         self._trainer.callback_metrics.update(self.restored_metrics)
         self._attributes.load_state_dict(saved["attributes"])
         set_states(self._generators(), saved["generators"])
+        self._tell_ready()

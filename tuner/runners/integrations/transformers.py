@@ -17,12 +17,13 @@ from accelerate.utils import broadcast_object_list, extract_model_from_parallel,
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from tuner.runners.calls import is_in_trial, is_score, report_from_callback, resumer, start_training
 from tuner.runners.integrations.plain_attributes import PlainAttributes
 from tuner.runners.reports.metrics import numbers_among
+from tuner.runners.resume.framework import FrameworkTraining
 from tuner.runners.resume.generators import find_generators, set_states, states_of
 from tuner.runners.resume.resuming import Training
 from tuner.runners.resume.state import NOT_EXACT, ResumeState
@@ -131,7 +132,7 @@ class TunerCallback(TrainerCallback):
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        self._note_attributes(state, given)
+        self._note_attributes(args, state, given)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         metrics = {"global_step": state.global_step} | numbers_among({"epoch": state.epoch} | given["metrics"])
@@ -165,7 +166,7 @@ class TunerCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         if not self._is_training:
             return
-        self._note_attributes(state, given)  # a resume may have had no epoch left
+        self._note_attributes(args, state, given)  # a resume may have had no epoch left
         self._report_in_training(args, state)
         self._last_folder = _checkpoint_folder(args, state.global_step)
         if args.load_best_model_at_end and state.best_model_checkpoint:
@@ -216,7 +217,7 @@ class TunerCallback(TrainerCallback):
         roots = {name: given.get(name) for name in ("model", "train_dataloader")}
         return find_generators(roots | self._callbacks())
 
-    def _note_attributes(self, state: TrainerState, given: dict[str, Any]) -> None:
+    def _note_attributes(self, args: TrainingArguments, state: TrainerState, given: dict[str, Any]) -> None:
         """Notes what every callback has set up for training, and on a resume restores what training has changed."""
         if not self._training or self._attributes or not self._saves:
             return
@@ -226,6 +227,21 @@ class TunerCallback(TrainerCallback):
             self._attributes.load_state_dict(saved["attributes"])
             if state.is_world_process_zero:
                 set_states(self._generators(given), saved["generators"])
+        resumer().on_ready(self._as_training(args, state, given))
+
+    def _as_training(self, args: TrainingArguments, state: TrainerState, given: dict[str, Any]) -> FrameworkTraining:
+        optimizer = given["optimizer"]
+        loader = given["train_dataloader"]
+        parts = self._callbacks() | {
+            "model": given["model"],
+            "optimizer": getattr(optimizer, "optimizer", optimizer),  # without Accelerate's wrapper
+            "scheduler": given["lr_scheduler"],
+            "dataset": getattr(loader, "dataset", None),
+            "collator": getattr(loader, "collate_fn", None),
+        }
+        batches = len(loader) if has_length(loader) else None
+        pace = [batches, args.train_batch_size, args.gradient_accumulation_steps, state.max_steps]
+        return FrameworkTraining(self._trainer or self, parts, pace)
 
     def _resume_state(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, given: dict[str, Any]

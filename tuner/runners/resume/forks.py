@@ -6,7 +6,7 @@ Where the variables of a fresh setup differ between two configs, the config has 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from tuner.runners.resume.plain_values import decode, encode
 from tuner.runners.resume.schedules import keep_floor, shape_of
 from tuner.runners.resume.variables import Snapshot, Variables
 from tuner.training.optim.retuning import plain, retuned
+
+PACE = "pace:"  # the path of what a framework takes to be the same as in its checkpoint, such as an epoch's steps
+Look = Callable[[], Variables]  # takes a thorough look at some code's variables as they are now
 
 
 @dataclass(frozen=True)
@@ -121,3 +124,16 @@ class Retuning:
         _changed(variables, copies)
         for path in schedulers.keys() & self._old.keys():
             keep_floor(schedulers[path], decode(self._old[path]))
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """How a fork goes on from its parent's state, once its training has arrived there.
+
+    Attributes:
+        retuning: Gives it its own values.
+        then: Is called after that, with a way to look at its variables. It may raise to end the call.
+    """
+
+    retuning: Retuning
+    then: Callable[[Look], None] = lambda look: None

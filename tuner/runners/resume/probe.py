@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from tuner.planning.attempts import Attempt
-from tuner.runners.resume.forks import Retuning, Sighting
+from tuner.runners.resume.forks import PACE, Retuning, Sighting
 from tuner.runners.resume.plain_values import decode
 from tuner.runners.resume.variables import named
 
@@ -110,6 +110,8 @@ class Probe:
         other = self._setups.set_up(attempt)
         if any(other.layout.get(path, part) != part for path, part in fresh.layout.items()):
             return "it shapes the model or its optimizer"
+        if other.snapshot.values.get(PACE) != fresh.snapshot.values.get(PACE):
+            return "it changes the count of steps, by which the framework finds its place after a checkpoint"
         if reshaped := [path for path, shape in fresh.schedules.items() if other.schedules.get(path, shape) != shape]:
             return f"it changes the length or the shape of the schedule in {named(reshaped)}, which is under way"
         retuning = Retuning(attempt, fresh, other)

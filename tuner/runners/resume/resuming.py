@@ -6,10 +6,14 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tuner.runners.resume.state import ResumeState, read_resume_state
-from tuner.runners.resume.training_loop import Takeover, TrainingLoop
+from tuner.runners.resume.training_loop import TrainingLoop
+
+if TYPE_CHECKING:  # a script that reports imports this module, and should start quickly
+    from tuner.runners.resume.forks import Takeover
+    from tuner.runners.resume.framework import FrameworkTraining
 
 MAX_MARKS = 16  # for each evaluation
 
@@ -83,7 +87,8 @@ class Resumer:
         self.save_unscored_model: Callable[[Path], object] | None = None
         self.loop: TrainingLoop | None = None  # once the code itself has called `get_checkpoint`
         self.takeover: Takeover | None = None  # in a function's first attempt as a fork
-        self.on_training: Callable[[], None] = lambda: None  # hears of a callback's, and may raise to end the trial
+        # Hears the number of each callback's training that is ready, and may raise to end the call.
+        self.watcher: Callable[[int, FrameworkTraining], None] = lambda number, training: None
         self._trainings = 0
         self._resumed_training = 0
 
@@ -97,7 +102,6 @@ class Resumer:
 
         Earlier trainings run again, since the code may use their models in any way.
         """
-        self.on_training()
         self._trainings += 1
         self.save_unscored_model = None
         if folder is None:
@@ -108,3 +112,9 @@ class Resumer:
             return Training(self._trainings, None, {})
         self.lineage = Lineage(**state.get("lineage", {}))
         return Training(self._trainings, folder, state)
+
+    def on_ready(self, training: FrameworkTraining) -> None:
+        """Gives a fork its own values, if this is the training that has loaded its parent's checkpoint."""
+        self.watcher(self._trainings, training)
+        if self.takeover and self._trainings == self._resumed_training:
+            training.take_over(self.takeover)

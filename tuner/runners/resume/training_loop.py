@@ -31,7 +31,7 @@ from tuner.runners.resume.state import AWAITS_NEXT_PASS, NOT_EXACT, ResumeState
 from tuner.runners.resume.variables import Scopes, Snapshot, Variables, named, parts_of
 
 if TYPE_CHECKING:  # a script that reports imports this module, and should start quickly
-    from tuner.runners.resume.forks import Retuning
+    from tuner.runners.resume.forks import Takeover
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,6 @@ class Entry:
 
     variables: Snapshot
     setup: Snapshot
-
-
-@dataclass(frozen=True)
-class Takeover:
-    """How a fork goes on from its parent's state, once its loop has arrived there."""
-
-    retuning: Retuning
-    then: Callable[[Loop, FrameType], None] = lambda loop, frame: None  # may raise to end the call
 
 
 def has_other_ranks() -> bool:
@@ -264,7 +256,7 @@ class TrainingLoop:
         _restore(Snapshot(floats), loop, frame)
         takeover.retuning.apply(variables_of(loop, frame), trained=inherited.values)
         _write_back(frame)
-        takeover.then(loop, frame)
+        takeover.then(lambda: variables_of(loop, frame, is_thorough=True))
 
     def _bounds(self, loop: Loop) -> dict[str, Any]:
         """Returns the values from which a `for` has worked out its passes, if its own counter is never read."""
