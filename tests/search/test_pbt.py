@@ -336,6 +336,21 @@ def test_a_key_that_reshapes_a_schedule_is_fixed(project, name, space, reasons):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("rates", "fixed"), [({"loguniform": [0.01, 0.1]}, []), ([0.01, 0.1], ["lr"])])
+def test_what_training_derives_from_a_key_follows_a_fork_or_else_fixes_the_key(project, rates, fixed):
+    search = {"objective": EVOLVING["objective"], "search": EVOLVING["search"] | {"verify": False}}
+    space = {"allocate|lr": rates, "allocate|momentum": {"uniform": [0.1, 0.9]}}
+    loop = {"length": "6 steps", "evaluate_every": "1 step"}
+    run = project.write(search, task="evolving.py:Unfreezing", space=space, loop=loop).inline()
+    assert list(RunView(run).population.fixed) == fixed
+    late_forks = [fork for fork in forks_of(run.state) if fork.current.inherited > 2]
+    assert late_forks
+    for fork in late_forks:
+        assert (fork.params["lr"] == run.state.trials[fork.origin.parent].params["lr"]) == bool(fixed)
+        assert fork.current.evaluations[-1].metrics["error"] < 1e-9
+
+
+@pytest.mark.slow
 def test_on_ray_the_population_is_larger_than_the_pool(project, cluster):
     project.write(CLIMBING, search={"population": 4, "concurrency": 2}).tune(cluster)
     run = open_run(project.run)

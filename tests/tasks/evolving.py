@@ -119,3 +119,34 @@ class Batched(tuner.Task):
         share = (1 + math.cos(math.pi * trial.progress)) / 2
         rate = {"lr": FLOOR + (self.optimizer.param_groups[0]["lr"] - FLOOR) / share if share else self.config["lr"]}
         return {"loss": loss_of(self.model, torch.eye(4)).item(), **rate}
+
+
+class Unfreezing(tuner.Task):
+    """Its third step adds groups at a third of the first rate, at a tenth of the present one, and at a constant."""
+
+    def setup(self, config, trial):
+        self.config = config
+        self.model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(4)))
+        self.optimizer = torch.optim.SGD(self.model[0].parameters(), lr=config["lr"], momentum=config["momentum"])
+        self.pull = None
+
+    def train_step(self, trial):
+        groups = self.optimizer.param_groups
+        if trial.steps == 2:
+            self.pull = 0.3 * self.config["lr"]
+            for layer, rate in zip(self.model[1:], [self.config["lr"] / 3, groups[0]["lr"] / 10, 0.002], strict=True):
+                self.optimizer.add_param_group({"params": layer.parameters(), "lr": rate})
+        self.optimizer.zero_grad()
+        loss_of(self.model, torch.ones(1, 1)).backward()
+        self.optimizer.step()
+        for group in groups[::2]:
+            group["lr"] /= math.pi
+
+    def evaluate(self, trial):
+        metrics = {"loss": loss_of(self.model, torch.ones(1, 1)).item()}
+        if self.pull:
+            first, third, tenth, constant = (group["lr"] for group in self.optimizer.param_groups)
+            shares = [third * 3, tenth * 10 * math.pi**trial.steps, first * math.pi**trial.steps, self.pull / 0.3]
+            errors = [share / self.config["lr"] - 1 for share in shares] + [constant - 0.002]
+            metrics["error"] = max(map(abs, errors))
+        return metrics

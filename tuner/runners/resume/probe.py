@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from tuner.planning.attempts import Attempt
-from tuner.runners.resume.forks import PACE, Retuning, Sighting
+from tuner.runners.resume.forks import PACE, Retuning, Sighting, is_drawn, is_rate
 from tuner.runners.resume.plain_values import decode
 from tuner.runners.resume.variables import named
 
@@ -60,10 +60,6 @@ def _changed_leaves(one: Sighting, other: Sighting) -> set[str]:
     return {path for path in ours.keys() | theirs.keys() if repr(ours.get(path)) != repr(theirs.get(path))}
 
 
-def _is_rate(path: str) -> bool:
-    return ".param_groups." in path and path.endswith(".lr")
-
-
 class Probe:
     """Tries each of an attempt's variants as a fork of its checkpoint.
 
@@ -102,7 +98,27 @@ class Probe:
             forks.append(fork)
         if not forks:
             return _Verdict("a fork could have no other value of it")
-        return self._verdict_of_training(forks)
+        verdicts = [self._verdict_of_late_groups(forks[0]), self._verdict_of_training(forks)]
+        why_fixed = next((verdict.why_fixed for verdict in verdicts if verdict.why_fixed), None)
+        return _Verdict(why_fixed, not why_fixed and any(verdict.is_temporary for verdict in verdicts))
+
+    def _verdict_of_late_groups(self, fork: _Fork) -> _Verdict:
+        """Fixes an optimizer's key if a group that training has added may hold a multiple of it, or else a constant.
+
+        Only a drawn value's digits tell those apart, so this concerns a round one, such as an option of a choice.
+        """
+        fresh = self._fresh.snapshot.values
+        tuned = [path for path in fork.changed & fresh.keys() if ".param_groups." in path]
+        values = [value for key, value in self._attempt.params.items() if value != fork.attempt.params.get(key)]
+        if not tuned or any(map(is_drawn, values)):
+            return _Verdict()
+        names = {path.rpartition(".")[2] for path in tuned}
+        for path, value in self._loaded.snapshot.values.items():
+            is_late = ".param_groups." in path and path not in fresh and path.rpartition(".")[2] in names
+            if is_late and value and path not in fork.changed:
+                why = f"training has added a group to {named([path])}, whose value may follow from it"
+                return _Verdict(f"{why}. Draw it from a continuous range")
+        return _Verdict(is_temporary=self._loaded.has_idle_parameters)
 
     def _fork_or_reason(self, attempt: Attempt) -> _Fork | str:
         """Returns the fork if all that its value changes in a fresh setup can go on from the checkpoint."""
@@ -140,7 +156,7 @@ class Probe:
             differing = _changed_leaves(control, trained[0]) - noise
             effects = differing - fork.changed
             counters = sorted(path for path in effects if type(leaves.get(path)) is int)
-            if is_count and counters and any(map(_is_rate, effects)):
+            if is_count and counters and any(map(is_rate, effects)):
                 counter = named([min(counters, key=lambda path: path.count("."))])
                 return _Verdict(f"it changes the pace of {counter}, and with that the learning rate's schedule")
             if is_plain_to_see:

@@ -316,6 +316,14 @@ class Variables:
         """Returns torch's schedulers among them, by their paths."""
         return {path: place.value for path, place in self._places.items() if is_scheduler(place.value)}
 
+    def has_idle_parameters(self) -> bool:
+        """Returns whether one of torch's modules among them has a parameter that none of their optimizers holds."""
+        owners = [members_of(place.value) for place in self._places.values()]
+        groups = [group for owner in owners if "defaults" in owner for group in owner.get("param_groups", ())]
+        held = {id(parameter) for group in groups for parameter in group["params"]}
+        parameters = (parameter for owner in owners for parameter in owner.get("_parameters", {}).values())
+        return any(parameter is not None and id(parameter) not in held for parameter in parameters)
+
     def again(self) -> Variables:
         """Returns a new look at the same variables."""
         return Variables(self._scopes, self._skips)
