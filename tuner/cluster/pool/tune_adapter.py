@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import pickle
 import tempfile
 import time
@@ -135,6 +136,13 @@ class SlotScheduler(_Part, FIFOScheduler):
 
 class SlotCallback(_Part, tune.Callback):
     """Gives the dispatcher its regular turn, and tells it of dead actors."""
+
+    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+        """Leaves each slot an empty log of results. Tune's loggers are off, and it warns of a trial without one."""
+        for trial in trials:
+            with suppress(OSError):
+                os.makedirs(trial.path, exist_ok=True)
+                Path(trial.path, "result.json").touch()
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         self.bridge.guarded(Dispatcher.tick)
