@@ -1,4 +1,4 @@
-"""Chooses the runner for what a search file names."""
+"""Chooses the runner for what a search file names. A worker imports only that one, and so starts sooner."""
 
 from __future__ import annotations
 
@@ -7,8 +7,18 @@ from collections.abc import Callable
 from tuner.errors import TunerError
 from tuner.runners.base import TrialRunner, WorkerContext
 from tuner.runners.code.task_code import TaskCode
-from tuner.runners.command.runner import CommandRunner
-from tuner.runners.function.runner import FunctionRunner
+
+
+def _command_runner(context: WorkerContext) -> TrialRunner:
+    from tuner.runners.command.runner import CommandRunner
+
+    return CommandRunner(context)
+
+
+def _function_runner(context: WorkerContext) -> TrialRunner:
+    from tuner.runners.function.runner import FunctionRunner
+
+    return FunctionRunner(context)
 
 
 def _task_runner(context: WorkerContext) -> TrialRunner:
@@ -22,8 +32,8 @@ def _task_runner(context: WorkerContext) -> TrialRunner:
 
 # Each kind of code, and what runs it. The first that matches is used.
 RUNNERS: list[tuple[Callable[[TaskCode], bool], Callable[[WorkerContext], TrialRunner]]] = [
-    (lambda code: bool(code.command), CommandRunner),
-    (lambda code: code.is_function, FunctionRunner),
+    (lambda code: bool(code.command), _command_runner),
+    (lambda code: code.is_function, _function_runner),
     (lambda code: True, _task_runner),
 ]
 
