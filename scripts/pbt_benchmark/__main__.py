@@ -67,6 +67,8 @@ def main() -> None:
     wanted = [search for search in product(seeds, options.tasks, options.methods) if search not in done]
     if wanted:
         import_ray(None)  # so that the first search does not pay for it
+        if any(method == "ray" for _, _, method in wanted):
+            searches.import_tunes_trackers()
     for seed, task, method in wanted:
         with tempfile.TemporaryDirectory(prefix="pbt-benchmark-") as folder:
             if method == "ray":

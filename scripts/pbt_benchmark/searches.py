@@ -11,6 +11,7 @@ import random
 import shutil
 import time
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,12 @@ def with_tuner(task: str, method: str, seed: int, folder: Path, address: str | N
     seconds = time.perf_counter() - began
     metrics: dict[str, Any] = run.winner().metrics
     return Result(metrics["validation"], metrics["test"], round(run.state.spent["epochs"]), seconds)
+
+
+def import_tunes_trackers() -> None:
+    """Imports what Tune would in a process's first search, so that its times do not depend on the slices."""
+    for name in ("comet", "mlflow", "wandb"):
+        import_module(f"ray.air.integrations.{name}")
 
 
 def with_ray(task: str, seed: int, folder: Path) -> Result:
