@@ -100,8 +100,7 @@ def _merged(holders: _Holders) -> dict[str, Any]:
 def _changed(variables: Variables, values: dict[str, Any]) -> Variables:
     """Sets the values that are new, and looks again. An old one may be at an alias, where it would undo a change."""
     now = variables.snapshot.values
-    variables.restore(Snapshot({path: value for path, value in values.items() if value != now[path]}))
-    return variables.again()
+    return variables.restore(Snapshot({path: value for path, value in values.items() if value != now[path]}))
 
 
 class Retuning:

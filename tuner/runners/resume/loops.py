@@ -174,13 +174,19 @@ def _names_within(code: CodeType) -> set[str]:
     return {name for nested in inner for name in (*nested.co_names, *nested.co_freevars, *_names_within(nested))}
 
 
-def spent_variables(frame: FrameType) -> set[str]:
-    """Returns the frame's variables that nothing reads from here on, such as a checkpoint that has been loaded."""
-    flow = _Flow(frame.f_code)
-    here = max(instruction.offset for instruction in flow.instructions if instruction.offset <= frame.f_lasti)
+@lru_cache(maxsize=256)
+def _names_ahead(code: CodeType, offset: int) -> set[str]:
+    """Returns the variables that the code may read from this offset on."""
+    flow = _Flow(code)
+    here = max(instruction.offset for instruction in flow.instructions if instruction.offset <= offset)
     ahead = flow.walk(here, ends_at=lambda _: False)
     read = {name for instruction in ahead for verb, name in _accesses(instruction) if verb == "LOAD"}
-    return set(frame.f_locals) - read - _names_within(frame.f_code)
+    return read | _names_within(code)
+
+
+def spent_variables(frame: FrameType) -> set[str]:
+    """Returns the frame's variables that nothing reads from here on, such as a checkpoint that has been loaded."""
+    return set(frame.f_locals) - _names_ahead(frame.f_code, frame.f_lasti)
 
 
 def find_loop(frame: FrameType, before: dict[CodeType, int]) -> tuple[Loop, FrameType] | None:
@@ -205,7 +211,7 @@ class LoopTracer:
         on_top: Takes the loop and its frame. What it raises is raised in the loop.
     """
 
-    def __init__(self, watched: Callable[[FrameType], list[Loop]], on_top: Callable[[Loop, FrameType], None]) -> None:
+    def __init__(self, watched: Callable[[FrameType], list[Loop]], on_top: Callable[[Loop, FrameType], Any]) -> None:
         self.is_running = True
         self._watched = watched
         self._on_top = on_top

@@ -85,11 +85,6 @@ def _generators(frame: FrameType) -> dict[str, Any]:
     return find_generators({path: value for path, value in roots.items() if ":__" not in path})
 
 
-def _restore(saved: Snapshot, loop: Loop, frame: FrameType) -> None:
-    variables_of(loop, frame).restore(saved)
-    _write_back(frame)
-
-
 def _write_back(frame: FrameType) -> None:
     if sys.version_info < (3, 13):  # where a function's `f_locals` is a copy
         for caller in _users_frames(frame):
@@ -184,12 +179,13 @@ class TrainingLoop:
             return []
         return [loop for loop in loops_of(code) if str(loop.name) not in self._entries]
 
-    def _on_entry(self, loop: Loop, frame: FrameType) -> None:
+    def _on_entry(self, loop: Loop, frame: FrameType) -> Variables:
         watch_steps()
         variables = variables_of(loop, frame)
         self._entries[str(loop.name)] = Entry(variables.snapshot, variables.setup())
         if loop.calls_report:
             self.close()
+        return variables
 
     # A resume.
 
@@ -200,10 +196,10 @@ class TrainingLoop:
 
     def _on_resumed_entry(self, loop: Loop, frame: FrameType) -> None:
         assert self._owed
-        self._on_entry(loop, frame)
+        variables = self._on_entry(loop, frame)
         self.close()
         if "at_next_pass" in self._owed:
-            self._missed = self._arrive(self._owed, "at_next_pass", loop, frame)
+            self._missed = self._arrive(self._owed, "at_next_pass", loop, frame, variables)
             if not self._missed:
                 self._owed = None
 
@@ -211,21 +207,20 @@ class TrainingLoop:
         """Returns whether the code has arrived at its checkpoint's own report."""
         if loop.name != saved["loop"] or "at_report" not in saved:
             return False
-        missed = self._arrive(saved, "at_report", loop, frame)
+        missed = self._arrive(saved, "at_report", loop, frame, variables_of(loop, frame))
         counters = set(self._counters)
         trains_after_report = saved["at_report"]["digests"] != saved.get("at_next_pass", {}).get("digests")
         if not self._missed or (trains_after_report and counters & set(self._missed) and not counters & set(missed)):
             self._missed = missed  # the message is about the place at which the counters were right
         return not missed
 
-    def _arrive(self, saved: ResumeState, place: str, loop: Loop, frame: FrameType) -> list[str]:
+    def _arrive(self, saved: ResumeState, place: str, loop: Loop, frame: FrameType, variables: Variables) -> list[str]:
         """Puts back what can be, if the code is at this place of its checkpoint. Returns the paths that differ."""
         expected = Snapshot(saved[place]["values"], saved[place]["digests"])
         expected_generators = saved[place]["generators"]
         if self._bounds(loop) != saved.get("bounds"):  # as in `for _ in range(epochs - done)`, which counts anew
             expected = expected.only(set(expected.paths) - {_prefix(frame) + name for name in loop.unread_targets})
         self._changed |= set(expected.paths)
-        variables = variables_of(loop, frame)
         missed = expected.only({*expected.digests, *self._counters}).differences(variables.snapshot)
         if self._first_setup:
             setup_now = variables.setup()
@@ -242,8 +237,9 @@ class TrainingLoop:
         is_right_pass = not missed or (self._counters and set(missed).isdisjoint(self._counters))
         if is_right_pass and (self._takeover or not saved.get("is_forked")):  # or else a fork's follow from its config
             if not has_other_ranks():
-                _restore(expected, loop, frame)
-            missed = missed or expected.differences(variables_of(loop, frame).snapshot)
+                variables = variables.restore(expected)
+                _write_back(frame)
+            missed = missed or expected.differences(variables.snapshot)
             if self._takeover:
                 self._take_over(self._takeover, expected, loop, frame)
         return missed
@@ -252,9 +248,9 @@ class TrainingLoop:
         """Gives a fork its own values, and the setup that it would have had if it had started afresh."""
         setup = takeover.retuning.new.setup
         self._own_setup = setup.only(set(setup.paths) - set(inherited.paths))
-        floats = _setup_to_check(self._own_setup, variables_of(loop, frame).setup(), frame).values
-        _restore(Snapshot(floats), loop, frame)
-        takeover.retuning.apply(variables_of(loop, frame), trained=inherited.values)
+        variables = variables_of(loop, frame)  # anew, since a frame takes its variables back only once for each look
+        floats = _setup_to_check(self._own_setup, variables.setup(), frame).values
+        takeover.retuning.apply(variables.restore(Snapshot(floats)), trained=inherited.values)
         _write_back(frame)
         takeover.then(lambda: variables_of(loop, frame, is_thorough=True))
 

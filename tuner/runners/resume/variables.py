@@ -146,7 +146,8 @@ def _shape(value: Any) -> list[Any]:
 
 def _digest(value: Any) -> int:
     """Returns a checksum of the value's text. Folders are left out, since each attempt may have its own."""
-    return zlib.crc32(_FOLDERS.sub("'", repr(value)).encode(errors="replace"))
+    text = repr(value)
+    return zlib.crc32((_FOLDERS.sub("'", text) if "/" in text else text).encode(errors="replace"))
 
 
 def _identity(value: Any) -> list[Any]:
@@ -236,20 +237,30 @@ def _attributes(place: _Place) -> Iterator[_Place]:
         yield _Place(f"{path}.gradients", pending_gradients(value), _Access.COMPARE)
 
 
+@lru_cache(maxsize=4096)
+def _slots(cls: type) -> list[str]:
+    declared = (item for base in cls.__mro__ for item in vars(base).items())
+    return [name for name, member in declared if type(member) is MemberDescriptorType]
+
+
 def _members_outside_dict(value: Any) -> dict[str, Any]:
     """Returns an object's slots, or a class's own data."""
+    cls: type = type(value)
     if isinstance(value, type):
         members = {name: member for name, member in vars(value).items() if not hasattr(type(member), "__get__")}
     else:
-        declared = (item for cls in type(value).__mro__ for item in vars(cls).items())
-        slots = [name for name, member in declared if type(member) is MemberDescriptorType]
-        members = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        members = {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
     return {name: member for name, member in members.items() if not name.startswith("__")}
 
 
 def _saves_itself(value: Any) -> bool:
     """Returns whether this is a library's object whose `state_dict` says best what its state is, as a scheduler."""
     cls: type = type(value)
+    return _class_saves_itself(cls)
+
+
+@lru_cache(maxsize=4096)
+def _class_saves_itself(cls: type) -> bool:
     is_module_or_optimizer = hasattr(cls, "zero_grad")
     is_loader = hasattr(cls, "__iter__")  # which may start workers to answer
     return hasattr(cls, "load_state_dict") and not (is_module_or_optimizer or is_loader or _is_users(cls))
@@ -326,18 +337,23 @@ class Variables:
 
     def again(self) -> Variables:
         """Returns a new look at the same variables."""
-        return Variables(self._scopes, self._skips)
+        return Variables(self._scopes, self._skips, is_thorough=self._is_thorough)
 
-    def restore(self, saved: Snapshot) -> None:
-        """Puts back the plain values that differ, as far as they have a place."""
-        for path in saved.differences(self.snapshot):
-            if path in saved.values and not self._fill(path, saved.values[path]):
+    def restore(self, saved: Snapshot) -> Variables:
+        """Puts back the plain values that differ, as far as they have a place. Returns a look at the result."""
+        values = Snapshot(saved.values)
+        differing = values.differences(self.snapshot)
+        if not differing:
+            return self
+        for path in differing:
+            if not self._fill(path, saved.values[path]):
                 self._assign(path, saved.values[path])
         # Two variables may share a list now that had one each when they were saved.
         again = self.again()
-        for path in saved.differences(again.snapshot):
-            if path in saved.values:
-                again._assign(path, saved.values[path])
+        differing = values.differences(again.snapshot)
+        for path in differing:
+            again._assign(path, saved.values[path])
+        return self.again() if differing else again
 
     def _fill(self, path: str, encoded: Any) -> bool:
         """Changes a value in place if it can be, so that all that hold it see the change."""
@@ -368,8 +384,9 @@ class Variables:
         while waiting and len(seen) < MAX_VALUES:
             place = waiting.popleft()
             with suppress(Exception):  # any object can be found here, and a strange one must not fail the trial
-                if id(place.value) not in seen and not self._note_leaf(place):
-                    seen[id(place.value)] = place.value
+                identity = id(place.value)  # once, since each call goes through the audit hooks
+                if identity not in seen and not self._note_leaf(place):
+                    seen[identity] = place.value
                     waiting.extend(self._open(place))
 
     def _note_leaf(self, place: _Place) -> bool:
