@@ -352,7 +352,9 @@ def test_what_training_derives_from_a_key_follows_a_fork_or_else_fixes_the_key(p
 
 @pytest.mark.slow
 def test_on_ray_the_population_is_larger_than_the_pool(project, cluster):
-    project.write(CLIMBING, search={"population": 4, "concurrency": 2}).tune(cluster)
+    search = {"population": 4, "concurrency": 2}
+    project.write(CLIMBING, task="climbing.py:awaits_the_probe", base={"run": str(project.run)}, search=search)
+    project.tune(cluster)
     run = open_run(project.run)
     assert run.state.counts["completed"] == 4
     assert_forks_used_their_values(run.state, rate="rate", noise="noise")

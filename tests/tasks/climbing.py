@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,15 @@ def train(config):
         noise *= 0.5
         Path("state.json").write_text(json.dumps(state))
         tuner.report({"score": -abs(1 - state["weights"][0]), **used}, checkpoint="state.json")
+
+
+def awaits_the_probe(config):
+    """Or else one worker could train the population to its end while another is slow over the probe."""
+    folder = tuner.get_checkpoint()
+    if folder and json.loads((folder / "state.json").read_text())["epoch"] > 1:
+        while not any('"probed"' in file.read_text() for file in Path(config["run"]).glob("ledger/*.jsonl")):
+            time.sleep(0.01)
+    train(config)
 
 
 def unseeded(config):

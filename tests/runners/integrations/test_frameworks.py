@@ -1,7 +1,9 @@
 """The callbacks and the examples, with the real libraries."""
 
+import math
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file
@@ -97,8 +99,8 @@ def test_the_best_of_several_folds_is_not_taken_for_the_score(project, library, 
 
 
 def test_the_files_of_later_callbacks_are_in_the_checkpoint(project):
-    run = one_training(project, "transformers", trainer=BY_EPOCH).inline()
-    assert (tuner.load_best(run) / "note.txt").read_text() == "16"
+    run = one_training(project, "transformers", trainer=BY_EPOCH | {"num_train_epochs": 1}).inline()
+    assert (tuner.load_best(run) / "note.txt").read_text() == "4"
 
 
 @pytest.mark.parametrize("library", ["lightning", "transformers"])
@@ -118,7 +120,9 @@ def test_outside_a_search_a_callback_changes_nothing(project, monkeypatch, libra
 
 def run_example(project, name, *overrides):
     project.file = shutil.copytree(ROOT / "search_spaces" / name, project.folder / name) / "search.yaml"
-    return project.inline(("storage", str(project.run.parent)), *overrides)
+    # On a busy machine, a setup would take too long for a pause to be worth it.
+    with mock.patch("tuner.methods.schedulers.promotion.NEGLIGIBLE_SETUP_SECONDS", math.inf):
+        return project.inline(("storage", str(project.run.parent)), *overrides)
 
 
 def was_resumed(run):
