@@ -44,7 +44,8 @@ class Sighting:
     @classmethod
     def of(cls, variables: Variables, *, will_train: bool = False) -> Sighting:
         schedules = {} if will_train else {path: shape_of(found) for path, found in variables.schedulers().items()}
-        return cls(variables.snapshot, variables.setup(), variables.layout(), schedules, variables.has_idle_parameters())
+        has_idle_parameters = variables.has_idle_parameters()
+        return cls(variables.snapshot, variables.setup(), variables.layout(), schedules, has_idle_parameters)
 
     def differences(self, other: Sighting) -> set[str]:
         """Returns the paths at which the two differ."""
@@ -90,7 +91,7 @@ def _replaced(value: Any, new_float: Callable[[float], Any], *, in_lists: bool) 
 
 def _merged(holders: _Holders) -> dict[str, Any]:
     """Returns the new values by their paths. Each holder's are merged together, since a rate follows `initial_lr`."""
-    merged = {}
+    merged: dict[str, Any] = {}
     for prefix, members in holders.items():
         saved, old, new = ({name: values[index] for name, values in members.items()} for index in range(3))
         merged |= {prefix + name: encode(value) for name, value in retuned(saved, plain(old), plain(new)).items()}
