@@ -264,9 +264,10 @@ def test_a_fork_under_a_callback_trains_with_its_own_values(project, tmp_path, l
         "allocate|width": [2, 3],
         "allocate|batch": [1, 2],
     }
-    search = {"objective": {"metric": "eval_loss", "mode": "min"}, "search": EVOLVING["search"] | {"trials": 6}}
+    search = {"objective": {"metric": "eval_loss", "mode": "min"}, "search": EVOLVING["search"] | {"trials": 7}}
     run = project.write(search, task=f"evolving_frameworks.py:with_{library}", space=space).inline()
     assert (run.state.counts["completed"], run.warnings) == (3, [])
+    assert all(len(fork.scores) > fork.current.inherited for fork in forks_of(run.state))
     fixed = RunView(run).population.fixed
     assert {key: why.partition(",")[0] for key, why in fixed.items()} == {
         "width": "it shapes the model or its optimizer",

@@ -39,6 +39,7 @@ class _Call:
     def __init__(self, reported: ReportedAttempt, context: WorkerContext) -> None:
         self._reported = reported
         self._metric = context.settings.objective.metric
+        self._may_be_forked = context.settings.search.method == "pbt"
         self._was_signal_intercepted = context.was_signal_intercepted
         self._working_folder = Path.cwd()
         self._lock = threading.Lock()
@@ -52,6 +53,9 @@ class _Call:
         return self._metric in metrics
 
     def on_report(self, metrics: Any, checkpoint: str | None, resume_state: ResumeState | None) -> None:
+        if self._may_be_forked and resume_state and resume_state.get("is_last"):
+            resume_state = NOT_EXACT  # a fork from the end of a callback's training would have nothing to train
+
         def report() -> Outcome | None:
             if checkpoint and Path(checkpoint).resolve() == self._working_folder:
                 raise ReportError("The checkpoint is the whole working folder. Save it in a folder of its own.")

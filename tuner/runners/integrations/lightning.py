@@ -205,6 +205,7 @@ class TunerCallback(Callback):
             return folder / CHECKPOINT, NOT_EXACT
         state = {
             "training": self._training.number,
+            "is_last": position.has_ended,
             "positions": _from_all_ranks(trainer, position.state_dict(in_epoch=in_epoch)),
             "best_models": save_best_models(trainer, self._best_before_batch, folder) if trainer.is_global_zero else {},
         }

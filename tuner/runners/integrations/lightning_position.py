@@ -45,6 +45,7 @@ class FitPosition:
         self, trainer: Any, saved: dict[str, Any] | None, on_rest: Callable[[bool], None], *, is_saved: bool
     ) -> None:
         self.restored_metrics: dict[str, Any] = {}  # what had been logged before the checkpoint
+        self.has_ended = False  # no training is left
         self._trainer = trainer
         self._loop = trainer.fit_loop
         self._saved = saved
@@ -164,6 +165,7 @@ class FitPosition:
         advance(fetcher)
 
     def _end(self, end: Callable[[], None]) -> None:
+        self.has_ended = True
         self._on_rest(False)
         end()
 

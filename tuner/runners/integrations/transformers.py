@@ -258,6 +258,7 @@ class TunerCallback(TrainerCallback):
             return NOT_EXACT
         return {
             "training": self._training.number,
+            "is_last": control.should_training_stop,
             "attributes": self._attributes.state_dict(),
             "generators": states_of(self._generators(given)),
         }
