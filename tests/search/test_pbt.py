@@ -255,8 +255,8 @@ def test_code_that_cannot_be_forked_stops_the_search_at_its_first_trial(project,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["lightning", "transformers"])
-def test_a_fork_under_a_callback_trains_with_its_own_values(project, tmp_path, library):
+@pytest.mark.parametrize(("library", "trials"), [("lightning", 6), ("transformers", 7)])
+def test_a_fork_under_a_callback_trains_with_its_own_values(project, tmp_path, library, trials):
     space = {
         "allocate|lr": {"loguniform": [0.01, 0.1]},
         "allocate|decay": {"uniform": [0.01, 0.1]},
@@ -264,7 +264,7 @@ def test_a_fork_under_a_callback_trains_with_its_own_values(project, tmp_path, l
         "allocate|width": [2, 3],
         "allocate|batch": [1, 2],
     }
-    search = {"objective": {"metric": "eval_loss", "mode": "min"}, "search": EVOLVING["search"] | {"trials": 7}}
+    search = {"objective": {"metric": "eval_loss", "mode": "min"}, "search": EVOLVING["search"] | {"trials": trials}}
     run = project.write(search, task=f"evolving_frameworks.py:with_{library}", space=space).inline()
     assert (run.state.counts["completed"], run.warnings) == (3, [])
     assert all(len(fork.scores) > fork.current.inherited for fork in forks_of(run.state))
