@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections import deque
 from collections.abc import Collection
@@ -123,12 +122,10 @@ class PromotionAsha(Scheduler):
         # One that is passed over now will be pruned, unless it is still waiting for the reference.
         if not self._rungs.judges(trial, is_final=is_closing and self._rungs.reference.knows_schedule(trial)):
             return True
-        place = self._rungs.place(trial)  # only a strictly better trial counts against it, so nobody loses on a tie
-        if is_closing and place.better < max(2, math.ceil(place.entries / self._rungs.factor)):
+        place = self._rungs.place(trial)
+        if is_closing and place.earns_last_promotion(self._rungs.factor):
             return True
-        return place.better < int(place.entries / self._rungs.factor) and not self._rungs.repeats_an_earlier_trial(
-            trial
-        )
+        return place.earns_promotion(self._rungs.factor) and not self._rungs.repeats_an_earlier_trial(trial)
 
     def _leader(self) -> TrialRecord | None:
         """Returns the trial with the best score so far."""
@@ -138,13 +135,7 @@ class PromotionAsha(Scheduler):
         return None if best.score is None else best
 
     def _best_first(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
-        """Orders trials by how many are ahead of them at their own rungs. Those that have reached none come last."""
-
-        def key(trial: TrialRecord) -> tuple[Any, ...]:
-            place = self._rungs.place(trial)
-            return not place.rung, place.better, -place.rung, self._standings[trial.number]
-
-        return sorted(trials, key=key)
+        return sorted(trials, key=lambda trial: (self._rungs.place(trial).priority, self._standings[trial.number]))
 
     def _leader_first(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         leader = self._leader()

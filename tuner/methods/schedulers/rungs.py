@@ -81,6 +81,23 @@ class Place(NamedTuple):
     tied: int  # not counting the trial itself
     entries: int  # how many have reached the rung
 
+    def makes_the_cut(self, factor: float) -> bool:
+        """Applies ASHA's stopping rule. The quota is rounded up, so the first trial at a rung always continues."""
+        return self.better < math.ceil(self.entries / factor)
+
+    def earns_promotion(self, factor: float) -> bool:
+        """Applies ASHA's promotion rule. Only a strictly better trial counts, so nobody loses on a tie."""
+        return self.better < int(self.entries / factor)
+
+    def earns_last_promotion(self, factor: float) -> bool:
+        """Applies the rule for when no more trials will start, so that there is no better rival to wait for."""
+        return self.better < 2 or self.makes_the_cut(factor)
+
+    @property
+    def priority(self) -> tuple[bool, int, int]:
+        """Sorts trials by how many are ahead of them at their own rungs. Those that have reached none come last."""
+        return not self.rung, self.better, -self.rung
+
 
 @dataclass(slots=True)
 class _Climb:
@@ -311,12 +328,9 @@ class Rungs:
 
     def should_prune(self, trial: TrialRecord) -> bool:
         """Returns whether the trial has just missed the cut at a rung, and that is reason enough to end it for good."""
-        return self.is_on_a_rung(trial) and not self.makes_the_cut(trial) and self.judges(trial, is_final=True)
-
-    def makes_the_cut(self, trial: TrialRecord) -> bool:
-        """Applies ASHA's stopping rule. The quota is rounded up, so the first trial at a rung always continues."""
-        place = self.place(trial)
-        return place.better < math.ceil(place.entries / self.factor)
+        if not self.is_on_a_rung(trial) or self.place(trial).makes_the_cut(self.factor):
+            return False
+        return self.judges(trial, is_final=True)
 
 
 def _mean_of_first_repeats(trial: TrialRecord, count: int) -> float | None:
