@@ -7,9 +7,9 @@ import statistics
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tuner.core.progress import Progress
+from tuner.core.progress import UNITS, Progress
 from tuner.core.states import Phase
 from tuner.methods.curves import projected
 from tuner.methods.history import MAX_RUNG_PROGRESS, MIN_RUNG_PROGRESS
@@ -225,17 +225,61 @@ class Rungs:
         rung = max(climb.values)
         if self._may_be_warming_up(climb.repeat, climb.reached_at[rung]):
             return False
+        if not self.counts(rung):
+            return False
+        evidence = self._evidence_on(rung)
+        if evidence is None or not is_final:
+            return True
+        top = self._sorted_values[rung][-1]
+        return evidence.allows_pruning(top, climb.values[rung]) and not self._is_on_course_to_win(climb)
+
+    def counts(self, rung: int) -> bool:
+        """Returns whether places at a rung count, as they do unless finished curves show that they say nothing."""
+        if self._is_told_when:
+            return True
         if rung <= self.last_misleading():
             return False
         evidence = self._evidence_on(rung)
         if evidence is None:
             return True
         values = self._sorted_values[rung]
-        if evidence.is_before_learning(top=values[-1], median=values[(len(values) - 1) // 2]):
-            return False
-        if not is_final:
-            return True
-        return evidence.allows_pruning(values[-1], climb.values[rung]) and not self._is_on_course_to_win(climb)
+        return not evidence.is_before_learning(top=values[-1], median=values[(len(values) - 1) // 2])
+
+    def entries(self, rung: int) -> int:
+        """Returns how many trials have a score at a rung."""
+        return len(self._sorted_values[rung])
+
+    def share_spared(self, rung: int) -> float | None:
+        """Returns the share of a rung's trials that are too near the best to be pruned, or None without evidence."""
+        if self._is_told_when:
+            return 0.0
+        evidence = self._evidence_on(rung)
+        if evidence is None:
+            return None
+        values = self._sorted_values[rung]
+        return statistics.fmean(not evidence.allows_pruning(values[-1], value) for value in values)
+
+    def on_the_way_of(self, trial: TrialRecord) -> dict[int, float]:
+        """Returns the share of the length at each rung, for a trial that goes on being evaluated as it has been."""
+        repeat = trial.repeats[0]
+        count = len(repeat.evaluations) - repeat.untrained
+        if not count or not (at := repeat.evaluations[-1].at).fraction:
+            return {}
+        first_share = first_share_for(self._state, trial)
+
+        def share_at(evaluations: int) -> float:
+            return min(at.fraction * evaluations / count, MAX_RUNG_PROGRESS)
+
+        def rung_at(evaluations: int) -> int:
+            counters: dict[str, Any] = {unit: at[unit] * evaluations / count for unit in UNITS}
+            there = Progress(**counters, fraction=share_at(evaluations))
+            return rungs_passed(self._search, evaluations, there, first_share, self._state.objective.window)
+
+        candidates = range(1 + int(MAX_RUNG_PROGRESS * count / at.fraction + ROUNDING))
+        shares: dict[int, float] = {}
+        while (evaluations := bisect_right(candidates, max(shares, default=0), key=rung_at)) in candidates:
+            shares[rung_at(evaluations)] = share_at(evaluations)
+        return shares
 
     def _is_on_course_to_win(self, climb: _Climb) -> bool:
         """Returns whether the trial is rising towards a better end than any finished trial's."""

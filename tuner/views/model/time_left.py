@@ -1,6 +1,7 @@
 """Estimates how far a search has come and how long it will still take, from its record alone.
 
-The work that is left is counted in the seconds of one worker, and then shared out among the workers.
+What is left of a budget is counted in the seconds of one worker, and shared out among the workers. What is left of a
+limit on trials is played out.
 """
 
 from __future__ import annotations
@@ -10,10 +11,9 @@ import math
 import statistics
 import sys
 import time
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from tuner.core.states import Cause, SearchState, TrialState
 from tuner.record.confirmation import MAX_RESERVED_SHARE
@@ -22,11 +22,13 @@ from tuner.record.state import RunState
 from tuner.record.text import duration_text
 from tuner.record.trials import TrialRecord
 from tuner.spec.settings.amounts import parse_amount
+from tuner.views.model.trial_costs import Costs, Survival, own_progress
 
+RECENT_TRIALS = 200  # that stand for all the finished ones, so that a large search takes no longer to estimate
+PLAYED_TRIALS = 40  # the last new ones. Those before them keep every worker busy, so their work is shared out
 # These were chosen on the development tasks of scripts/search_benchmark/time_left.py.
 TAIL_SHARE = 0.6  # of a worker's usual time to finish its trial, for which the last ones leave the other workers idle
 PRIOR_TRIALS = 8  # the weight of what halving should give, against trials that it has been seen to stop
-LATE_PROMOTIONS = 0.5  # the rungs that a paused trial has yet to climb, on average
 
 
 @dataclass(frozen=True)
@@ -47,66 +49,37 @@ def _goes_on(trial: TrialRecord) -> bool:
     return not trial.state.is_finished and trial.cause is not Cause.RUNG
 
 
-def _own_progress(trial: TrialRecord) -> float:
-    """Returns the share of a whole training that a trial has done itself, and not taken over from its parent."""
-    inherited = trial.current.evaluations[: trial.current.inherited]
-    return trial.progress - (inherited[-1].at.fraction if inherited else 0)
+def _telling_trials(state: RunState) -> list[TrialRecord]:
+    """Returns the trials that the estimate goes by: the latest, the unfinished and those that are being confirmed."""
+    numbers = {*islice(reversed(state.trials), RECENT_TRIALS)}
+    numbers.update(number for started in state.rounds for number in started.finalists)
+    return [trial for number, trial in state.trials.items() if number in numbers or not trial.state.is_finished]
 
 
-class _Survival:
-    """How far trials get before they end or are held at a rung, as a Kaplan-Meier curve over their progress.
-
-    A mean over the trials that have ended would be too low, since the long ones are those still running.
-    """
-
-    def __init__(self, trials: Sequence[TrialRecord]) -> None:
-        going_on_beyond = {0.0: 1.0}  # the share of trials, by each progress at which some have stopped
-        share = 1.0
-        observed = sorted((trial.progress, _goes_on(trial)) for trial in trials)
-        for index, (progress, goes_on) in enumerate(observed):
-            if not goes_on and progress < 1:
-                share *= 1 - 1 / (len(observed) - index)
-                going_on_beyond[progress] = share
-        self._starts = list(going_on_beyond)
-        self._steps = list(zip(self._starts, [*self._starts[1:], 1.0], going_on_beyond.values(), strict=True))
-        self.mean = sum(share * (end - start) for start, end, share in self._steps)
-
-    def rest(self, progress: float) -> float:
-        """Returns the share of a whole training that a trial can expect to add, once it has come this far."""
-        steps = self._steps[bisect_right(self._starts, progress) - 1 :]
-        area = sum(share * (end - max(start, progress)) for start, end, share in steps)
-        return area / steps[0][2] if area else 1 - progress
-
-    def residual(self) -> float:
-        """Returns the share of a whole training that is left of a worker's trial at a random moment, on average."""
-        return sum(share * (end**2 - start**2) / 2 for start, end, share in self._steps) / (self.mean or 1)
-
-
-def _workers(state: RunState) -> int:
+def _workers(trials: Sequence[TrialRecord]) -> int:
     """Returns the most trials that have run at once in the later half of the latest driver's time."""
-    attempts = [attempt for trial in state.all_trials() for attempt in trial.attempts]
+    attempts = [attempt for trial in trials for attempt in trial.attempts]
     latest = max(attempts, key=lambda attempt: attempt.since)
     first = min(attempt.since for attempt in attempts if attempt.driver == latest.driver)
     recent = [attempt for attempt in attempts if attempt.until >= (first + latest.since) / 2]
     changes = sorted(change for attempt in recent for change in ((attempt.since, 1), (attempt.until, -1)))
-    running = sum(trial.state is TrialState.RUNNING for trial in state.all_trials())
+    running = sum(trial.state is TrialState.RUNNING for trial in trials)
     return max(1, running, *accumulate(change for _, change in changes))
 
 
 class _Estimator:
     """Works out the seconds that the parts of a search will still take. Some trial must have made progress."""
 
-    def __init__(self, state: RunState, seconds: float) -> None:
+    def __init__(self, state: RunState, trials: Sequence[TrialRecord], seconds: float) -> None:
         self._state = state
+        self._trials = trials
         self._seconds = seconds
         self._driver = state.drivers[-1]
         self._search = self._driver.settings["search"]
-        self._held = sum(trial.seconds_held for trial in state.all_trials())
-        self._usual_whole = self._held / sum(map(_own_progress, state.all_trials()))
-        self._workers = _workers(state)
-        self._survival = _Survival(list(state.trials.values()))
-        self._going_on = list(filter(_goes_on, state.trials.values()))
-        self._idle_tail = TAIL_SHARE * self._survival.residual() * self._usual_whole
+        with_retrainings = [*trials, *state.retrainings.values()]
+        self._costs = Costs(with_retrainings, seconds)
+        self._workers = _workers(with_retrainings)
+        self._survival = Survival(trials, lambda trial: not _goes_on(trial))
 
     def seconds_left(self) -> float:
         """Returns the time until the nearest limit and through the confirmation, which is infinite without a limit."""
@@ -117,28 +90,18 @@ class _Estimator:
         if self._search["budget"]:
             budget = parse_amount(self._search["budget"])
             if spent := self._state.spent[budget.unit]:
-                whole = budget.value * self._held / spent
-                work = whole - self._held - min(reserved, MAX_RESERVED_SHARE * whole)
+                held = sum(attempt.seconds for trial in self._state.all_trials() for attempt in trial.attempts)
+                whole = budget.value * held / spent
+                work = whole - held - min(reserved, MAX_RESERVED_SHARE * whole)
                 searching = min(searching, self._until_spent(work))
         if self._search["timeout"]:
             timeout = parse_amount(self._search["timeout"]).value
             searching = min(searching, timeout - self._seconds - min(confirming, MAX_RESERVED_SHARE * timeout))
         return max(0.0, searching) + confirming
 
-    def _whole(self, trial: TrialRecord) -> float:
-        """Returns the time that a trial takes from its start to its length."""
-        own = _own_progress(trial)
-        return trial.seconds_held / own if own > 0 else self._usual_whole
-
-    def _unrecorded(self, trial: TrialRecord) -> float:
-        return self._seconds - trial.attempts[-1].until if trial.state is TrialState.RUNNING else 0.0
-
     def _rest(self, trial: TrialRecord) -> float:
         """Returns the time until a trial is as far as it is likely to get."""
-        return max(0.0, self._survival.rest(trial.progress) * self._whole(trial) - self._unrecorded(trial))
-
-    def _shared_out(self, work: float, not_begun: float) -> float:
-        return work / self._workers + (1 - 1 / self._workers) * min(self._idle_tail, not_begun)
+        return max(0.0, self._survival.rest(trial.progress) * self._costs.whole(trial) - self._costs.unrecorded(trial))
 
     def _share_of_new_trial(self) -> float:
         """Returns how far a new trial gets. The first ones meet no rivals at the rungs, so they alone would mislead."""
@@ -147,21 +110,8 @@ class _Estimator:
             return self._survival.mean
         factor = halving["factor"]
         by_design = first * (1 + (1 - 1 / factor) * math.log(1 / first, factor))
-        stopped = sum(not _goes_on(trial) and not trial.state.is_trained for trial in self._state.trials.values())
+        stopped = sum(not _goes_on(trial) and not trial.state.is_trained for trial in self._trials)
         return float(stopped * self._survival.mean + PRIOR_TRIALS * by_design) / (stopped + PRIOR_TRIALS)
-
-    def _late_promotions(self) -> float:
-        """Returns the work of paused trials that will go on after all. An idle worker shows that none is due."""
-        halving = self._search["halving"]
-        if not halving or len(self._going_on) < self._workers:
-            return 0.0
-        unfinished = (trial for trial in self._state.trials.values() if not trial.state.is_finished)
-        to_next_rungs = (
-            min(1 - trial.progress, (halving["factor"] - 1) * trial.progress) * self._whole(trial)
-            for trial in unfinished
-            if not _goes_on(trial)
-        )
-        return LATE_PROMOTIONS * float(sum(to_next_rungs))
 
     def _until_last_trial(self) -> float:
         state = self._state
@@ -170,24 +120,26 @@ class _Estimator:
         if not any(counts):
             return math.inf
         new = max(0, min(filter(None, counts)) + state.added - len(state.trials))
-        not_begun = min(new, sys.maxsize) * self._share_of_new_trial() * self._usual_whole
-        rests = [self._rest(trial) for trial in self._going_on]
-        work = sum(rests) + not_begun + self._late_promotions()
-        return max([self._shared_out(work, not_begun), *rests])
+        from tuner.views.model.play_out import Position  # a finished run need not wait for the scheduler's imports
+
+        played = min(new, max(PLAYED_TRIALS, 2 * self._workers))
+        work = min(new - played, sys.maxsize) * self._share_of_new_trial() * self._costs.usual_whole
+        return work / self._workers + Position(state, self._trials, self._costs, self._workers).seconds_left(played)
 
     def _until_population_ends(self) -> float:
         """Every member trains to its length, by itself or as the fork that takes its place."""
-        members = [trial for trial in self._state.trials.values() if not trial.state.is_finished]
-        rests = [(1 - trial.progress) * self._whole(trial) - self._unrecorded(trial) for trial in members]
-        not_begun = max(0, self._search["population"] - len(self._state.trials)) * self._usual_whole
+        members = [trial for trial in self._trials if not trial.state.is_finished]
+        rests = [(1 - trial.progress) * self._costs.whole(trial) - self._costs.unrecorded(trial) for trial in members]
+        not_begun = max(0, self._search["population"] - len(self._state.trials)) * self._costs.usual_whole
         return float(max([(sum(rests) + not_begun) / self._workers, *rests]))
 
     def _until_spent(self, work: float) -> float:
-        running = [trial for trial in self._going_on if trial.state is TrialState.RUNNING]
-        work = max(0.0, work - sum(map(self._unrecorded, running)))
-        if 0 < len(running) < self._workers and work < 2 * self._usual_whole:  # only the leaders are left to finish
+        running = [trial for trial in self._trials if trial.state is TrialState.RUNNING]
+        work = max(0.0, work - sum(map(self._costs.unrecorded, running)))
+        if 0 < len(running) < self._workers and work < 2 * self._costs.usual_whole:  # only the leaders are left to finish
             return min(work, max(map(self._rest, running)))
-        return self._shared_out(work, work)
+        idle_tail = TAIL_SHARE * self._survival.residual() * self._costs.usual_whole
+        return work / self._workers + (1 - 1 / self._workers) * min(idle_tail, work)
 
     def _confirmation(self) -> tuple[float, float]:
         """Returns the time that `search.confirm` will still take, and the work that a budget keeps back for it."""
@@ -195,26 +147,26 @@ class _Estimator:
         confirm = self._search.get("confirm")
         if not confirm:
             return 0.0, 0.0
-        finalists = {trial.number: trial for trial in state.ranked()[: confirm["top"]]}
+        finalists = {trial.number: trial for trial in state.ranked(self._trials)[: confirm["top"]]}
         if baseline := state.baseline():
             finalists[baseline.number] = baseline
-        trained = [trial.progress for trial in state.all_trials() if trial.state.is_trained]
+        trained = [trial.progress for trial in (*self._trials, *state.retrainings.values()) if trial.state.is_trained]
         seeds_of_a_trial = self._driver.settings["repeats"].get("seeds") or 1  # of which a retraining has one
         busy_for = [0.0] * self._workers
         not_begun = []
         for number, finalist in finalists.items():
             end = finalist.progress if finalist.state.is_trained else statistics.fmean(trained or [1.0])
-            whole = self._whole(finalist) / seeds_of_a_trial
+            whole = self._costs.whole(finalist) / seeds_of_a_trial
             begun = [other for other in state.retrainings.values() if other.origin.confirms == number]
             for retraining in begun:
                 if not retraining.state.is_finished:
-                    rest = max(0.0, (end - retraining.progress) * whole - self._unrecorded(retraining))
+                    rest = max(0.0, (end - retraining.progress) * whole - self._costs.unrecorded(retraining))
                     heapq.heapreplace(busy_for, busy_for[0] + rest)
             not_begun += [end * whole] * (confirm["seeds"] - len(begun))
         for seconds in not_begun:
             heapq.heapreplace(busy_for, busy_for[0] + seconds)
         leader = next(iter(finalists.values()))
-        return max(busy_for), len(finalists) * confirm["seeds"] * self._whole(leader) / seeds_of_a_trial
+        return max(busy_for), len(finalists) * confirm["seeds"] * self._costs.whole(leader) / seeds_of_a_trial
 
 
 def forecast(state: RunState, seconds: float) -> Forecast:
@@ -226,9 +178,10 @@ def forecast(state: RunState, seconds: float) -> Forecast:
     """
     if state.ending and state.ending.state is SearchState.COMPLETED:
         return Forecast(1.0, 0.0)
-    if not state.drivers or not any(trial.seconds_held and _own_progress(trial) > 0 for trial in state.trials.values()):
+    trials = _telling_trials(state)
+    if not state.drivers or not any(trial.seconds_held and own_progress(trial) > 0 for trial in trials):
         return Forecast()
-    left = _Estimator(state, seconds).seconds_left()
+    left = _Estimator(state, trials, seconds).seconds_left()
     if left == math.inf:
         return Forecast()
     return Forecast(seconds / (seconds + left), left)
