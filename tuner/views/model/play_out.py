@@ -1,8 +1,8 @@
 """Plays the rest of a search's trials out on its workers, to learn how long they will take.
 
-Work that is shared out evenly says little here: a small search spends much of its time on its last few promotions, while
-most workers are idle. Scores that are still to come are not known, so a play-out draws each trial's place at a rung, and
-applies the scheduler's own rules to that.
+Work that is shared out evenly says little here: a small search spends much of its time on its last few promotions,
+while most workers are idle. Scores that are still to come are not known, so a play-out draws each trial's place at a
+rung, and applies the scheduler's own rules to that.
 """
 
 from __future__ import annotations

@@ -136,7 +136,9 @@ class _Estimator:
     def _until_spent(self, work: float) -> float:
         running = [trial for trial in self._trials if trial.state is TrialState.RUNNING]
         work = max(0.0, work - sum(map(self._costs.unrecorded, running)))
-        if 0 < len(running) < self._workers and work < 2 * self._costs.usual_whole:  # only the leaders are left to finish
+        if (
+            0 < len(running) < self._workers and work < 2 * self._costs.usual_whole
+        ):  # only the leaders are left to finish
             return min(work, max(map(self._rest, running)))
         idle_tail = TAIL_SHARE * self._survival.residual() * self._costs.usual_whole
         return work / self._workers + (1 - 1 / self._workers) * min(idle_tail, work)
