@@ -109,7 +109,7 @@ class Simulation:
         self.warnings = []
         packer = None if fixed else Packer(spec, self.pool, self.planner, self.warnings.append, lambda: self.now)
         if packer:
-            packer._is_own_loop = not is_function
+            packer._endings._is_own_loop = not is_function
         nodes = mock.Mock(is_hopeless=lambda: False, check=lambda: None)
         self.nodes = nodes
         with self._clock():

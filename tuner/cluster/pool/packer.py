@@ -8,61 +8,33 @@ from __future__ import annotations
 
 import logging
 import math
-import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from tuner.cluster.packing import rules
+from tuner.cluster.packing.host_memory import HostMemory
+from tuner.cluster.packing.lost_time import mark_lost_time
 from tuner.cluster.packing.memory import MemoryModel
 from tuner.cluster.packing.policy import CardPolicy, Load
+from tuner.cluster.packing.shared_card import CROWDED, PATIENCE_SECONDS, SharedCard
+from tuner.cluster.pool.bad_endings import BadEndings
 from tuner.cluster.pool.retries import may_stem_from_sharing, retry_alone
 from tuner.cluster.pool.share import Share, node_and_devices
 from tuner.cluster.pool.worker_pool import Slot, WorkerPool
 from tuner.core.capabilities import BUILT_IN_LOOP
-from tuner.core.decisions import Outcome
 from tuner.core.progress import Progress
-from tuner.core.states import AttemptKind, Cause, TrialState
+from tuner.core.states import AttemptKind
 from tuner.engine.mailbox import WorkerReport
 from tuner.planning.attempts import Attempt
-from tuner.planning.messages import Message, SetUp, Trained
+from tuner.planning.messages import SetUp
 from tuner.planning.planner import Planner
-from tuner.record.events import CheckpointSaved, Evaluated, FinalEvaluated, Measured, PackingChanged
+from tuner.record.events import Evaluated, PackingChanged
 from tuner.spec.search_file import SearchFile
 
 logger = logging.getLogger(__name__)
 
 DECIDE_SECONDS = 0.25
-PATIENCE_SECONDS = 60  # that guests wait for a new holder of their card, and for which a card first backs off
-SPARE_HOST_WORKERS = 2  # the host keeps the memory of this many free
-_CROWDED = "a trial has failed beside the others"
-
-
-@dataclass(eq=False)
-class _Card:
-    """A card that a worker of the search has held."""
-
-    key: str  # by which the record knows it
-    node: str
-    policy: CardPolicy
-    held_at: float  # when its holder last reported
-    started: set[int] = field(default_factory=set)  # the indices of its slots that have a worker
-    waiting: list[Attempt] = field(default_factory=list)  # for its memory
-    waiting_since: float = 0.0
-    admitted: Attempt | None = None  # the last whose wait has ended
-    back_off: dict[str, float] = field(default_factory=dict)  # the most trials for now, by the reason
-    backs_off_until: float = -math.inf
-    setbacks: int = 0
-    crowded_out: set[int] = field(default_factory=set)  # the trials for which it has backed off
-    most_slots: float = 1  # that its node and the search file allow, whether or not they touch the card
-
-
-def _with_lost_time(message: Message, stamp: Callable[[Progress], Progress]) -> Message:
-    if isinstance(message, Measured | CheckpointSaved):
-        return replace(message, at=stamp(message.at))
-    if isinstance(message, Trained) and message.outcome.at:
-        return Trained(replace(message.outcome, at=stamp(message.outcome.at)))
-    return message
 
 
 class Packer:
@@ -85,23 +57,21 @@ class Packer:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings = spec.settings
-        self._is_own_loop = spec.capabilities is BUILT_IN_LOOP  # which catches no error, so it hides none
         self._pool = pool
         self._planner = planner
         self._warn = warn
         self._clock = clock
-        self._cards: dict[str, _Card] = {}
+        self._cards: dict[str, SharedCard] = {}
         self._memory = MemoryModel()
         self._decided_at = -math.inf
         self._reason_not_to_share: str | None = None
         self._alone_until: dict[int, Progress | None] = {}  # by trial: where it ran out of memory; None for all of it
         self._retried: set[int] = set()  # the trials that have been given a card to themselves
-        self._own_endings: set[str] = set()  # the kinds of bad ending that have come alone, with memory to spare
-        self._divergences: dict[int, list[Message]] = {}  # of slots whose attempts have yet to end
         self._positions: dict[int, Progress] = {}  # of each slot's attempt, with the time that it has lost
-        self._failed_finals: dict[int, Outcome] = {}  # of slots whose attempts have yet to end
-        self._host_bytes: dict[int, int] = {}  # of each slot
-        self._host_capacity: dict[str, float] = {}  # the workers that each node's memory holds
+        self._hosts = HostMemory()
+        self._endings = BadEndings(
+            is_own_loop=spec.capabilities is BUILT_IN_LOOP, ends_at_nan=spec.settings.objective.on_nan == "diverge"
+        )
         for trial in planner.status().state.all_trials():  # what earlier drivers have seen
             peaks = [attempt.usage.peak_bytes or 0 for attempt in trial.attempts if attempt.usage]
             if trial.score is not None and any(peaks):
@@ -116,9 +86,8 @@ class Packer:
 
     def on_close(self, slot: Slot) -> None:
         """Takes a slot that has closed."""
-        self._host_bytes.pop(slot.index, None)
-        self._failed_finals.pop(slot.index, None)
-        self._divergences.pop(slot.index, None)
+        self._hosts.forget(slot.index)
+        self._endings.forget(slot.index)
         if card := self._card_of(slot):
             card.started.discard(slot.index)
             card.policy.remove_worker(slot.index, self._clock())
@@ -141,13 +110,17 @@ class Packer:
         if not slot.share.card:
             card.held_at = now
         if report.host_memory:
-            self._note_host(slot, card.node, *report.host_memory)
+            cards = [other for other in self._cards.values() if other.node == card.node]
+            on_node = [index for other in cards for index in other.policy.workers]
+            self._hosts.note(slot.index, *report.host_memory, node=card.node, slots_on_node=on_node)
         is_resident = report.is_resident or not (slot.is_new or policy.knows_peaks)  # where nothing can be seen
         policy.on_residence(slot.index, is_resident=is_resident)
         if policy.has_shared(slot.index):
-            self._withhold_failed_final(slot, report)
+            self._endings.withhold_failed_final(slot.index, report)
         if slot.attempt and slot.attempt.kind is AttemptKind.TRAIN:
-            self._mark_lost_time(slot, report, policy.speed(slot.index))
+            mark_lost_time(report, self._positions[slot.index], policy.speed(slot.index))
+            if report.at:
+                self._positions[slot.index] = report.at
             if report.stride:
                 policy.on_progress(slot.index, *report.stride, now)
             for message in report.messages:
@@ -162,33 +135,30 @@ class Packer:
             total = reading.used_bytes + reading.free_bytes
             policy.on_load(slot.index, Load(total, reading.used_bytes, reading.utilisation, peak), now)
         if policy.has_shared(slot.index):
-            self._withhold_divergence(slot, report)
+            self._endings.withhold_divergence(slot.index, report)
 
     def on_end(self, slot: Slot, report: WorkerReport) -> None:
         """Takes the last report of a slot's attempt. A bad end that sharing may have caused becomes a retry alone."""
         card, outcome = self._card_of(slot), report.outcome
         assert card and outcome and slot.attempt
         policy, trial = card.policy, slot.attempt.number
-        withheld = self._divergences.pop(slot.index, [])
+        withheld = self._endings.take_withheld(slot.index)
         has_sign = may_stem_from_sharing(outcome) or (outcome.state.has_crashed and policy.was_tight(slot.index))
-        # The user's code may have caught the error in silence, so each kind of bad end is doubted until it comes alone.
-        could_hide = outcome.state is TrialState.DIVERGED or outcome.cause in (Cause.EXCEPTION, Cause.BAD_REPORT)
-        kind = re.sub(r"\d+", "", (outcome.reason or "").partition("\n")[0])
-        is_doubted = could_hide and not self._is_own_loop and kind not in self._own_endings
-        if policy.has_shared(slot.index) and (has_sign or is_doubted):
+        if policy.has_shared(slot.index) and (has_sign or self._endings.is_doubted(outcome)):
             report.outcome = retry_alone(outcome.reason)
             self.run_alone(trial, until=outcome.at or self._positions[slot.index])
             if has_sign and policy.running > 1:
-                self._back_off(card, policy.running - 1, _CROWDED)
+                self._back_off(card, policy.running - 1, CROWDED)
                 card.crowded_out.add(trial)
                 if (greediest := policy.greediest()) not in (None, slot.index):
                     self._pause({greediest: "it took more memory than expected, and another trial ran out"})
         else:
             report.messages += withheld
-            if could_hide and not has_sign:
-                self._own_endings.add(kind)
+            if not has_sign:
+                self._endings.believe(outcome)
             if outcome.state.has_crashed:
-                self._clear_of_blame(trial)
+                for other in self._cards.values():
+                    other.clear_of_blame(trial)
         has_trained = slot.attempt.kind is AttemptKind.TRAIN and outcome.state.is_trained
         policy.end(slot.index, self._clock(), has_trained=has_trained)
 
@@ -314,16 +284,16 @@ class Packer:
         card = self._card_of(slot)
         return card is not None and card.policy.has_shared(slot.index)
 
-    def _card_of(self, slot: Slot) -> _Card | None:
+    def _card_of(self, slot: Slot) -> SharedCard | None:
         return self._cards.get(slot.worker.card if slot.worker else slot.share.card or "")
 
-    def _add_card(self, name: str, report: WorkerReport) -> _Card:
+    def _add_card(self, name: str, report: WorkerReport) -> SharedCard:
         """Takes the first report from a card, whose first reading was made before the worker took any memory."""
         before = report.cards[0] if report.cards else None
         used = before.used_bytes if before else None
         now = self._clock()
         policy = CardPolicy(self._memory, used or 0, now)
-        card = self._cards[name] = _Card(before.card.key if before else name, node_and_devices(name)[0], policy, now)
+        card = self._cards[name] = SharedCard(before.card.key if before else name, node_and_devices(name)[0], policy, now)
         if used is None:
             card.back_off = {"NVML cannot read the card's memory": 1}
             card.backs_off_until = math.inf
@@ -337,13 +307,13 @@ class Packer:
         failed_at = self._alone_until.get(evaluation.trial)
         return failed_at is not None and evaluation.at.is_ahead_of(failed_at)
 
-    def _can_run(self, card: _Card, slot: Slot, attempt: Attempt, waited: float) -> bool:
+    def _can_run(self, card: SharedCard, slot: Slot, attempt: Attempt, waited: float) -> bool:
         policy = card.policy
         if self._must_be_alone(attempt):
             return policy.occupants <= {slot.index}
         return policy.has_place() and policy.fits(slot.index, attempt.number, attempt.params, waited)
 
-    def _bounds(self, card: _Card, cards: list[_Card], informed_trials: float) -> dict[str, float]:
+    def _bounds(self, card: SharedCard, cards: list[SharedCard], informed_trials: float) -> dict[str, float]:
         """Returns the most trials that the node and the search file allow on a card, by the words for it."""
         node = self._pool.nodes.get(card.node, {})
         concurrency = self._settings.search.concurrency or math.inf
@@ -352,70 +322,15 @@ class Packer:
         parts = on_node if len(cards) >= concurrency else max(on_node, node.get("GPU", 0))
         bounds = {self._reason_not_to_share: 1.0} if self._reason_not_to_share else {}
         bounds["the node's cores allow no more"] = Share(self._pool.share.cpu, 0).ranks_on(node) / parts
-        bounds["the host's memory holds no more"] = self._host_capacity.get(card.node, math.inf) / on_node
+        bounds["the host's memory holds no more"] = self._hosts.capacity(card.node) / on_node
         bounds["search.concurrency allows no more"] = (concurrency + len(cards) - 1) / len(cards)
         most_informed = rules.most_at_once(self._settings.search, informed_trials)
         bounds["more would leave the sampler too few results"] = most_informed / len(cards)
         return bounds
 
-    def _back_off(self, card: _Card, trials: int, reason: str) -> None:
-        """Limits a card after a failure that its readings did not foretell, for twice as long as the last time."""
-        now = self._clock()
-        if now >= card.backs_off_until:
-            card.backs_off_until = now + PATIENCE_SECONDS * 2**card.setbacks
-            card.setbacks += 1
-            card.back_off = {}
-            card.crowded_out.clear()
-        card.back_off[reason] = min(trials, card.back_off.get(reason, trials))
+    def _back_off(self, card: SharedCard, trials: int, reason: str) -> None:
+        card.limit_to(trials, reason, self._clock())
         self._decided_at = -math.inf
-
-    def _clear_of_blame(self, trial: int) -> None:
-        """Lifts a limit that is due only to this trial, which has now failed alone too."""
-        for card in self._cards.values():
-            if card.crowded_out == {trial} and card.back_off.keys() == {_CROWDED}:
-                card.backs_off_until = -math.inf
-                card.setbacks -= 1
-            card.crowded_out.discard(trial)
-
-    def _note_host(self, slot: Slot, node: str, own_bytes: int, free_bytes: int) -> None:
-        self._host_bytes[slot.index] = max(own_bytes, self._host_bytes.get(slot.index, 0))
-        cards = [card for card in self._cards.values() if card.node == node]
-        sizes = [self._host_bytes.get(index, 0) for card in cards for index in card.policy.workers]
-        if all(sizes) or free_bytes < max(sizes):  # a worker that is starting holds an unknown part of its memory
-            self._host_capacity[node] = (free_bytes + sum(sizes)) / max(sizes) - SPARE_HOST_WORKERS
-
-    def _withhold_failed_final(self, slot: Slot, report: WorkerReport) -> None:
-        """Turns a final evaluation that sharing may have spoilt into the attempt's failure, so that it runs again."""
-        for message in list(report.messages):
-            if isinstance(message, FinalEvaluated) and message.error:
-                failure = Outcome(TrialState.FAILED, message.error)
-                if may_stem_from_sharing(failure):
-                    report.messages.remove(message)
-                    self._failed_finals[slot.index] = failure
-        if report.outcome:
-            report.outcome = self._failed_finals.pop(slot.index, report.outcome)
-
-    def _withhold_divergence(self, slot: Slot, report: WorkerReport) -> None:
-        """Keeps a score that ends its trial off the record, until the outcome shows whether it counts."""
-        ends_at_nan = self._settings.objective.on_nan == "diverge"
-        messages, report.messages = report.messages, []
-        for message in messages:
-            if isinstance(message, Evaluated) and message.score is None and (message.is_returned or ends_at_nan):
-                self._divergences.setdefault(slot.index, [])
-            self._divergences.get(slot.index, report.messages).append(message)
-
-    def _mark_lost_time(self, slot: Slot, report: WorkerReport, speed: float) -> None:
-        earlier = self._positions[slot.index]
-
-        def stamp(at: Progress) -> Progress:
-            lost = earlier.lost_seconds + (at.seconds - earlier.seconds) * (1 - speed)
-            return replace(at, lost_seconds=min(max(0.0, lost), at.seconds))
-
-        report.messages = [_with_lost_time(message, stamp) for message in report.messages]
-        if report.outcome and report.outcome.at:
-            report.outcome = replace(report.outcome, at=stamp(report.outcome.at))
-        if report.at:
-            report.at = self._positions[slot.index] = stamp(report.at)
 
     def _pause(self, reasons: dict[int, str]) -> None:
         """Has the trials of the slots with these indices pause, where that loses no training."""
