@@ -10,6 +10,7 @@ import torch
 import tuner
 from tests.support import ROOT, runs_of
 from tests.training.tasks import Regression
+from tuner.errors import InputError
 from tuner.runners.task.isolation import isolated
 from tuner.spec.settings.blocks import Loop
 from tuner.training.data.batches import without_overlap
@@ -28,13 +29,19 @@ def test_on_a_second_device(device, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
-def test_a_gpu_that_torch_cannot_use_stops_the_search_with_torchs_reason(project, capsys):
+def test_a_gpu_that_is_missing_is_refused_and_one_that_torch_cannot_use_stops_the_search(project, capsys, monkeypatch):
     with pytest.raises(Exception, match=r"(?i)cuda|driver") as torchs:
         torch.ones(1, device="cuda")
-    project.write(runs=[{}], resources={"gpu": 1})
-    with pytest.raises(tuner.SearchFailed, match=r"has a GPU, but torch .* cannot use it") as ours:
+    project.write(runs=[{}], resources={"gpu": 0.5})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(InputError, match=r"search.yaml:\d+: resources.gpu: .* 0.5 GPU, .* Write `auto`") as refusal:
         project.inline()
-    assert str(torchs.value)[:25] in str(ours.value)
+    assert not project.run.exists()
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(tuner.SearchFailed, match=r"has a GPU, but torch .* cannot use it") as failure:
+        project.inline()
+    assert all(str(torchs.value)[:25] in str(ours.value) for ours in (refusal, failure))
 
     (trial,) = project.inline(("resources.gpu", "auto")).status()["trials"]
     assert (trial["state"], trial["device"]) == ("completed", "cpu")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from tuner.core.capabilities import BUILT_IN_LOOP
 from tuner.core.decisions import Decision, Outcome
 from tuner.core.states import TrialState
 from tuner.core.usage import UsageMeter
@@ -136,6 +137,7 @@ class InlineBackend:
 
     def prepare(self, meanwhile: Callable[[], object]) -> None:
         os.environ.update(declared_variables(self._spec))
+        self._check_has_gpu()
         meanwhile()
 
     @contextlib.contextmanager
@@ -144,3 +146,14 @@ class InlineBackend:
 
     def executor(self, run: Run, warn: Callable[[str], None], on_loss: Callable[[str], None]) -> InlineExecutor:
         return InlineExecutor(self._spec, run)
+
+    def _check_has_gpu(self) -> None:
+        """Refuses a task that asks for a GPU where there is none. Other code chooses its device by itself."""
+        gpus = self._spec.settings.resources.gpu
+        if isinstance(gpus, str) or not gpus or self._spec.capabilities is not BUILT_IN_LOOP:
+            return
+        from tuner.training.devices import why_no_gpu
+
+        if reason := why_no_gpu():
+            fix = "Write `auto` to use a GPU only where there is one, or run the search on a machine that has one."
+            raise self._spec.error(f"each trial asks for {gpus:g} GPU, but {reason}. {fix}", "resources", "gpu")

@@ -34,6 +34,20 @@ def choose_device(*, has_gpu: bool | None = None) -> torch.device:
     return _checked("cuda", "the trial has a GPU", fix)
 
 
+def why_no_gpu() -> str | None:
+    """Returns why a trial could get no GPU in this process, or None if it might.
+
+    Where there is a GPU this leaves CUDA alone, since the task's imports may still choose which ones it sees.
+    """
+    if os.environ.get(DEVICE_VARIABLE) or torch.cuda.device_count():
+        return None
+    try:
+        torch.ones(1, device="cuda")
+    except Exception as error:
+        return f"torch {torch.__version__} finds none here: {_in_one_line(error)}"
+    return None
+
+
 def is_poisoned() -> bool:
     """Returns whether the device that this process uses has stopped working.
 
@@ -113,6 +127,10 @@ def _checked(name: str, situation: str, fix: str) -> torch.device:
         result = torch.ones(1, device=name) + 1
         result.item()
     except Exception as error:  # a build without CUDA raises an AssertionError
-        reason = " ".join(str(error).split())[:500].rstrip(".")
+        reason = _in_one_line(error)
         raise DeviceError(f"{situation}, but torch {torch.__version__} cannot use it: {reason}. {fix}") from error
     return result.device
+
+
+def _in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:500].rstrip(".")

@@ -78,7 +78,7 @@ def _gpus(facts: NodeFacts, ray_gpus: float | None) -> Iterator[Finding]:
     elif facts.driver_gpus or ray_gpus:
         yield _unusable_gpus(facts, ray_gpus)
     else:
-        yield Finding(Level.OK, "gpu", "none, so trials train on the CPU")
+        yield Finding(Level.OK, "gpu", "none, so trials train on the CPU, and a task may not ask for one")
 
 
 def _sharing(facts: SharingFacts) -> Iterator[Finding]:
