@@ -13,11 +13,17 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import tuner
 from tests.training.tasks import Regression, X, Y
+from tuner.runners.task.standalone import LocalFiles
+from tuner.spec.settings.blocks import Loop, Objective
 from tuner.training.data import batches
+from tuner.training.interfaces import TrainerConfig
+from tuner.training.optim import fusing, tally, update
+from tuner.training.ranks import Ranks
+from tuner.training.trainer import Trainer
 
 DEVICE = os.environ.get("TEST_DEVICE", "standin:0")
 KIND = torch.device(DEVICE).type if "standin" not in DEVICE else "standin"
@@ -130,12 +136,12 @@ def test_a_term_that_is_sometimes_a_plain_zero_and_metrics_of_every_kind(train, 
 
 
 @pytest.mark.parametrize("loop", [{}, {"accumulate": 3, "clip_norm": 0.1, "clip_value": 1.0}])
-def test_a_step_waits_for_the_device_once_and_so_does_a_validation_set(train, loop):
+def test_an_unfused_step_waits_for_the_device_once_and_so_does_a_validation_set(train, loop):
     steps, evaluations = [], []
 
     class Counted(Regression):
         def setup(self, config, trial):
-            super().setup(config, trial)
+            super().setup({"optimizer": {"name": "SGD", "lr": 0.1, "fused": False}}, trial)
             self.model.insert(1, trial.prepare(nn.BatchNorm1d(8)))
 
         def loss(self, batch):
@@ -151,6 +157,72 @@ def test_a_step_waits_for_the_device_once_and_so_does_a_validation_set(train, lo
 
     train(Counted, device=DEVICE, **loop)
     assert (set(steps), evaluations) == ({1}, [1, 1])
+
+
+class LateReadout:
+    """Reads nothing until it is asked, as on a GPU. The wait for an earlier update's numbers leaves the card busy."""
+
+    is_deferred = True
+
+    def __init__(self, values):
+        self.values = values
+
+    def numbers(self):
+        return [float(standin.to_host(value)) for value in self.values]
+
+
+class BesideATwin(Ranks):
+    """The first of two ranks, of which the other computes the same."""
+
+    def sums(self, *numbers):
+        return [2 * number for number in numbers]
+
+    def add_up(self, tensor):
+        tensor.mul_(2)
+
+    def copy_from_first(self, tensors):
+        pass
+
+
+@pytest.mark.parametrize("collate", [None, lambda rows: default_collate(rows)], ids=["resident", "copied"])
+@pytest.mark.parametrize(("ranks", "accumulate"), [(Ranks(), 2), (BesideATwin(0, 2), 1)], ids=["batches", "ranks"])
+def test_a_fused_update_waits_only_for_labels_that_may_be_masked(ranks, accumulate, collate, monkeypatch, tmp_path):
+    labels = torch.arange(48) % 3
+    labels[::4] = -100
+    labels[16 : 16 + 4 * ranks.size] = -100  # all of one batch in the third update
+
+    class Classifier(tuner.Task):
+        def setup(self, config, trial):
+            data = TensorDataset(X[torch.arange(48) % 43], labels)
+            self.train_data = trial.loader(data, batch_size=4 * ranks.size, collate_fn=collate)
+            self.model = trial.prepare(nn.Linear(4, 3))
+            self.optimizers = trial.optimizers(self.model, {"name": "SGD", "lr": 0.1, **config})
+
+        def loss(self, batch):
+            if self.trial.steps == 4:
+                batch[1].fill_(-100)
+            return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+
+    def trained(device, **config):
+        loop = Loop.model_validate({"length": "1 epoch", "accumulate": accumulate})
+        settings = TrainerConfig(config, loop, Objective(metric="loss", mode="min"), seed=0)
+        trainer = Trainer(Classifier, settings, files=LocalFiles(tmp_path), device=torch.device(device), ranks=ranks)
+        trainer.set_up()
+        waits = []
+        for _ in range(6):
+            with counting_waits(waits):
+                trainer.train_step(float)
+        return waits, trainer.task.model.weight.cpu(), trainer.components.updater.state_dict()
+
+    monkeypatch.setattr(update.Updater, "_gradient_sync", lambda *_: None)
+    _, *expected = trained("cpu", fused=False)
+    if KIND == "standin":
+        monkeypatch.setattr(fusing, "_fits", lambda optimizer, group: True)
+        monkeypatch.setattr(tally, "Readout", LateReadout)
+    waits, weight, counts = trained(DEVICE)
+    assert [step for step, count in enumerate(waits) if count and step] == [2, 4]
+    torch.testing.assert_close(weight, expected[0])
+    assert counts == expected[1]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +245,7 @@ def test_pin_memory_is_honoured_and_an_expanded_tensor_can_be_pinned(train, monk
         return torch.empty_strided(tensor.shape, tensor.stride()).copy_(tensor)  # as torch's own kernel does
 
     def collate(examples):
-        x, y = torch.utils.data.default_collate(examples)
+        x, y = default_collate(examples)
         return x, y, torch.ones(1).expand(len(x), 3)
 
     class Expanded(Regression):

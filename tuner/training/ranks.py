@@ -43,6 +43,11 @@ class Ranks:
         dist.all_reduce(tensor)
         return tensor.tolist()
 
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Replaces a tensor with its sum over all ranks. On a GPU that is queued, and the host does not wait."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
     def total(self, count: int) -> int:
         """Returns the sum of a count over all ranks."""
         return int(self.sums(count)[0])

@@ -280,6 +280,9 @@ class Trainer:
         else:
             is_due = is_evaluation_due or LOG_EVERY.is_crossed(before, at)
         if is_due or log.has_media:
+            # One rank alone may have a figure, and all have to learn of a divergence at the same step.
+            if is_due or self.ranks.size == 1:
+                self.components.updater.tally.settle()
             self._callback.on_log(log.take_entry(at, self.components.updater.numbers_to_log()))
 
     def _snapshot_if_due(self) -> None:

@@ -13,6 +13,7 @@ TASK = """
 import sys
 from pathlib import Path
 
+import torch
 from downloading import download, share_a_file
 from keeps import OwnMemory
 from noisy import Noisy
@@ -24,6 +25,8 @@ class Ranked(OwnMemory):
         print(f"setting up trial {trial.number}")
         note("hashes", hash=hash("word"))
         super().setup(config, trial)
+        if config["is_fused"]:
+            self.optimizer.param_groups[0]["fused"] = True
         data = trial.cached("data", download)
         share_a_file(trial.number)
         note("files", trial=trial.number, data=data.read_text(), shared=Path("scale").read_text())
@@ -32,17 +35,21 @@ class Ranked(OwnMemory):
 
     def loss(self, batch):
         # Without dropout and a memory, nothing depends on how a batch is divided.
-        return OwnMemory.loss(self, batch) if self.config["dropout"] else Noisy.loss(self, batch)
+        terms = OwnMemory.loss(self, batch) if self.config["dropout"] else Noisy.loss(self, batch)
+        is_last_rank = self.trial.rank == self.trial.world_size - 1
+        if self.config["is_fused"] and self.training and self.trial.steps == 4 and is_last_rank:
+            terms["loss"] = terms["loss"] + torch.inf  # whose gradient is finite, so the others see no sign of it
+        return terms
 """
 SEARCH = NOISY | {
     "task": "ranked.py:Ranked",
-    "base": NOISY["base"] | {"closes_stdout": False},
+    "base": NOISY["base"] | {"closes_stdout": False, "is_fused": False},
     "search": {"method": "queue", "verify": False, "concurrency": 1},
     # 41 examples in batches of 8 leave one rank nothing of the last, and 13 do not divide by 2.
     "loop": {"length": "4 epochs", "checkpoint_every": "2 steps", "accumulate": 2, "clip_norm": 0.5, "seed": 1},
 }
-RUNS = runs_of({"dropout": 0}, {"closes_stdout": True}, {"die_at": 7}, {"raise_at": 3})
-DIVISIBLE, CLOSES_STDOUT, KILLED, RAISES = range(4)
+RUNS = runs_of({"dropout": 0}, {"closes_stdout": True}, {"die_at": 7}, {"raise_at": 3}, {"dropout": 0, "is_fused": True})
+DIVISIBLE, CLOSES_STDOUT, KILLED, RAISES, FUSED = range(5)
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +72,10 @@ def trials(searched):
 
 def test_two_ranks_match_one_process(trials, project):
     (project.folder / "ranked.py").write_text(TASK)
-    expected = project.write(SEARCH, runs=[RUNS[DIVISIBLE]]).inline().best()
-    assert trials[DIVISIBLE]["scores"] == pytest.approx(expected["scores"], abs=1e-5)
-    assert trials[DIVISIBLE]["final"] == pytest.approx(expected["final"], abs=1e-5)
+    alone = project.write(SEARCH, runs=[RUNS[DIVISIBLE], RUNS[FUSED]]).inline().status()["trials"]
+    for number, expected in zip((DIVISIBLE, FUSED), alone, strict=True):
+        assert trials[number]["scores"] == pytest.approx(expected["scores"], abs=1e-5)
+        assert trials[number]["final"] == pytest.approx(expected["final"], abs=1e-5)
 
 
 def test_after_a_rank_is_killed_each_resumes_with_its_own_random_state_and_memory(searched, trials):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ class Drawn(NamedTuple):
     batch: Any
     size: int
     is_last: bool
+    on_host: Callable[[], Any] | None = None  # gives a batch on a device again, or at least its labels, with no wait
 
 
 class Batches(list[Any]):
@@ -29,6 +29,24 @@ class Batches(list[Any]):
         super().__init__(batches)
         self.sizes = sizes
         self.total = total
+        self._unmasked: list[tuple[torch.Tensor, int]] = []  # labels, with their version when they were looked at
+
+    def look_at_labels(self, drawn: Drawn) -> None:
+        """Notes which labels of one of the batches are not all masked, as far as the host can see."""
+        labels = labels_in(drawn.batch)
+        sources = labels_in(drawn.on_host()) if labels and drawn.on_host else labels
+        if len(sources) == len(labels):
+            pairs = zip(labels, sources, strict=True)
+            self.vouch_for(label for label, source in pairs if source.is_cpu and source.max() != IGNORE_INDEX)
+
+    def vouch_for(self, labels: Iterable[torch.Tensor]) -> None:
+        """Takes labels that are not all masked, which holds until something writes to them."""
+        self._unmasked += [(label, label._version) for label in labels if not label.is_inference()]
+
+    def may_be_masked(self) -> bool:
+        """Returns whether one of the batches may have only masked labels. It does not wait for the device."""
+        unmasked = {id(label) for label, version in self._unmasked if label._version == version}
+        return not unmasked.issuperset(map(id, labels_in(self)))
 
 
 def on_device(
@@ -128,10 +146,12 @@ def shared_leading_size(batch: Any) -> int:
     return int(sizes.pop()[0]) or 1
 
 
-def has_only_ignored_labels(batch: Any) -> torch.Tensor | None:
-    """Returns whether one of the batch's integer tensors is all `IGNORE_INDEX`, on its device. None if it has none."""
-    labels = [leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.dtype is torch.int64]
-    are_ignored = [(label == IGNORE_INDEX).all() for label in labels if label.numel() and not label.is_sparse]
-    if not are_ignored:
-        return None
-    return reduce(torch.logical_or, are_ignored)
+def labels_in(batch: Any) -> list[torch.Tensor]:
+    """Returns the tensors of a batch that may be labels."""
+    integers = [leaf for leaf in leaves_of(batch) if isinstance(leaf, torch.Tensor) and leaf.dtype is torch.int64]
+    return [tensor for tensor in integers if tensor.numel() and not tensor.is_sparse]
+
+
+def has_only_ignored_labels(batch: Any) -> bool:
+    """Returns whether one of the batch's integer tensors is all `IGNORE_INDEX`. It waits for their device."""
+    return any((label == IGNORE_INDEX).all() for label in labels_in(batch))

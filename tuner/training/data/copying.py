@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ class _Transfer:
         self._device = device
         self._overlapped: list[torch.Tensor] = []
         batch = on_device(drawn.batch, device, pin=pin, send=partial(_send, device, self._overlapped))
-        self._drawn = Drawn(batch, drawn.size, drawn.is_last)
+        self._drawn = _moved(drawn, batch)
         self._arrival = _copy_stream(device).record_event() if self._overlapped else None
 
     def receive(self) -> Drawn:
@@ -36,6 +37,10 @@ class _Transfer:
             for tensor in self._overlapped:
                 tensor.record_stream(stream)  # or a later copy could get its memory while the step still reads it
         return self._drawn
+
+
+def _moved(drawn: Drawn, batch: Any) -> Drawn:
+    return Drawn(batch, drawn.size, drawn.is_last, on_host=lambda: drawn.batch)
 
 
 def _send(device: torch.device, overlapped: list[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
@@ -59,7 +64,7 @@ def copied(batches: Iterator[Drawn], device: torch.device, *, pin: bool, reads_a
     """
     if device.type != "cuda":
         for drawn in batches:
-            yield drawn._replace(batch=on_device(drawn.batch, device, pin=pin))
+            yield _moved(drawn, on_device(drawn.batch, device, pin=pin))
         return
     waiting: list[_Transfer] = []
     for drawn in batches:

@@ -113,10 +113,17 @@ class ResidentPass:
         if not size:
             share = slice(rows.start, min(rows.start + 1, rows.stop))
         tensors = self._dataset.tensors
+
+        def on_host() -> list[torch.Tensor]:
+            labels = (tensor for tensor in tensors if tensor.dtype is torch.int64 and tensor.is_cpu)
+            return [tensor[rows.on_host[share]] for tensor in labels]
+
         if _stamp(tensors) != self._stamp:  # the task has changed its data in mid-pass
-            return Drawn(on_device([tensor[rows.on_host[share]] for tensor in tensors], self._device), size, is_last)
-        indices = rows.on_device[share]
-        return Drawn([copy[indices] for copy in self._copies], size, is_last)
+            batch = on_device([tensor[rows.on_host[share]] for tensor in tensors], self._device)
+        else:
+            indices = rows.on_device[share]
+            batch = [copy[indices] for copy in self._copies]
+        return Drawn(batch, size, is_last, on_host)
 
     def _rows(self, indices: np.ndarray, stops: list[int]) -> Iterator[Rows]:
         if not stops:

@@ -75,6 +75,11 @@ class BatchStream:
         return self._train_data() is not None
 
     @property
+    def is_between_epochs(self) -> bool:
+        """Whether the next draw starts an epoch, and so runs the task's `start_epoch`."""
+        return self._epoch is None
+
+    @property
     def loader(self) -> Loader:
         """The task's `train_data`. It is an error if that is not a loader from `trial.loader`."""
         data = self._train_data()
@@ -98,15 +103,16 @@ class BatchStream:
     def next_batches(self) -> Batches:
         """Returns one update's batches. They end early at the end of an epoch."""
         self.ensure_epoch()
-        drawn: list[Any] = []
-        sizes = []
-        while self._epoch is not None and len(drawn) < self._accumulate:
+        batches = Batches((), [], 0)
+        while self._epoch is not None and len(batches) < self._accumulate:
             with self._usage.during(Activity.DATA):
-                batch = self._draw(self._epoch)
-            drawn.append(batch.batch)
-            sizes.append(self._size_of(batch))
-            self._advance(ends_epoch=batch.is_last)
-        batches = Batches(drawn, sizes, self._ranks.total(sum(sizes)))
+                drawn = self._draw(self._epoch)
+            batches.append(drawn.batch)
+            batches.sizes.append(self._size_of(drawn))
+            if self._accumulate > 1 or self._ranks.size > 1:  # a lone batch that is all masked is simply skipped
+                batches.look_at_labels(drawn)
+            self._advance(ends_epoch=drawn.is_last)
+        batches.total = self._ranks.total(sum(batches.sizes))
         if self.repeats_first_batch:
             self.repeated_batches = self.repeated_batches or batches
             batches = self.repeated_batches

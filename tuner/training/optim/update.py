@@ -91,20 +91,23 @@ class Updater:
             self.after_backward(parameters)
         has_gradient = has_gradient and bool(gradients)
         norm = total_norm(gradients) if gradients else torch.zeros((), device="cpu")
+        has_to_wait = not gradients or not self._device_can_decide(optimizers, batches)
+        ranks_with_gradient, ranks_that_wait = self._ranks.sums(has_gradient, has_to_wait)
 
-        if has_gradient and self._device_can_decide(optimizers, batches):
+        if ranks_with_gradient and not ranks_that_wait:
+            whole_loss = self._over_all_ranks(terms["loss"], norm, batches)
             # Zero times a number is NaN just if that is not finite. It takes fewer kernels than `isfinite`.
-            is_skipped = (terms["loss"] + norm).mul(0).nan_to_num(1).float()
+            is_skipped = (whole_loss + norm).mul(0).nan_to_num(1).float()
             clip(gradients, norm, self._loop)
             step_unless(optimizers, is_skipped)
             statistics.restore(only_if=is_skipped)
             scale = self.scaler.scale(torch.ones_like(is_skipped)) if self.scaler else 1.0
             self._update_scale(gradients)
-            return terms, QueuedUpdate(name, terms, norm, is_skipped, scale)
+            return terms, QueuedUpdate(name, {**terms, "loss": whole_loss}, norm, is_skipped, scale)
 
         self.tally.settle()  # updates are counted in their order
         own_loss, norm_read = _loss_and_norm(terms["loss"], norm, batches)
-        loss, ranks_with_gradient = self._ranks.sums(own_loss, has_gradient)
+        (loss,) = self._ranks.sums(own_loss)
         counted = batches
         if math.isfinite(loss) and math.isfinite(norm_read) and ranks_with_gradient:
             clip(gradients, norm, self._loop)
@@ -126,7 +129,6 @@ class Updater:
 
     def numbers_to_log(self) -> dict[str, float]:
         """Returns the scaler's scale, if there is a scaler, and the number of skipped updates."""
-        self.tally.settle()
         numbers: dict[str, float] = {}
         if self.scaler:
             numbers["scaler_scale"] = self._scale()
@@ -143,11 +145,20 @@ class Updater:
 
     def _device_can_decide(self, optimizers: Sequence[Optimizer], batches: Batches) -> bool:
         """Returns whether the device can apply or skip this update by itself, so that the host need not wait."""
-        if self._ranks.size > 1 or not all(map(can_skip_on_device, optimizers)):
+        if not all(map(can_skip_on_device, optimizers)):
             return False
-        # If one of several batches has only masked labels, the host has to repeat the update without it. So the
-        # device decides only on batches without labels.
-        return len(batches) == 1 or has_only_ignored_labels(batches[0]) is None
+        # If one of several batches has only masked labels, the host has to repeat the update without it.
+        return len(batches) * self._ranks.size == 1 or not batches.may_be_masked()
+
+    def _over_all_ranks(self, loss: torch.Tensor, norm: torch.Tensor, batches: Batches) -> torch.Tensor:
+        """Returns the mean loss of all ranks' examples, on the device of the norm."""
+        if self._ranks.size == 1:
+            return loss
+        whole = torch.zeros_like(norm, dtype=torch.promote_types(norm.dtype, torch.float32))
+        if examples := sum(batches.sizes):
+            whole.add_(loss, alpha=examples / batches.total)
+        self._ranks.add_up(whole)
+        return whole
 
     def _scale(self) -> float:
         return self.scaler.get_scale() if self.scaler else 1.0
