@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import TensorDataset
 
@@ -58,8 +58,8 @@ def both(request, train, monkeypatch):
         tolerance = 1e-4 if loop.get("precision", "fp32") == "fp32" else 0.02
         assert graphed.scores == pytest.approx(eager.scores, rel=tolerance)
         for ours, theirs in zip(graphed.of("log"), eager.of("log"), strict=True):
-            for name in ("loss", "error", "gradient_norm", "lr", "skipped_updates"):
-                assert ours["metrics"][name] == pytest.approx(theirs["metrics"][name], rel=tolerance)
+            del ours["metrics"]["examples_per_second"], theirs["metrics"]["examples_per_second"]
+            assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=tolerance)
         graphed.graph = graphed.trainer.components.graph
         graphed.again = lambda **more: train(task, config, graph=True, **loop, **more)
         return graphed, " ".join(str(warning.message) for warning in caught if "loop.graph" in str(warning.message))
@@ -101,6 +101,51 @@ def test_what_a_hook_changes_is_captured_again_and_the_tasks_own_optimizer_is_fu
     assert (warned, done.graph.replays > 12) == ("", True)
 
 
+class TwoPlayers(Network):
+    """Has three updates in a step, two draws that may span two epochs, batches of its own, and an average."""
+
+    def add_optimizer(self, config, trial):
+        self.body = trial.optimizers(self.model[:2], ADAM)
+        self.head = trial.optimizers(self.model[4], SGD)
+        self.average = self.model[4].weight.detach().clone()
+
+    def train_step(self, trial):
+        for _ in range(2):
+            batches = trial.next_batches()
+            trial.update(self.loss, self.body, batches=batches)["error"].zero_()
+        trial.update(self.loss, self.head, batches=[(-inputs, -targets) for inputs, targets in batches])
+        self.average.lerp_(self.model[4].weight.detach(), 0.1)
+
+    def evaluate(self, trial):
+        return {"loss": super().evaluate(trial)["loss"] + self.average.abs().sum().item()}
+
+
+def test_a_tasks_own_step_is_replayed_whole(both):
+    done, warned = both(TwoPlayers, {"bad_rows": 1}, length="4 epochs", evaluate_every="2 epochs")
+    assert (warned, done.graph.replays >= 8) == ("", True)  # of 26 steps
+    assert done.again(pause_at=11).resumed().scores == done.scores
+
+
+class Labelled(Network):
+    """One batch of each epoch has only masked labels."""
+
+    def setup(self, config, trial):
+        super().setup(config, trial)
+        inputs, targets = self.train_data.dataset.tensors
+        labels = (targets[:, 0] > 0).long()
+        labels[72:76] = -100
+        self.train_data = self.valid_data = trial.loader(TensorDataset(inputs, labels), batch_size=4)
+
+    def loss(self, batch):
+        return cross_entropy(self.model(batch[0]) * torch.arange(2, device=batch[0].device), batch[1])
+
+
+def test_accumulated_batches_are_replayed_unless_one_is_all_masked(both):
+    done, warned = both(Labelled, accumulate=2)
+    assert (warned, done.graph.replays >= 15) == ("", True)
+    assert done.of("log")[-1]["metrics"]["skipped_updates"] == 0
+
+
 class Waits(Network):
     def factor(self):
         return 1 + (self.model[0].weight.sum().item() > 0)
@@ -122,9 +167,43 @@ class ReadsSteps(Network):
         return 1 + (self.trial.steps > 20)
 
 
-class OwnStep(Network):
+class ReadsAnIterator(Network):
+    def setup(self, config, trial):
+        super().setup(config, trial)
+        self.transient = ["extra"]
+        self.extra = itertools.cycle(self.valid_data)
+
     def train_step(self, trial):
         trial.update(self.loss)
+        trial.update(self.loss, batches=[next(self.extra)])
+
+
+class StepsByHand(Network):
+    def train_step(self, trial):
+        trial.update(self.loss)
+        self.optimizers[0].step()
+
+
+class StepsItsScheduler(Network):
+    def add_optimizer(self, config, trial):
+        (optimizer,) = trial.optimizers(self.model, {"lr": 0.02})
+        self.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 24)
+
+    def train_step(self, trial):
+        trial.update(self.loss)
+        self.scheduler.step()
+
+
+class BreaksOff(Network):
+    """The capture fails while a layer is frozen, the model is in eval mode and the weight is another."""
+
+    def train_step(self, trial):
+        terms = trial.update(self.loss)
+        self.model.eval()[0].requires_grad_(False)
+        self.weight *= 2
+        terms["loss"].item()
+        self.weight /= 2
+        self.model.train()[0].requires_grad_(True)
 
 
 class CyclesMomentum(Network):
@@ -156,7 +235,10 @@ class ReadsTheScheduler(Network):
         (Counts, "changes self.weight on the host"),
         (Draws, "changes the random state of python"),
         (ReadsSteps, "uses trial.steps"),
-        (OwnStep, "its own train_step"),
+        (ReadsAnIterator, "may read from self.extra"),
+        (StepsByHand, "does not leave its optimizers to trial.update"),
+        (StepsItsScheduler, "changes self.scheduler on the host"),
+        (BreaksOff, "cannot be captured: called a synchronizing CUDA operation"),
         (CyclesMomentum, "changes more of the optimizer than its learning rate"),
         (Unfused, "RMSprop is not fused"),
         (ReadsTheScheduler, "in a replay, and"),

@@ -111,9 +111,7 @@ class TrainerComponents:
 
         self.graph: GraphedStep | None = None
         if loop.graph and device.type in RECORDERS:
-            self.graph = GraphedStep(
-                task, loop=loop, device=device, optimization=self.optimization, serializer=self.serializer
-            )
+            self.graph = GraphedStep(task, device=device, optimization=self.optimization, serializer=self.serializer)
 
         self.evaluator = Evaluator(
             evaluate=lambda: task.evaluate(self.trial),

@@ -190,7 +190,7 @@ class Trial:
             >>> batches = trial.next_batches()
             >>> trial.update(self.critic_loss, self.critic_optimizer, batches=batches)
         """
-        return self._optimization.stream.next_batches()
+        return self._optimization.next_batches()
 
     def update(
         self,

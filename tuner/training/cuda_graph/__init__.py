@@ -1,1 +1,1 @@
-"""`loop.graph`: a task's whole update, captured once and replayed with no Python in between."""
+"""`loop.graph`: a task's whole step, captured once and replayed with no Python in between."""

@@ -1,4 +1,4 @@
-"""One captured update, and the form of the batches that it takes."""
+"""One captured step, and the form of the batches that it takes."""
 
 from __future__ import annotations
 
@@ -9,59 +9,82 @@ import torch
 
 from tuner.errors import TaskError
 from tuner.training.cuda_graph.recorder import CudaRecorder
-from tuner.training.data.batches import Batches, leaves_of, map_movable
+from tuner.training.cuda_graph.step_run import StepRun, Updates
+from tuner.training.data.batches import Batches, labels_in, leaves_of, map_movable
 from tuner.training.introspection.kinds import SCALAR_TYPES
-from tuner.training.optim.tally import QueuedUpdate
-
-Launch = Callable[[Batches], QueuedUpdate | None]
 
 
-def form_of(batch: Any, device: torch.device) -> Any:
-    """Returns a value that is equal for batches that differ in nothing but the contents of tensors on the device."""
+def form_of(batches: Batches, device: torch.device) -> Any:
+    """Returns a value that is equal for draws that differ in nothing but the contents of tensors on the device."""
+    needs_the_host = len(batches) > 1 and batches.may_be_masked()
+    return [batches.sizes, needs_the_host, _form_of(batches, device)]
+
+
+def _form_of(batch: Any, device: torch.device) -> Any:
     if type(batch) is torch.Tensor and batch.device == device and batch.layout is torch.strided:
         return batch.shape, batch.stride(), batch.dtype
     if isinstance(batch, list | tuple):
-        return [form_of(item, device) for item in batch]
+        return [_form_of(item, device) for item in batch]
     if isinstance(batch, Mapping):
-        return [(key, form_of(value, device)) for key, value in batch.items()]
+        return [(key, _form_of(value, device)) for key, value in batch.items()]
     if type(batch) in SCALAR_TYPES:
         return batch
     return object()  # which equals no other form
 
 
-class CapturedUpdate:
-    """The kernels of one update, which read a batch from tensors of their own.
+class CapturedStep:
+    """The kernels of one step, which read its batches from tensors of their own.
 
     Args:
         recorder: Captures them.
-        launch: Launches an update.
-        batches: A batch of the form that replays will get. It is not trained on.
-        parameters: Those that the update gives gradients.
+        launch: Launches a step whose draws give these batches.
+        drawn: Batches of the form that replays will get, for each draw. They are not trained on.
+        parameters: Those of the optimizers.
     """
 
     def __init__(
-        self, recorder: CudaRecorder, launch: Launch, batches: Batches, parameters: list[torch.Tensor]
+        self,
+        recorder: CudaRecorder,
+        launch: Callable[[list[Batches]], StepRun],
+        drawn: list[Batches],
+        parameters: list[torch.Tensor],
     ) -> None:
-        own = Batches(map_movable(list(batches), torch.clone), batches.sizes, batches.total)
+        own = list(map(_copy_of, drawn))
         self._inputs = _tensors_in(own)
-        update, self._replay = recorder.record(lambda: launch(own))
-        if update is None:
-            raise TaskError("the update waits for the device")
-        self._update = update
+        step, self._replay = recorder.record(lambda: launch(own))
+        if step.has_waited:
+            raise TaskError("an update waits for the device")
+        self._updates = step.updates
+        self._draw_of = {id(batches): index for index, batches in enumerate(own)}
+        self._own = own  # held, so that no other batches get their ids
         self._gradients = [(parameter, parameter.grad) for parameter in parameters]
-        self.are_gradients_shown = False  # an eager update gives the parameters other tensors
+        self.are_gradients_shown = False  # an eager step gives the parameters other tensors
 
-    def replay(self, batches: Batches) -> QueuedUpdate:
-        """Updates on a batch. The next replay overwrites the tensors of what it returns."""
-        for own, given in zip(self._inputs, _tensors_in(batches), strict=True):
+    def replay(self, drawn: list[Batches]) -> Updates:
+        """Makes the step on these batches. The next replay overwrites the tensors of the updates that it returns."""
+        for own, given in zip(self._inputs, _tensors_in(drawn), strict=True):
             own.copy_(given)
         self._replay()
         if not self.are_gradients_shown:
             for parameter, gradient in self._gradients:
                 parameter.grad = gradient
             self.are_gradients_shown = True
-        return self._update
+        return [(update, self._lasting(batches, drawn)) for update, batches in self._updates]
+
+    def _lasting(self, batches: Batches, drawn: list[Batches]) -> Batches:
+        """Returns what the tally needs of an update's batches, in tensors that no later replay overwrites."""
+        if id(batches) in self._draw_of:
+            return drawn[self._draw_of[id(batches)]]
+        labels = [[label.clone() for label in labels_in(batch)] for batch in batches]
+        return Batches(labels, batches.sizes, batches.total)
 
 
-def _tensors_in(batches: Batches) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves_of(batches) if isinstance(leaf, torch.Tensor)]
+def _copy_of(batches: Batches) -> Batches:
+    copy = Batches(map_movable(list(batches), torch.clone), batches.sizes, batches.total)
+    if not batches.may_be_masked():
+        copy.vouch_for(labels_in(copy))
+    return copy
+
+
+def _tensors_in(drawn: list[Batches]) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves_of(drawn) if isinstance(leaf, torch.Tensor)]

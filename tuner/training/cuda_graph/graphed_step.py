@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from tuner.spec.settings.blocks import Loop
-from tuner.training.cuda_graph.captured import CapturedUpdate, form_of
+from tuner.errors import TaskError
+from tuner.training.cuda_graph.captured import CapturedStep, form_of
 from tuner.training.cuda_graph.comparison import StateBackup, difference
-from tuner.training.cuda_graph.host_state import HostState, first_change, generator_values, task_values, watching
+from tuner.training.cuda_graph.host_state import HostState, first_change, taken_back_on_error, task_values
 from tuner.training.cuda_graph.rates import DeviceRates, Group, fixed_options, groups_of
 from tuner.training.cuda_graph.recorder import CudaRecorder
+from tuner.training.cuda_graph.rehearsal import Rehearsal
+from tuner.training.cuda_graph.step_run import StepRun
 from tuner.training.data.batches import Batches
 from tuner.training.optim.fusing import fuse, is_fused
 from tuner.training.optim.optimization import Optimization
 from tuner.training.optim.schedules import Schedule
-from tuner.training.optim.tally import QueuedUpdate
 from tuner.training.state.serializer import StateSerializer
 from tuner.training.task import Task, overrides
 
@@ -30,23 +30,22 @@ CHECK_SPACING = 4  # the replays numbered 1, 4, 16 and so on are checked, so a v
 
 
 class GraphedStep:
-    """Takes the place of `Task.train_step`.
+    """Runs `Task.train_step`, or replays its kernels.
 
-    It rehearses: it runs updates eagerly until one has left everything on the host as it was. Then it captures that
-    update and replays it. Where either fails, the rest of the attempt is eager, and a warning gives the reason.
+    It rehearses: it runs steps eagerly until one has left everything on the host as it was. Then it captures that
+    step and replays it. Where either fails, the rest of the attempt is eager, and a warning gives the reason.
 
     Attributes:
-        replays: The updates that were replayed, without those that were checked.
-        obstacle: Why the attempt has gone back to eager updates, once it has.
+        replays: The steps that were replayed, without those that were checked.
+        obstacle: Why the attempt has gone back to eager steps, once it has.
     """
 
     def __init__(
-        self, task: Task, *, loop: Loop, device: torch.device, optimization: Optimization, serializer: StateSerializer
+        self, task: Task, *, device: torch.device, optimization: Optimization, serializer: StateSerializer
     ) -> None:
         self.replays = 0
         self.obstacle: str | None = None
         self._task = task
-        self._loop = loop
         self._device = torch.empty(0, device=device).device  # with its index, as a batch's has
         self._optimization = optimization
         self._updater = optimization.updater
@@ -55,8 +54,8 @@ class GraphedStep:
         self._recorder = RECORDERS[device.type](self._device)
         self._rates = DeviceRates(self._device)
         self._groups: list[Group] = []
-        self._captured: CapturedUpdate | None = None
-        self._form: Any = None  # of the batch that was rehearsed last, and then captured
+        self._captured: CapturedStep | None = None
+        self._forms: list[Any] = []  # of each draw of the step that was rehearsed last, and then captured
         self._options: list[Group] = []  # the optimizers', likewise
         self._values: HostState = {}  # the task's, likewise
         self._rehearsals = 0
@@ -64,28 +63,21 @@ class GraphedStep:
         self._next_check = 1
 
     def run(self) -> None:
-        """Makes one update on the next batch."""
+        """Makes one step."""
         if not self._captured and not self.obstacle:
             self._prepare()
         if self.obstacle and not self._groups:
             self._task.train_step(self._task.trial)
             return
-        batches = self._optimization.stream.next_batches()
         self._groups = groups_of(self._registry.current_optimizers())
-        self._rates.refresh(self._groups)
-        options = fixed_options(self._groups)
-        form = [batches.sizes, form_of(batches, self._device)]
-        if self._captured and options != self._options:
+        if self._captured and fixed_options(self._groups) != self._options:
             self.drop()
-
-        if self.obstacle or (self._captured and form != self._form):
-            update = self._eager(batches)
+        if self.obstacle:
+            self._eager([])
         elif self._captured:
-            update = self._replay(batches)
+            self._replay_if_alike()
         else:
-            update = self._rehearse(batches, form, options)
-        if update:
-            self._updater.tally.add_queued(update, batches)
+            self._rehearse()
 
     def review(self, method: str) -> None:
         """Drops the capture if the method of the task that has just run may have changed what it has built in."""
@@ -103,10 +95,8 @@ class GraphedStep:
         """Fuses the task's new optimizers, and gives up at once on what can never be captured."""
         optimizers = self._registry.current_optimizers()
         stepped = self._optimization.stepper.by_cadence.values()
-        if overrides(self._task, "train_step"):
-            self._give_up("the task has its own train_step, whose Python a replay would not run")
-        elif self._loop.accumulate > 1 or self._optimization.ranks.size > 1:
-            self._give_up("an update has several batches or ranks")
+        if self._optimization.ranks.size > 1:
+            self._give_up("the trial has several ranks")
         elif self._updater.after_backward or not optimizers:
             self._give_up("the task is being debugged" if optimizers else "the task holds no optimizer")
         elif not all(isinstance(scheduler, LRScheduler | Schedule) for group in stepped for scheduler in group):
@@ -119,97 +109,129 @@ class GraphedStep:
                     self._give_up(f"its {type(optimizer).__name__} is not fused, as Adam, AdamW and SGD can be")
                     return
 
-    def _launch(self, batches: Batches, *, is_capturing: bool = False) -> QueuedUpdate | None:
-        with self._rates.in_use(self._groups, is_capturing=is_capturing):
-            return self._updater.launch(self._task.loss, self._registry.optimizers, batches)[1]
-
-    def _eager(self, batches: Batches) -> QueuedUpdate | None:
+    def _eager(self, drawn: list[Batches]) -> StepRun:
+        step = StepRun(self._optimization, self._rates, drawn)
         if self.obstacle:
-            return self._launch(batches)
+            return step.run(self._task)
         if self._captured:
             self._captured.are_gradients_shown = False
         with self._recorder.rehearsal():
-            return self._launch(batches)
+            return step.run(self._task)
 
-    def _rehearse(self, batches: Batches, form: Any, options: list[Group]) -> QueuedUpdate | None:
-        """Makes an eager update, and captures it if a replay would have done the same."""
-        before = self._task_values() | generator_values(self._registry, self._device)
-        with watching(self._task.trial) as used:
-            update = self._eager(batches)
-        self._values = self._task_values()
-        changed = first_change(before, self._values | generator_values(self._registry, self._device))
-
-        obstacle = None
-        if used:
-            obstacle = f"the loss uses trial.{used[0]}, which a replay would not"
-        elif update is None:
-            obstacle = "the first updates were all skipped, or had to wait for the device"
-        elif changed:
-            obstacle = f"an update changes {changed} on the host, which a replay would not"
-        elif form != self._form:
+    def _rehearse(self) -> None:
+        """Makes an eager step, and captures it if a replay would have done the same."""
+        with self._recorder.rehearsal():
+            rehearsal = Rehearsal(self._task, self._optimization, self._rates, self._task_values, self._device)
+        self._groups = groups_of(self._registry.current_optimizers())
+        forms = [form_of(batches, self._device) for batches in rehearsal.step.drawn]
+        options = fixed_options(self._groups)
+        obstacle = rehearsal.obstacle()
+        if not obstacle and forms != self._forms:
             obstacle = "its batches differ in shape, or hold more than tensors"
-        elif options != self._options:
+        elif not obstacle and options != self._options:
             obstacle = "a schedule changes more of the optimizer than its learning rate"
-        self._form = form
+        self._values = rehearsal.values
+        self._forms = forms
         self._options = options
         self._rehearsals += 1
         if not obstacle:
-            self._capture(batches)
+            self._capture(rehearsal.step.drawn)
         elif self._rehearsals >= MAX_REHEARSALS:
             self._give_up(obstacle)
-        return update
 
-    def _capture(self, batches: Batches) -> None:
+    def _capture(self, drawn: list[Batches]) -> None:
+        def launch(own: list[Batches]) -> StepRun:
+            step = StepRun(self._optimization, self._rates, own, draw=_refuse_to_draw, is_capturing=True, is_tallied=False)
+            return step.run(self._task)
+
         parameters = self._parameters()
         gradients = [parameter.grad for parameter in parameters]
-        launch = partial(self._launch, is_capturing=True)
+        for parameter in parameters:
+            parameter.grad = None  # or the kernels could hold the address of one that is about to be freed
         try:
-            self._captured = CapturedUpdate(self._recorder, launch, batches, parameters)
+            with taken_back_on_error(self._registry):
+                self._captured = CapturedStep(self._recorder, launch, drawn, parameters)
         except Exception as error:  # the same code has just run eagerly, so the fault is the capture's
-            self._give_up(f"the update cannot be captured: {_first_line(error)}")
+            if changed := first_change(self._values, self._task_values()):
+                message = f"loop.graph: a capture broke off and left {changed} changed. Remove loop.graph."
+                raise TaskError(message) from error
+            self._give_up(f"the step cannot be captured: {_first_line(error)}")
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
         self._since_capture = 0
         self._next_check = 1
 
-    def _replay(self, batches: Batches) -> QueuedUpdate | None:
+    def _replay_if_alike(self) -> None:
+        """Makes the step's draws. It stops at the first that the capture cannot take, and leaves the rest to Python."""
+        stream = self._optimization.stream
+        drawn: list[Batches] = []
+        for form in self._forms:
+            if stream.is_between_epochs:  # `start_epoch` has to see the updates that come before it
+                break
+            drawn.append(stream.next_batches())
+            if form_of(drawn[-1], self._device) != form:
+                break
+        else:
+            self._replay(drawn)
+            return
+        self._eager(drawn)
+        if self._captured and overrides(self._task, "train_step") and self._task_values() != self._values:
+            self.drop()
+
+    def _replay(self, drawn: list[Batches]) -> None:
         assert self._captured
+        self._rates.refresh(self._groups)
         self._since_capture += 1
         if self._since_capture < self._next_check:
             self.replays += 1
-            return self._captured.replay(batches)
+            for update, batches in self._captured.replay(drawn):
+                self._updater.tally.add_queued(update, batches)
+            return
         self._next_check *= CHECK_SPACING
         with suppress(torch.OutOfMemoryError):
-            return self._check(self._captured, batches)
-        self._give_up("the card has no memory for the graph beside an eager update")
-        return self._eager(batches)
+            self._check(self._captured, drawn)
+            return
+        self._give_up("the card has no memory for the graph beside an eager step")
+        self._eager(drawn)
 
-    def _check(self, captured: CapturedUpdate, batches: Batches) -> QueuedUpdate | None:
-        """Replays the update, takes it back, and makes it eagerly. The eager one stands, whether or not they agree."""
-        backup = StateBackup(self._registry, self._parameters(), self._updater.scaler, self._device)
+    def _check(self, captured: CapturedStep, drawn: list[Batches]) -> None:
+        """Replays the step, takes it back, and makes it eagerly. The eager one stands, whether or not they agree."""
+        backup = None
         try:
-            replayed = backup.measure(captured.replay(batches))
+            backup = StateBackup(self._registry, self._parameters(), self._updater.scaler, self._device)
+            replayed = backup.measure(captured.replay(drawn))
             backup.restore()
-            update = self._eager(batches)
+            captured.are_gradients_shown = False
+            with taken_back_on_error(self._registry), self._recorder.rehearsal():
+                step = StepRun(self._optimization, self._rates, drawn, is_tallied=False).run(self._task)
+            found = difference(replayed, backup.measure(step.updates))
         except torch.OutOfMemoryError:
-            backup.restore()
+            if backup:
+                backup.restore()
             raise
-        if update is None:
+        for update, batches in step.updates:
+            self._updater.tally.add_queued(update, batches)
+        if step.has_waited:
             self._give_up("an eager update had to wait for the device")
-        elif found := difference(replayed, backup.measure(update)):
+        elif found:
             self._give_up(found)
-        return update
 
     def _task_values(self) -> HostState:
         return task_values(self._registry, self._serializer, self._device)
 
     def _parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self._groups for parameter in group["params"] if parameter.requires_grad]
+        """Returns those that are trained, even if a step leaves them frozen."""
+        held = (parameter for group in self._groups for parameter in group["params"])
+        return [parameter for parameter in held if parameter.requires_grad or parameter.grad is not None]
 
     def _give_up(self, reason: str) -> None:
         self.drop()
         self.obstacle = reason
         warnings.warn(f"loop.graph: this trial's updates run eagerly, since {reason}.", stacklevel=1)
+
+
+def _refuse_to_draw() -> Batches:
+    raise TaskError("it draws more batches than it did eagerly")
 
 
 def _first_line(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 from torch.optim import Optimizer
@@ -40,7 +40,15 @@ def _has_a_drop_ahead(scheduler: Any) -> bool:
     return isinstance(scheduler, StepLR)
 
 
-@dataclass(frozen=True, kw_only=True)
+class StandIn(Protocol):
+    """Takes the place of the stream and the updater during a step, as `loop.graph` does."""
+
+    def next_batches(self) -> Batches: ...
+
+    def update(self, loss_function: LossFunction, optimizers: Sequence[Optimizer], batches: Batches) -> Terms: ...
+
+
+@dataclass(kw_only=True)
 class Optimization:
     """Makes a task's optimizers and schedules known to the loop, and runs the updates that the task asks for."""
 
@@ -53,6 +61,7 @@ class Optimization:
     ranks: Ranks
     count: Callable[[Any], int]  # the examples in a batch
     warm_start: Callable[[nn.Module, str], None]
+    stand_in: StandIn | None = None
 
     def add_scheduler(self, scheduler: Any, every: str) -> None:
         self.stepper.add(scheduler, every)
@@ -116,6 +125,10 @@ class Optimization:
     def _schedules(self) -> list[Schedule]:
         return [held for held in self.registry.registered if isinstance(held, Schedule)]
 
+    def next_batches(self) -> Batches:
+        """Draws the batches of one update."""
+        return (self.stand_in or self.stream).next_batches()
+
     def update(self, loss_function: LossFunction, given: Sequence[Any], batches: Sequence[Any] | None) -> Terms:
         """Updates the given optimizers, which may come in lists, or else all. By default it draws the next batches."""
         optimizers: list[Optimizer] = []
@@ -128,8 +141,8 @@ class Optimization:
         if not optimizers:
             raise TaskError("The task holds no optimizer. In setup, set `self.optimizer = torch.optim.AdamW(...)`.")
         if batches is None:
-            batches = self.stream.next_batches()
+            batches = self.next_batches()
         elif not isinstance(batches, Batches):
             sizes = [self.count(batch) for batch in batches]
             batches = Batches(batches, sizes, self.ranks.total(sum(sizes)))
-        return self.updater.update(loss_function, optimizers, batches)
+        return (self.stand_in or self.updater).update(loss_function, optimizers, batches)
