@@ -89,6 +89,24 @@ def test_trials_of_one_shape_trace_once_and_score_as_they_would_alone(train, gra
 
 
 @pytest.mark.slow
+def test_a_third_rate_of_dropout_is_not_traced_and_each_trial_drops_at_its_own(fresh, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    ones = torch.ones(10_000)
+    counts = []
+    for rate in (0.1, 0.2, 0.5, 0.75):
+        with isolated(COMPILED):
+            model = nn.Sequential(nn.Dropout(rate), nn.ReLU())
+            ModuleCompiler(COMPILED).compile_in_place(model)
+            torch.manual_seed(0)
+            output = model(ones)
+            assert output.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+            assert (output == 0).float().mean().item() == pytest.approx(rate, abs=0.02)
+            assert torch.equal(model.eval()(ones), ones)
+        counts.append(compiling._counts())
+    assert counts[1] == counts[2] == counts[3]
+
+
+@pytest.mark.slow
 def test_a_trial_never_gets_a_graph_that_lacks_its_hook_or_has_anothers(graphs):
     for factor in (None, 2, 3, None):
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())

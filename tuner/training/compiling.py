@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import dropout
 
 from tuner.spec.settings.blocks import Loop
 
@@ -66,7 +68,7 @@ class ModuleCompiler:
 
         # Dynamo keeps only eight versions of one code object, so each of a trial's modules gets its own. Its
         # counterpart in a later trial gets the same one, and Dynamo's guards decide whether the graphs still hold.
-        structure = repr(module)
+        structure = re.sub(r"(?<=Dropout\(p=)[^,]*", "", repr(module))
         self._turns[structure] += 1
         own_code = call.__code__.replace(co_name=f"call_{type(module).__name__}_{len(_kept.codes)}")
         call.__code__ = _kept.codes.setdefault((structure, self._turns[structure]), own_code)
@@ -81,7 +83,10 @@ def compiled_graphs_for(loop: Loop) -> Iterator[None]:
         _kept.drop()
     traces_before, refusals_before = _counts()
     try:
-        with _dynamo_settings() if shares or _kept.traces else nullcontext():
+        with (
+            _dynamo_settings() if shares or _kept.traces else nullcontext(),
+            _dropout_at_any_rate() if shares else nullcontext(),
+        ):
             yield
     finally:
         traces, refusals = _counts()
@@ -111,6 +116,27 @@ def _dynamo_settings() -> AbstractContextManager[Any]:
         skip_nnmodule_hook_guards=False,
     )
     return settings
+
+
+@contextmanager
+def _dropout_at_any_rate() -> Iterator[None]:
+    """Lets Dynamo make the rate of `nn.Dropout` an input of the graph, which it does once it has seen two rates."""
+    own = nn.Dropout.forward
+    nn.Dropout.forward = _dropout  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Dropout.forward = own  # type: ignore[method-assign]
+
+
+def _dropout(self: nn.Dropout, input: torch.Tensor) -> torch.Tensor:
+    """torch's operator takes its rate as a constant. When compiled, this is the arithmetic that it stands for."""
+    if torch.compiler.is_compiling():
+        if not self.training:
+            return input
+        if 0 < self.p < 1 and not self.inplace and not input.is_nested:
+            return input * (torch.rand_like(input, dtype=torch.float32) > self.p) / (1 - self.p)
+    return dropout(input, self.p, self.training, self.inplace)
 
 
 def _counts() -> tuple[int, int]:
