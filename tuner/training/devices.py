@@ -57,8 +57,11 @@ def is_poisoned() -> bool:
     if not torch.cuda.is_initialized() and not os.environ.get(DEVICE_VARIABLE):
         return False
     try:
-        choose_device(has_gpu=True)
-    except DeviceError:
+        device = choose_device(has_gpu=True)
+        if device.type == "cuda":  # a graph's capture that could not be ended breaks only the random generator
+            with torch.random.fork_rng([device]):
+                torch.rand(1, device=device)
+    except (DeviceError, RuntimeError):
         return True
     return False
 
