@@ -129,7 +129,7 @@ class TaskCode:
         own_names: set[str] = set()
         for folder in filter(Path.is_dir, self._import_folders):
             own_names.update(path.stem for path in folder.iterdir())
-        own_names.discard("tuner")
+        own_names -= {"tuner", "__main__"}  # to import the latter again would run the caller's program again
 
         copies = list(_extracted.values())
         if self.home:
