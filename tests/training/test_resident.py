@@ -55,6 +55,8 @@ class Traffic(TorchDispatchMode):
 
 
 def loader_of(data, device=DEVICE, kept=None, ranks=None, **options):
+    if device == CPU:
+        options["worker_init_fn"] = abs  # any function keeps it on the general path, with which the other is compared
     return Loader(DataLoader(data, **options), 7, ranks or Ranks(), device, kept or ResidentTensors(), lambda: True)
 
 

@@ -71,7 +71,7 @@ class StepRun:
 
     def update(self, loss_function: LossFunction, optimizers: Sequence[Optimizer], batches: Batches) -> Terms:
         updater = self._optimization.updater
-        groups = groups_of(self._optimization.registry.current_optimizers())
+        groups = groups_of(self._optimization.registry.optimizers)
         if not self._is_capturing:
             self._rates.refresh(groups)
         self.is_updating = True

@@ -168,10 +168,14 @@ class Loader:
         return copied(batches, self._device, pin=self.template.pin_memory, reads_ahead=reads_ahead)
 
     def _resident_pass(self) -> ResidentPass | None:
-        if self._device.type == "cpu" or not (tensors := plain_tensors(self.template)):
+        if not (tensors := plain_tensors(self.template)):
             return None
-        copies = self._resident.on_device(tensors, self._device)
-        return ResidentPass(self.dataset, copies, self._ranks) if copies else None
+        if self._device.type != "cpu":
+            copies = self._resident.on_device(tensors, self._device)
+            return ResidentPass(self.dataset, copies, self._ranks) if copies else None
+        if self.template.num_workers or not all(tensor.is_cpu for tensor in tensors):
+            return None
+        return ResidentPass(self.dataset, list(tensors), self._ranks)  # which needs no Python for each example
 
     def _rows(self, resident: ResidentPass, seed: int) -> Iterator[Rows]:
         """Returns the batches of `_sampled`, whose indices go to the device many batches at a time."""

@@ -137,7 +137,8 @@ class Optimization:
                 optimizers.extend(argument)
             else:
                 optimizers.append(argument)
-        optimizers = optimizers or self.registry.current_optimizers()
+        held = self.registry.current_optimizers()  # which also names new ones for the log
+        optimizers = optimizers or held
         if not optimizers:
             raise TaskError("The task holds no optimizer. In setup, set `self.optimizer = torch.optim.AdamW(...)`.")
         if batches is None:

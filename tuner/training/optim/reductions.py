@@ -80,7 +80,8 @@ def total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     """Returns the 2-norm of all gradients together."""
     if gradients[0].device.type in ("cpu", "cuda") and len({gradient.get_device() for gradient in gradients}) == 1:
         # Grouping by device, as get_total_norm does, takes longer than the sums of a small model.
-        return torch.stack(torch._foreach_norm(gradients)).norm()
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        return norm
     return torch.nn.utils.get_total_norm(gradients)
 
 
