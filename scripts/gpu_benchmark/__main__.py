@@ -9,17 +9,21 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import torch
 
+from scripts.gpu_benchmark.card import use_one_card
 from scripts.gpu_benchmark.throughput import of_ray_tune, of_tuner
 from scripts.gpu_benchmark.updates import update_milliseconds
-from scripts.gpu_benchmark.workloads import WORKLOADS
+from scripts.gpu_benchmark.workloads import FULL_SIZE, TINY, WORKLOADS
 
 SIDES = ["1", "2", "4", "8", "16", "tuner", "graph", "updates"]  # the last leaves this process on the card
 SIDES_OF_GPT2 = ["1", "tuner", "updates"]
+SIDES_ON_CPU = ["1", "tuner", "updates"]  # there the others differ in nothing from one of these
 
 
 def measure(name: str, side: str, folder: Path, options: argparse.Namespace) -> str:
@@ -31,7 +35,7 @@ def measure(name: str, side: str, folder: Path, options: argparse.Namespace) -> 
     else:
         blocks = {
             "loop": {"precision": WORKLOADS[name].precision, "graph": side == "graph"},
-            "resources": {"gpu": 1 if side == "alone" else "auto"},
+            "resources": {"gpu": 1 if side == "alone" and not options.cpu else "auto"},
         }
         found = of_tuner(name, blocks, folder, ramp=0 if side == "alone" else options.ramp, window=options.window)
     return (
@@ -40,28 +44,40 @@ def measure(name: str, side: str, folder: Path, options: argparse.Namespace) -> 
     )
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=FULL_SIZE, default=FULL_SIZE)
     parser.add_argument("--sides", nargs="+", choices=[*SIDES, "alone"])
-    parser.add_argument("--ramp", type=float, default=40, help="the seconds that tuner gets to find its packing")
-    parser.add_argument("--window", type=float, default=20, help="the seconds that are measured, at least")
+    parser.add_argument("--ramp", type=float, help="the seconds that tuner gets to find its packing (default: 40)")
+    parser.add_argument("--window", type=float, help="the seconds that are measured, at least (default: 20)")
     parser.add_argument("--keep", type=Path, help="a folder in which the searches are kept")
-    parser.add_argument("--cpu", action="store_true", help="try the script itself without a GPU")
+    parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU, at a tiny size")
     options = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if options.ramp is None:
+        options.ramp = 0 if options.cpu else 40
+    if options.window is None:
+        options.window = 2 if options.cpu else 20
+    print(f"torch {torch.__version__} on {use_one_card(is_rehearsal=options.cpu)}", flush=True)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
 
-    for side in options.sides or SIDES:
+    has_failed = False
+    for side in options.sides or (SIDES_ON_CPU if options.cpu else SIDES):
         for name in options.workloads:
             if name == "gpt2" and not options.sides and side not in SIDES_OF_GPT2:
                 continue
+            workload = name + TINY if options.cpu else name
             with tempfile.TemporaryDirectory() as temporary:
-                folder = (options.keep or Path(temporary)).resolve() / f"{name}-{side}"
+                folder = (options.keep or Path(temporary)).resolve() / f"{workload}-{side}"
                 folder.mkdir(parents=True)
-                label = f"Ray Tune with 1/{side}" if side.isdigit() else side
-                print(f"{name}, {label}: {measure(name, side, folder, options)}", flush=True)
+                try:
+                    result = measure(workload, side, folder, options)
+                except Exception:  # a small share of the card may not hold a model, and the other sides still count
+                    result = f"FAILED\n{traceback.format_exc()}"
+                    has_failed = True
+            label = f"Ray Tune with 1/{side}" if side.isdigit() else side
+            print(f"{workload}, {label}: {result}", flush=True)
+    return int(has_failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

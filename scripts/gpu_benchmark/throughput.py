@@ -25,8 +25,10 @@ from tuner.record.ledger.segments import LedgerReader
 from tuner.storage.store import LocalStore
 
 HERE = Path(__file__).parent
+TUNE_RUN = [sys.executable, "-m", "tuner.cli.run"]  # since `tune-run` need not be on PATH
 EPOCHS = 9
-PATIENCE_SECONDS = 120  # beyond the window, for a search that has stalled
+START_SECONDS = 600  # for the first scores, since many workers that import torch from a cold disk take minutes
+PATIENCE_SECONDS = 180  # beyond the window, for a search that has stalled
 Marks = dict[Any, list[float]]  # by trial
 
 
@@ -68,7 +70,7 @@ def of_tuner(workload: str, blocks: dict[str, Any], folder: Path, *, ramp: float
                 marks[event.trial].append(event.time)
         return marks
 
-    command = ["tune-run", str(file), "--address", "local", "--storage", str(folder), "--name", "run"]
+    command = [*TUNE_RUN, str(file), "--address", "local", "--storage", str(folder), "--name", "run"]
     return _measure(command, folder, read_marks, workers=1, ramp=ramp, window=window)
 
 
@@ -93,14 +95,16 @@ def _measure(
     launched = time.time()
     with (folder / "output").open("w") as output:
         process = psutil.Popen(command, cwd=HERE.parents[1], stdout=output, stderr=subprocess.STDOUT)
+    deadline = launched + START_SECONDS
     try:
-        while process.poll() is None and time.time() < launched + ramp + window + PATIENCE_SECONDS:
+        while process.poll() is None and time.time() < deadline:
             time.sleep(0.5)
             marks = read_marks()
             first_scores = sorted(times[1] for times in marks.values() if len(times) > 1)
             if len(first_scores) < workers:
                 continue
             start = first_scores[workers - 1] + ramp
+            deadline = start + window + PATIENCE_SECONDS
             # An epoch that is still running has no mark yet, so the window ends where the oldest of those began.
             running = [times[-1] for times in marks.values() if len(times) <= EPOCHS]
             end = min(running, default=max(times[-1] for times in marks.values()))

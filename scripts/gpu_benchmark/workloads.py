@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -123,6 +123,12 @@ WORKLOADS = {
         precision="bf16",
     ),
 }
+FULL_SIZE = list(WORKLOADS)
+TINY = "-tiny"  # after a workload's name: a version that a CPU trains in a moment, for a rehearsal
+WORKLOADS |= {name + TINY: replace(WORKLOADS[name], batch_size=2, batches=5) for name in FULL_SIZE}
+WORKLOADS["gpt2" + TINY] = replace(
+    WORKLOADS["text" + TINY], model=partial(language_model, vocabulary=512, length=128, width=64, depth=1)
+)
 
 
 def loss_of(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ It shows the trials one card, so that sharing it is not left to chance.
 from __future__ import annotations
 
 import argparse
-import os
+import contextlib
 import subprocess
 import sys
 import tempfile
@@ -19,14 +19,15 @@ from typing import Any
 import torch
 
 import tuner
+from scripts.gpu_benchmark.card import use_one_card
 from scripts.gpu_benchmark.updates import update_milliseconds
-from tuner.errors import DeviceError
 from tuner.training.devices import choose_device, describe
 
 HERE = Path(__file__).parent
 SMALL = {"lr": 0.003, "width": 64, "depth": 1, "batch_size": 64}
 PACKED_TRIALS = 40
 ALONE_TRIALS = 8
+REHEARSED_TRIALS = 3  # in the place of either, on a CPU
 MIN_GAIN_OF_GRAPH = 3
 
 
@@ -49,14 +50,15 @@ def marked_tests(device: torch.device, folder: Path) -> str:
 
 def run_search(task: str, folder: Path, **blocks: Any) -> Any:
     search = {
-        "task": f"{HERE / 'task.py'}:{task}",
+        "task": f"task.py:{task}",
         "base": SMALL,
         "objective": {"metric": "accuracy", "mode": "max"},
         "space": {"allocate|lr": {"loguniform": [1e-4, 0.03]}},
         "loop": {"length": "9 epochs"},
         "tracking": {"dashboard": False},
     }
-    return tuner.run(search | blocks, storage=folder, name=task, address="local")
+    with contextlib.chdir(HERE):  # or the run would keep a copy of the whole repository
+        return tuner.run(search | blocks, storage=folder, name=task, address="local")
 
 
 def real_search(device: torch.device, folder: Path) -> str:
@@ -92,12 +94,13 @@ def packed_card(device: torch.device, folder: Path) -> str:
         "loop": {"length": "12 epochs", "kernels": "deterministic"},
         "plateau": False,
     }
-    packed = run_search("Greedy", folder / "packed", search=search | {"trials": PACKED_TRIALS}, **blocks).status()
+    many, few = (PACKED_TRIALS, ALONE_TRIALS) if device.type == "cuda" else (REHEARSED_TRIALS, REHEARSED_TRIALS)
+    packed = run_search("Greedy", folder / "packed", search=search | {"trials": many}, **blocks).status()
     states = Counter(trial["state"] for trial in packed["trials"])
-    expect(states == {"completed": PACKED_TRIALS}, f"the trials ended as {dict(states)}")
+    expect(states == {"completed": many}, f"the trials ended as {dict(states)}")
     whole_card = {"gpu": int(device.type == "cuda")}
     alone = run_search(
-        "Greedy", folder / "alone", search=search | {"trials": ALONE_TRIALS}, resources=whole_card, **blocks
+        "Greedy", folder / "alone", search=search | {"trials": few}, resources=whole_card, **blocks
     ).status()
     scores = {trial["number"]: trial["score"] for trial in packed["trials"]}
     expect(all(scores[trial["number"]] == trial["score"] for trial in alone["trials"]), "sharing has changed a score")
@@ -117,28 +120,25 @@ def main() -> int:
     parts = {part.__name__: part for part in (marked_tests, real_search, shared_card, packed_card, update_speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(parts), help="run this part alone")
-    parser.add_argument(
-        "--cpu", action="store_true", help="try the script itself without a GPU, with no limit on speed"
-    )
+    parser.add_argument("--keep", type=Path, help="a folder in which the searches are kept")
+    parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU, with no limit on speed")
     options = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    try:
-        device = choose_device(has_gpu=not options.cpu)
-    except DeviceError as error:
-        sys.exit(f"This check needs a GPU: {error.__cause__}")
+    lines = [f"torch {torch.__version__} on {use_one_card(is_rehearsal=options.cpu)}"]
+    device = choose_device(has_gpu=not options.cpu)
 
-    lines = [f"torch {torch.__version__} on {describe(device)}"]
     has_failed = False
     for name in options.only or parts:
         began = time.monotonic()
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = (options.keep or Path(temporary)).resolve() / name
             try:
-                result = f"passed: {parts[name](device, Path(folder))}"
+                result = f"passed: {parts[name](device, folder)}"
             except Exception as error:
                 traceback.print_exc()
                 result = f"FAILED: {error}"
                 has_failed = True
         lines.append(f"{name} ({time.monotonic() - began:.0f} s) {result}")
+        print(lines[-1], flush=True)  # at once too, in case a later part is cut off
     print("\n".join(lines))
     return int(has_failed)
 
