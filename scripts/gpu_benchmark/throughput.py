@@ -42,8 +42,14 @@ class Throughput:
 
 def epochs_within(marks: Marks, start: float, end: float) -> float:
     """Returns how many epochs were trained between two times."""
-    epochs = (pair for times in marks.values() for pair in itertools.pairwise(times))
-    return sum(max(0, min(ended, end) - max(began, start)) / (ended - began) for began, ended in epochs)
+    epochs = 0.0
+    for times in marks.values():
+        for began, ended in itertools.pairwise(times):
+            if ended > began:
+                epochs += max(0, min(ended, end) - max(began, start)) / (ended - began)
+            else:  # evaluations that reach the driver in one report have one time
+                epochs += start < ended <= end
+    return epochs
 
 
 def of_tuner(workload: str, blocks: dict[str, Any], folder: Path, *, ramp: float, window: float) -> Throughput:
