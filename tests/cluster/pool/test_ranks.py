@@ -48,7 +48,9 @@ SEARCH = NOISY | {
     # 41 examples in batches of 8 leave one rank nothing of the last, and 13 do not divide by 2.
     "loop": {"length": "4 epochs", "checkpoint_every": "2 steps", "accumulate": 2, "clip_norm": 0.5, "seed": 1},
 }
-RUNS = runs_of({"dropout": 0}, {"closes_stdout": True}, {"die_at": 7}, {"raise_at": 3}, {"dropout": 0, "is_fused": True})
+RUNS = runs_of(
+    {"dropout": 0}, {"closes_stdout": True}, {"die_at": 7}, {"raise_at": 3}, {"dropout": 0, "is_fused": True}
+)
 DIVISIBLE, CLOSES_STDOUT, KILLED, RAISES, FUSED = range(5)
 
 

@@ -293,7 +293,9 @@ class Packer:
         used = before.used_bytes if before else None
         now = self._clock()
         policy = CardPolicy(self._memory, used or 0, now)
-        card = self._cards[name] = SharedCard(before.card.key if before else name, node_and_devices(name)[0], policy, now)
+        card = self._cards[name] = SharedCard(
+            before.card.key if before else name, node_and_devices(name)[0], policy, now
+        )
         if used is None:
             card.back_off = {"NVML cannot read the card's memory": 1}
             card.backs_off_until = math.inf

@@ -141,7 +141,9 @@ class GraphedStep:
 
     def _capture(self, drawn: list[Batches]) -> None:
         def launch(own: list[Batches]) -> StepRun:
-            step = StepRun(self._optimization, self._rates, own, draw=_refuse_to_draw, is_capturing=True, is_tallied=False)
+            step = StepRun(
+                self._optimization, self._rates, own, draw=_refuse_to_draw, is_capturing=True, is_tallied=False
+            )
             return step.run(self._task)
 
         parameters = self._parameters()
