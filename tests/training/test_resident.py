@@ -136,6 +136,15 @@ def test_the_tasks_changes_to_its_data_reach_the_batches():
     assert seen(DEVICE) == seen(CPU)
 
 
+def test_a_change_to_a_subsets_indices_reaches_the_next_batch():
+    """A resume would see it at once, and has to give the same batches."""
+    subset = Subset(numbered(), list(range(8)))
+    batches = loader_of(subset, batch_size=4).epoch(0)
+    next(batches)
+    subset.indices[5] = 20
+    assert next(batches).batch[1].tolist() == [4, 20, 6, 7]
+
+
 def test_data_is_copied_once_for_a_worker_and_only_within_the_limit(monkeypatch):
     size = sum(tensor.nbytes for tensor in numbered().tensors)
     monkeypatch.setattr(resident, "MAX_RESIDENT_BYTES", 1.5 * size)

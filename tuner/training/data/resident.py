@@ -73,7 +73,8 @@ def _key_of(tensor: torch.Tensor, device: torch.device) -> Key:
 class Rows(NamedTuple):
     """The rows of one batch, as a range in those of many batches."""
 
-    on_host: torch.Tensor
+    sampled: np.ndarray  # what the sampler gave, which the subsets have turned into the other two
+    on_host: np.ndarray
     on_device: torch.Tensor
     start: int
     stop: int
@@ -113,31 +114,40 @@ class ResidentPass:
         if not size:
             share = slice(rows.start, min(rows.start + 1, rows.stop))
         tensors = self._dataset.tensors
+        indices = self._through_subsets(rows.sampled[share])
 
         def on_host() -> list[torch.Tensor]:
-            labels = (tensor for tensor in tensors if tensor.dtype is torch.int64 and tensor.is_cpu)
-            return [tensor[rows.on_host[share]] for tensor in labels]
+            return [tensor[indices] for tensor in tensors if tensor.dtype is torch.int64 and tensor.is_cpu]
 
-        if _stamp(tensors) != self._stamp:  # the task has changed its data in mid-pass
-            batch = on_device([tensor[rows.on_host[share]] for tensor in tensors], self._device)
-        else:
-            indices = rows.on_device[share]
-            batch = [copy[indices] for copy in self._copies]
+        if _stamp(tensors) == self._stamp and indices.tobytes() == rows.on_host[share].tobytes():
+            there = rows.on_device[share]
+            batch = [copy[there] for copy in self._copies]
+        else:  # the task has changed its data in mid-pass
+            batch = on_device([tensor[indices] for tensor in tensors], self._device)
         return Drawn(batch, size, is_last, on_host)
 
-    def _rows(self, indices: np.ndarray, stops: list[int]) -> Iterator[Rows]:
+    def _rows(self, sampled: np.ndarray, stops: list[int]) -> Iterator[Rows]:
         if not stops:
             return
-        for subset in self._subsets:
-            indices = torch.as_tensor(subset.indices, dtype=torch.int64).cpu().numpy()[indices]
+        indices = self._through_subsets(sampled)
         length = len(self._dataset)
         if len(indices) and not -length <= indices.min() <= indices.max() < length:
             # On a GPU this would be a failed kernel, after which the process cannot use the card.
             raise IndexError(f"the indices {indices.min()} to {indices.max()} do not fit a data set of {length} rows")
-        on_host = torch.from_numpy(indices)
-        copy = on_device(on_host, self._device)
+        copy = on_device(torch.from_numpy(indices), self._device)
         for start, stop in zip([0, *stops], stops, strict=False):
-            yield Rows(on_host, copy, start, stop)
+            yield Rows(sampled, indices, copy, start, stop)
+
+    def _through_subsets(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the rows of the data set that these of its outermost subset are now."""
+        for subset in self._subsets:
+            table = subset.indices
+            if isinstance(table, torch.Tensor | np.ndarray):
+                indices = np.asarray(table.cpu() if isinstance(table, torch.Tensor) else table)[indices]
+            else:
+                indices = np.array([table[index] for index in indices.ravel().tolist()]).reshape(indices.shape)
+            indices = indices.astype(np.int64, copy=False)
+        return indices
 
 
 def _stamp(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
