@@ -143,6 +143,7 @@ def test_an_unfused_step_waits_for_the_device_once_and_so_does_a_validation_set(
         def setup(self, config, trial):
             super().setup({"optimizer": {"name": "SGD", "lr": 0.1, "fused": False}}, trial)
             self.model.insert(1, trial.prepare(nn.BatchNorm1d(8)))
+            self.valid_data = trial.loader(TensorDataset(X, Y, torch.arange(len(X))), batch_size=10)  # with labels
 
         def loss(self, batch):
             return {"loss": super().loss(batch), "size": batch[0].abs().mean()}

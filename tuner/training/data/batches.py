@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -152,6 +153,9 @@ def labels_in(batch: Any) -> list[torch.Tensor]:
     return [tensor for tensor in integers if tensor.numel() and not tensor.is_sparse]
 
 
-def has_only_ignored_labels(batch: Any) -> bool:
-    """Returns whether one of the batch's integer tensors is all `IGNORE_INDEX`. It waits for their device."""
-    return any((label == IGNORE_INDEX).all() for label in labels_in(batch))
+def has_only_ignored_labels(batch: Any) -> torch.Tensor | None:
+    """Returns whether one of the batch's integer tensors is all `IGNORE_INDEX`, on its device. None if it has none."""
+    are_ignored = [(label == IGNORE_INDEX).all() for label in labels_in(batch)]
+    if not are_ignored:
+        return None
+    return reduce(torch.logical_or, are_ignored)
