@@ -43,6 +43,8 @@ def test_two_nodes_fill_and_no_result_changes_through_kills_and_a_lack_of_memory
         cluster.add_node(num_cpus=2, num_gpus=1, object_store_memory=10**8)
         driver = project.start_on(cluster)
         wait_for(lambda: len(workers_on(0)) == len(workers_on(1)) == 2)
+        # The meter learns of a trial from its reports, so an overlap that the kills cut short could go unseen.
+        wait_for(lambda: any(record.total.trials == 2 for record in state_of(project).cards.values()))
 
         os.kill(workers_on(0)[0], signal.SIGKILL)  # the holder of one card
         os.kill(workers_on(1)[1], signal.SIGKILL)  # and the guest on the other
