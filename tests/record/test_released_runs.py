@@ -1,6 +1,7 @@
 """Runs that earlier releases wrote. The releases are 020ac2e for format 1, and ec99058 for format 2."""
 
 import json
+import runpy
 import shutil
 import warnings
 
@@ -67,6 +68,30 @@ def test_a_released_run_of_a_command_exports_its_model_and_goes_on(project):
     project.call("tuner", "best", project.run, "--export", "best")
     assert float((project.folder / "best" / "model.txt").read_text()) == run.best()["score"]
     assert (project.run / "trials" / "0000" / "files" / "model.txt").exists()
+
+
+def test_a_released_population_keeps_its_lineage_and_goes_on(project):
+    copy_fixture(project, "format-3-population")
+    before = tuner.open_run(project.run).state.trials
+    assert any(trial.origin.parent is not None for trial in before.values())
+    run = project.inline(("search.budget", "100 epochs"))
+    assert run.status()["reason"] == "the population has trained to its end"
+    model = json.loads((tuner.load_best(run) / "model.json").read_text())
+    assert model["loss"] == run.best()["score"]
+    assert set(model["rates"]) == {stage["params"]["lr"] for stage in run.best()["schedule"]}
+
+
+@pytest.mark.slow
+def test_a_released_run_of_an_optuna_objective_goes_on_as_its_study_would(project):
+    import optuna
+
+    copy_fixture(project, "format-3-optuna")
+    resumed = project.inline(("search.trials", 5)).study()
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=1))
+    study.optimize(runpy.run_path(str(project.folder / "train.py"))["objective"], n_trials=5)
+    assert [(trial.params, trial.user_attrs, trial.value) for trial in resumed.trials] == [
+        (trial.params, trial.user_attrs, trial.value) for trial in study.trials
+    ]
 
 
 @pytest.mark.slow
