@@ -11,6 +11,7 @@ from tuner.core.tracking import RESUMES_VARIABLE
 from tuner.runners.resume.loops import Loop
 from tuner.runners.resume.state import ResumeState
 from tuner.runners.resume.training_loop import Moment, TrainingLoop
+from tuner.runners.resume.variables import Variables
 
 
 def _dividing_time() -> float:
@@ -34,8 +35,8 @@ class MarkedLoop(TrainingLoop):
         times = {"at_report": self._reported_at, "at_next_pass": _dividing_time()}
         return super()._state(loop, **moments) | {"times": times}
 
-    def _arrive(self, saved: ResumeState, place: str, loop: Loop, frame: FrameType) -> list[str]:
-        missed = super()._arrive(saved, place, loop, frame)
+    def _arrive(self, saved: ResumeState, place: str, loop: Loop, frame: FrameType, variables: Variables) -> list[str]:
+        missed = super()._arrive(saved, place, loop, frame, variables)
         if not missed and "times" in saved:
             # A full disk is no reason to fail the trial here.
             with suppress(OSError), open(os.environ[RESUMES_VARIABLE], "a") as file:
