@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -45,7 +46,7 @@ class Background:
         was_idle = self._is_idle()
         if was_idle:
             self._busy_since = time.perf_counter()
-        future = self._thread.submit(self._guarded, call)
+        future = self._thread.submit(self._giving_way, call)
         self._latest = [future]
         if was_idle and not is_slow:
             wait(self._latest, QUICK_SECONDS)
@@ -57,6 +58,15 @@ class Background:
 
     def _is_idle(self) -> bool:
         return all(earlier.done() for earlier in self._latest)
+
+    def _giving_way(self, call: Callable[[], T]) -> T | None:
+        """After each read or write, the driver would otherwise wait 5 ms for this thread to give up the interpreter."""
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(usual / 10)
+        try:
+            return self._guarded(call)
+        finally:
+            sys.setswitchinterval(usual)
 
     def _guarded(self, call: Callable[[], T]) -> T | None:
         if self.error is None:
