@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 from tuner.core.cards import Card
 from tuner.core.files import MediaFile, SavedFile
@@ -15,16 +15,31 @@ from tuner.secrets.placeholders import map_texts
 from tuner.secrets.redaction import redact
 
 Numbers = dict[str, float | None]  # None stands for a number that is not finite
+E = TypeVar("E", bound="Event")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def _event(kind: type[E]) -> type[E]:
+    """Declares a dataclass that only mypy holds frozen.
+
+    Every command defines all kinds of event and makes thousands, and a frozen dataclass takes three times as long
+    for both.
+    """
+    return dataclass(kw_only=True, eq=False, repr=False)(kind)
+
+
+@_event
 class Event:
     """One line of the ledger."""
 
     time: float = 0.0  # set as it is recorded
 
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
 
-E = TypeVar("E", bound=Event)
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
 
 
 def redacted(event: E) -> E:
@@ -34,14 +49,14 @@ def redacted(event: E) -> E:
     return replace(event, **texts) if texts else event
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class UnknownEvent(Event):
     """A line that this release cannot read, though it is not damaged."""
 
     kind: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class DriverStarted(Event):
     """A `tune-run` took the run over, with this search file and this code."""
 
@@ -73,7 +88,7 @@ class DriverStarted(Event):
     packages: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class SearchEnded(Event):
     """The driver stopped, with the search finished, failed or interrupted."""
 
@@ -82,14 +97,14 @@ class SearchEnded(Event):
     traceback: str | None = None  # of the sampler or the pruner that stopped it
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class Cleaned(Event):
     """`tuner clean` frees the saved state of these trials. The events that follow name the files."""
 
     trials: list[int]
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class ConfirmationStarted(Event):
     """The search is over, and these trials' configs are retrained on these seeds."""
 
@@ -99,7 +114,7 @@ class ConfirmationStarted(Event):
     reserved: dict[str, float] = field(default_factory=dict)  # what the budget and the timeout kept back for it
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class RungsChanged(Event):
     """Finished curves have changed the rungs at which halving judges trials. Each is given as a share of the length."""
 
@@ -107,7 +122,7 @@ class RungsChanged(Event):
     kept: list[float]
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class RequestAnswered(Event):
     """The driver has acted on a `tuner stop` or a `tuner add`, or has refused it."""
 
@@ -117,7 +132,7 @@ class RequestAnswered(Event):
     error: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class CardUsed(Event):
     """Workers have held a GPU for these seconds more. Whatever the card cannot say is None."""
 
@@ -129,7 +144,7 @@ class CardUsed(Event):
     trials: int = 0  # the most at once
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class PackingChanged(Event):
     """A card may now run this many trials at once."""
 
@@ -139,7 +154,7 @@ class PackingChanged(Event):
     gains: dict[str, float] = field(default_factory=dict)  # the throughput by number of trials, relative to the lowest
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class StudyTrialAdded(Event):
     """The study of an Optuna sampler has a new trial: one of the run's, or a suggestion that is not trained."""
 
@@ -151,7 +166,7 @@ class StudyTrialAdded(Event):
     repeats: int | None = None  # the study's trial that had these values first; without one, they break a constraint
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class StudyAttributesSet(Event):
     """An Optuna sampler, pruner or objective has written to its study."""
 
@@ -160,14 +175,14 @@ class StudyAttributesSet(Event):
     stops: bool = False  # it has called `study.stop`
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class TrialEvent(Event):
     """Something that happened to one trial."""
 
     trial: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class TrialCreated(TrialEvent):
     """A config was chosen."""
 
@@ -183,14 +198,14 @@ class TrialCreated(TrialEvent):
     parent: int | None = None  # the trial from whose latest checkpoint this one starts
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class FilesReleased(TrialEvent):
     """The run no longer counts on these files, so they may be deleted."""
 
     paths: list[str]
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class FilesDeleted(TrialEvent):
     """`keep.disk` had no room for these files, which a script wrote."""
 
@@ -198,14 +213,14 @@ class FilesDeleted(TrialEvent):
     size: int  # in bytes
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class PassedOver(TrialEvent):
     """The trial would win, but has no model and cannot get one. It ranks behind the others until it starts again."""
 
     reason: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class StateChanged(TrialEvent):
     """An attempt ended, or a paused trial was pruned."""
 
@@ -218,7 +233,7 @@ class StateChanged(TrialEvent):
     repeat_ended: TrialState | None = None  # how the repeat ended, if it has
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class RepeatEvent(TrialEvent):
     """Something that happened in one of a trial's folds or seeds."""
 
@@ -226,7 +241,7 @@ class RepeatEvent(TrialEvent):
     restarts: int = 0  # how often the repeat had been wiped and started again
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class AttemptStarted(RepeatEvent):
     """A worker was given the trial."""
 
@@ -235,7 +250,7 @@ class AttemptStarted(RepeatEvent):
     leaves_loose_model: bool = False  # nothing stores the script's saves, so its model is whatever files it leaves
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class AttemptMeasured(RepeatEvent):
     """What the trial's latest attempt has taken so far. Only an attempt on a GPU is measured."""
 
@@ -244,7 +259,7 @@ class AttemptMeasured(RepeatEvent):
     seconds: dict[str, float] = field(default_factory=dict)  # by `Activity`
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class Restarted(RepeatEvent):
     """A trial was reopened. With a seed, the repeat is wiped and trains from its start."""
 
@@ -255,7 +270,7 @@ class Restarted(RepeatEvent):
     is_rescored: bool = False  # the command runs on, and its scores are read again from another series
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class SeriesChosen(RepeatEvent):
     """A command's trial takes its scores from this series. The first that is settled is the run's, unless overtaken."""
 
@@ -263,7 +278,7 @@ class SeriesChosen(RepeatEvent):
     is_settled: bool = False  # until then, a better one may still appear and take its place
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class ParamSuggested(RepeatEvent):
     """An Optuna objective has asked for a value. The trial keeps it in all its repeats and attempts."""
 
@@ -272,7 +287,7 @@ class ParamSuggested(RepeatEvent):
     dimension: dict[str, Any]  # its `options`, or its `low`, `high`, `log` and `step`
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class TrialAttributesSet(RepeatEvent):
     """An Optuna sampler, pruner or objective has written to the trial."""
 
@@ -281,7 +296,7 @@ class TrialAttributesSet(RepeatEvent):
     was_told: bool = False  # the sampler has heard how it ended
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class ModelBuilt(RepeatEvent):
     """The task was set up for the first time."""
 
@@ -291,7 +306,7 @@ class ModelBuilt(RepeatEvent):
     rate: float | None = None  # the learning rate before training, under a schedule that the config does not declare
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class Measured(RepeatEvent):
     """Numbers and files that the trial gave."""
 
@@ -300,19 +315,19 @@ class Measured(RepeatEvent):
     at: Progress = START
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class Logged(Measured):
     """Training metrics. They are kept apart from the ledger, since no decision depends on them."""
 
     histograms: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class EvaluatedBefore(Measured):
     """The evaluation before training, which gives no score."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class Evaluated(Measured):
     """An evaluation during training."""
 
@@ -326,7 +341,7 @@ class Evaluated(Measured):
     phase: Phase | None = None  # of the schedule, where a task says
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class FinalEvaluated(Measured):
     """The final evaluation of the weights that gave the score. If it failed, it has an error and no metrics."""
 
@@ -334,7 +349,7 @@ class FinalEvaluated(Measured):
     traceback: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class CheckpointSaved(RepeatEvent):
     """The trial can resume from here."""
 
@@ -342,7 +357,7 @@ class CheckpointSaved(RepeatEvent):
     at: Progress
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class ModelSaved(RepeatEvent):
     """A script has saved these files by itself. They and the evaluation that they earned are now its result."""
 
@@ -350,14 +365,14 @@ class ModelSaved(RepeatEvent):
     evaluation: int  # its index in the repeat
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class SnapshotSaved(RepeatEvent):
     """A schedule saved the weights, as a member of an ensemble."""
 
     file: SavedFile
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class KeysProbed(RepeatEvent):
     """The trial's checkpoint was loaded under other values, to see which keys a fork may change."""
 
@@ -366,7 +381,7 @@ class KeysProbed(RepeatEvent):
     noisy_paths: list[str] = field(default_factory=list)  # of the plain values in which two equal setups differ
 
 
-@dataclass(frozen=True, kw_only=True)
+@_event
 class Checked(RepeatEvent):
     """The safety net made one of its checks."""
 
