@@ -32,6 +32,11 @@ class Progress:
         return counter
 
     @property
+    def counters(self) -> tuple[float, ...]:
+        """The counter of each of `UNITS`."""
+        return self.steps, self.examples, self.epochs, self.seconds - self.lost_seconds
+
+    @property
     def is_complete(self) -> bool:
         return self.fraction >= 1
 

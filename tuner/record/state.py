@@ -136,18 +136,28 @@ class RunState(Standings):
 
     def apply(self, event: events.Event) -> None:
         """Brings the state up to date with the next event."""
-        if isinstance(event, events.UnknownEvent):
+        if isinstance(event, events.TrialEvent):
+            self._read_clock(event)
+            if isinstance(event, events.TrialCreated):
+                self._on_trial_created(event)
+            elif self.has_trial(event.trial):  # it is absent only where the ledger is damaged
+                self._apply_to_trial(self.trial(event.trial), event)
+        elif isinstance(event, events.UnknownEvent):
             self.unknown_kinds[event.kind] += 1
-            return
-        if isinstance(event, events.DriverStarted):
+        elif isinstance(event, events.DriverStarted):
             self._on_driver_started(event)
-            return
-        if isinstance(event, events.Cleaned):
+        elif isinstance(event, events.Cleaned):
             self._on_cleaned(event)
-            return
-        self.seconds = self.seconds_at(event.time)
-        if isinstance(event, events.AttemptStarted) or self._clock_read_at is not None:
+        else:
+            self._read_clock(event)
+            self._apply_to_search(event)
+
+    def _read_clock(self, event: events.Event) -> None:
+        if self._clock_read_at is not None or isinstance(event, events.AttemptStarted):
+            self.seconds = self.seconds_at(event.time)
             self._clock_read_at = event.time
+
+    def _apply_to_search(self, event: events.Event) -> None:
         match event:
             case events.SearchEnded():
                 self.ending = event
@@ -166,10 +176,6 @@ class RunState(Standings):
                 self._on_request_answered(event)
             case events.StudyTrialAdded() | events.StudyAttributesSet() if self.drivers:
                 self.study.apply(event, self.drivers[-1])
-            case events.TrialCreated():
-                self._on_trial_created(event)
-            case events.TrialEvent() if self.has_trial(event.trial):  # it is absent only where the ledger is damaged
-                self._apply_to_trial(self.trial(event.trial), event)
 
     def _on_trial_created(self, event: events.TrialCreated) -> None:
         trial = TrialRecord(event.trial, event, [Repeat(seed) for seed in event.seeds])
@@ -224,6 +230,8 @@ class RunState(Standings):
 
     def _apply_to_trial(self, trial: TrialRecord, event: events.TrialEvent) -> None:
         match event:
+            case events.Measured() | events.StateChanged():  # first, since most events are
+                self._apply_report(trial, event)
             case events.AttemptStarted():
                 self._on_attempt_started(trial, event)
             case events.Restarted():
@@ -243,13 +251,13 @@ class RunState(Standings):
                 trial.constraints |= constraints_in(event.system_attrs)
                 trial.was_told |= event.was_told
             case _:
-                is_without_worker = isinstance(event, events.StateChanged) and trial.state is TrialState.PAUSED
-                if trial.attempts and not is_without_worker:
-                    trial.attempts[-1].until = self.seconds
                 self._apply_report(trial, event)
 
     def _apply_report(self, trial: TrialRecord, event: events.TrialEvent) -> None:
-        if isinstance(event, Positioned) and event.at and trial.is_open_ended:
+        is_without_worker = trial.state is TrialState.PAUSED and isinstance(event, events.StateChanged)
+        if trial.attempts and not is_without_worker:
+            trial.attempts[-1].until = self.seconds
+        if trial.is_open_ended and isinstance(event, Positioned) and event.at:
             event = replace(event, at=with_fraction(event.at, self.length.usual))
         match event:
             case events.Evaluated():
@@ -292,8 +300,9 @@ class RunState(Standings):
     def _advance(self, repeat: Repeat, at: Progress) -> None:
         """Moves the repeat on. Training that is replayed after a resume is not counted twice."""
         if at.is_ahead_of(repeat.at):
-            for unit in UNITS:
-                self.spent[unit] += max(0, at[unit] - repeat.at[unit])
+            for unit, now, before in zip(UNITS, at.counters, repeat.at.counters, strict=True):
+                if now > before:
+                    self.spent[unit] += now - before
             repeat.at = at
 
     def _kept(self, file: SavedFile, repeat: int, at: Progress = START) -> KeptFile:

@@ -9,7 +9,7 @@ from typing import Any
 
 KeyPath = tuple[Any, ...]
 Change = tuple[KeyPath, Any]
-_CONTAINERS = (dict, list)
+_CONTAINERS = frozenset({dict, list})
 _SEQUENCES = (list, tuple)  # `list | tuple` is built anew each time, which the busiest functions cannot afford
 
 
@@ -40,14 +40,16 @@ def decode(value: Any) -> Any:
         return tuple(decode(item) for item in value["$tuple"])
     if "$float" in value:
         return float(value["$float"])
-    return {key: decode(item) if isinstance(item, _CONTAINERS) else item for key, item in value.items()}
+    if _CONTAINERS.isdisjoint(map(type, value.values())):
+        return dict(value)
+    return {key: decode(item) if type(item) in _CONTAINERS else item for key, item in value.items()}
 
 
 def as_json(value: Any) -> Any:
     """Returns the value as strict JSON for other programs to read, with null for a number that is not finite."""
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [as_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None

@@ -185,11 +185,7 @@ def _fields_of(kind: type[Event]) -> list[_Field]:
 
 
 _FIELDS = {kind: _fields_of(kind) for kind in _WORDS}
-_NAMES = {kind: {field.key: field.name for field in fields} for kind, fields in _FIELDS.items()}
-_READERS = {
-    kind: {field.name: field.form.read for field in fields if field.form is not _AS_IT_IS}
-    for kind, fields in _FIELDS.items()
-}
+_BY_KEY = {kind: {field.key: field for field in fields} for kind, fields in _FIELDS.items()}
 
 
 def encode_event(event: Event) -> Json:
@@ -210,10 +206,11 @@ def decode_event(encoded: Json) -> Event:
     """Returns the event that a line of the ledger holds, or an `UnknownEvent` if this release cannot read it."""
     try:
         kind = _KINDS[encoded["event"]]
-        arguments = {name: encoded[key] for key, name in _NAMES[kind].items() if key in encoded}
-        for name, read in _READERS[kind].items():
-            if arguments.get(name) is not None:
-                arguments[name] = read(arguments[name])
+        fields = _BY_KEY[kind]
+        arguments = {}
+        for key, value in encoded.items():
+            if field := fields.get(key):
+                arguments[field.name] = value if field.form is _AS_IT_IS or value is None else field.form.read(value)
         return kind(**arguments)
     except (KeyError, TypeError, ValueError):
         return events.UnknownEvent(kind=str(encoded.get("event")))
