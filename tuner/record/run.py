@@ -17,7 +17,7 @@ from tuner.record.ledger.segments import EVENTS, LedgerReader
 from tuner.record.state import RunState
 from tuner.record.text import counted
 from tuner.record.trials import KeptFile, TrialRecord
-from tuner.storage.lock import LOCK, lock_for
+from tuner.storage.lock import LOCK, is_locked
 from tuner.storage.store import LocalStore, Store, open_store
 
 FORMAT = 3
@@ -94,7 +94,7 @@ class Run:
 
     def refresh(self) -> None:
         """Reads what a running search has added since."""
-        self.is_live = lock_for(self.store).is_held()
+        self.is_live = is_locked(self.store)
         for event in self.reader.read():
             self.state.apply(event)
             self.updated = event.time or self.updated

@@ -15,8 +15,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
-import psutil
-
 from tuner.errors import InputError, StorageError
 from tuner.storage.store import LocalStore, Store
 
@@ -171,6 +169,8 @@ class Lease:
             return False
         if holder["host"] != socket.gethostname():
             return True
+        import psutil
+
         try:
             return bool(psutil.Process(holder["pid"]).status() != psutil.STATUS_ZOMBIE)
         except psutil.NoSuchProcess:
@@ -246,6 +246,8 @@ def follow_lease(store: Store) -> None:
 
 def _has_shared_locks(store: LocalStore) -> bool:
     """Returns whether every machine that mounts the folder would see an `flock` there."""
+    import psutil  # here, since a command that only reads a run can do without its slow import
+
     folder = store.root.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     if not mounts:
@@ -255,8 +257,15 @@ def _has_shared_locks(store: LocalStore) -> bool:
     return file_system not in LEASED_FILE_SYSTEMS and LOCAL_LOCK_OPTIONS.isdisjoint(mount.opts.split(","))
 
 
+def is_locked(store: Store) -> bool:
+    """Returns whether a live driver holds the run."""
+    if isinstance(store, LocalStore) and "owner" not in _holder(store):
+        return FileLock(store).is_held()
+    return Lease(store).is_held()
+
+
 def lock_for(store: Store) -> FileLock | Lease:
-    """Returns the kind of lock that the run's driver holds, or that the next one should take."""
+    """Returns the kind of lock that the next driver should take."""
     if isinstance(store, LocalStore) and _has_shared_locks(store) and "owner" not in _holder(store):
         return FileLock(store)
     return Lease(store)

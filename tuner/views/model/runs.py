@@ -13,7 +13,7 @@ from tuner.errors import TunerError
 from tuner.record.ledger.segments import EVENTS
 from tuner.record.retention.script_files import stored_bytes
 from tuner.record.run import Run, is_run
-from tuner.storage.lock import LOCK, lock_for
+from tuner.storage.lock import LOCK, is_locked
 from tuner.storage.store import LocalStore, Store, open_store
 from tuner.storage.uris import joined
 from tuner.views.model.outcome import gain_over_baseline
@@ -149,7 +149,7 @@ class RunList:
         size = 0
         try:
             check(store)
-            if not is_run(store) and lock_for(store).is_held():
+            if not is_run(store) and is_locked(store):
                 return RunRow(name, str(store), str(SearchState.RUNNING), "it is starting")
             if store.location not in self._runs:
                 size = stored_bytes(store)
