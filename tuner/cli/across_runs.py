@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuner.cli.terminal import AsJson, RunArgument, collect_garbage_seldom, exit_codes, opened, print_json
+from tuner.cli.terminal import AsJson, RunArgument, exit_codes, opened, print_json
 from tuner.errors import InputError
 from tuner.record.text import counted, one_line, size_text
 from tuner.record.values import as_json as strict_json
@@ -31,7 +31,6 @@ def list_runs(
     as_json: AsJson = False,
 ) -> None:
     """List the runs in a folder."""
-    collect_garbage_seldom()
     from tuner.storage.uris import is_uri
     from tuner.views.model.runs import RunList, default_folder
     from tuner.views.terminal.runs import list_lines
@@ -54,7 +53,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Show the winners of several runs side by side, and how their spaces, bases and code differ."""
-    collect_garbage_seldom()
     from tuner.views.model import comparison
     from tuner.views.terminal.runs import comparison_lines
 

@@ -20,6 +20,7 @@ from tuner.cli.run import Overrides
 from tuner.cli.terminal import (
     AsJson,
     RunArgument,
+    collect_garbage_as_usual,
     collect_garbage_seldom,
     command_line,
     exit_codes,
@@ -65,7 +66,6 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate a search file, and show its injection targets and some configs."""
-    collect_garbage_seldom()
     from tuner.cli.check import check_json, check_lines
 
     spec = load(file, overrides)
@@ -109,6 +109,7 @@ def train(
     """Train once in this process: a file's base config, or a run's winner with overrides."""
     from tuner.cli import train as training
 
+    collect_garbage_as_usual()
     options = training.Options(trial, repeat, output, overfit, anomalies, unused, profile)
     training.train(source, overrides or [], options)
 
@@ -140,21 +141,21 @@ def status(
     top: Annotated[int, typer.Option(min=1, help="How many trials the table shows")] = 20,
 ) -> None:
     """Show a run's leaderboard."""
-    collect_garbage_seldom()
-    from tuner.views.model.formats import write_csv
-    from tuner.views.model.trials import TrialTable
-    from tuner.views.terminal.leaderboard import status_lines
-
     if as_json + as_csv + watch > 1:
         raise InputError("--json, --csv and --watch exclude each other. Choose one.")
     run = opened(location)
     if watch:
         _watch(run, top)
     if as_csv:
+        from tuner.views.model.formats import write_csv
+        from tuner.views.model.trials import TrialTable
+
         write_csv(TrialTable(run.state), sys.stdout)
     elif as_json:
         print_json(run.status())
     else:
+        from tuner.views.terminal.leaderboard import status_lines
+
         say("\n".join(status_lines(run, top)))
 
 
@@ -240,7 +241,6 @@ def report(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run")] = None,
 ) -> None:
     """Write a run's report as one HTML file."""
-    collect_garbage_seldom()
     from tuner.views.report import REPORT
     from tuner.views.report.render import render_report
 
@@ -288,6 +288,7 @@ def schema() -> None:
 
 def main() -> None:
     """The entry point of `tuner`."""
+    collect_garbage_seldom()
     run_app(app, "tuner")
 
 

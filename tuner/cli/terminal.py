@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import gc
 import json
 import logging
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+_USUAL_THRESHOLDS = gc.get_threshold()
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON")]
 
@@ -84,9 +86,20 @@ def command_line(description: str, **options: Any) -> typer.Typer:
     )
 
 
+def _command_for(app: typer.Typer, arguments: list[str]) -> Any:
+    """Returns the application as a command. If the arguments name a subcommand, the others are not built."""
+    commands = app.registered_commands
+    named = [info for info in commands if info.callback and [info.name or info.callback.__name__] == arguments[:1]]
+    if len(commands) == 1 or not named:
+        return typer.main.get_command(app)
+    part = copy.copy(app)
+    part.registered_commands = named
+    return typer.main.get_group(part)
+
+
 def run_app(app: typer.Typer, name: str) -> None:
     """Runs the application. `--verbose` and `--version` work both before and after the name of a subcommand."""
-    command: Any = typer.main.get_command(app)
+    command = _command_for(app, sys.argv[1:])
     options = _common_options()
     for target in [command, *getattr(command, "commands", {}).values()]:
         target.params += options
@@ -107,6 +120,12 @@ def collect_garbage_seldom() -> None:
     """Speeds up a command that only reads. It makes many objects and hardly any garbage, so collecting is wasted."""
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or Python collects once more on its way out
+
+
+def collect_garbage_as_usual() -> None:
+    """Undoes that for a command that runs the user's code, whose garbage may hold large tensors."""
+    gc.set_threshold(*_USUAL_THRESHOLDS)
+    atexit.unregister(gc.freeze)
 
 
 def print_json(value: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.terminal import collect_garbage_seldom, exit_codes
+from tuner.cli.terminal import exit_codes
 from tuner.errors import InputError
 
 
@@ -22,7 +22,6 @@ def ui(
     ] = None,
 ) -> None:
     """Serve a page on which to watch, compare and steer runs."""
-    collect_garbage_seldom()
     os.environ["OMP_NUM_THREADS"] = "1"  # or fitting the importance would take every core from the search
     from tuner.cli import steer
     from tuner.storage.uris import is_uri
