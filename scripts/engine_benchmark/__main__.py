@@ -49,6 +49,11 @@ def seconds_of(*command: str | Path) -> float:
     return time.perf_counter() - began
 
 
+def median_seconds_of(*arguments: str) -> float:
+    """Times a `tuner` command, which is too short for one measurement to mean much."""
+    return statistics.median(seconds_of(PROGRAMS / "tuner", *arguments) for _ in range(9))
+
+
 def cold() -> None:
     """Times a whole search against a Tune script. Both train every trial for all of its epochs."""
     search = {"trials": COLD_TRIALS, "halving": False}
@@ -94,8 +99,8 @@ def driver(searches: tuple[tuple[str, int], ...] = (("random", 1000), ("auto", 1
                     cpu, memory = sum(process.cpu_times()[:2]), max(memory, process.memory_info().rss)
                 time.sleep(0.05)
         assert running.returncode == 0
-        status = seconds_of(PROGRAMS / "tuner", "status", "runs/bench")
-        as_json = seconds_of(PROGRAMS / "tuner", "status", "runs/bench", "--json")
+        status = median_seconds_of("status", "runs/bench")
+        as_json = median_seconds_of("status", "runs/bench", "--json")
         print(
             f"{trials:,} empty trials, {method}: {1000 * cpu / trials:.1f} ms of driver CPU each, "
             f"{memory / 1e6:.0f} MB; status {status:.2f} s, as JSON {as_json:.2f} s"
@@ -123,8 +128,7 @@ def decisions() -> None:
 def commands() -> None:
     seconds_of(*write("Tiny", search={"trials": 16}, loop={"length": "10 epochs"}))
     for arguments in (["--help"], ["check", "bench.json"], ["status", "runs/bench"]):
-        seconds = statistics.median(seconds_of(PROGRAMS / "tuner", *arguments) for _ in range(5))
-        print(f"tuner {arguments[0]}: {seconds:.2f} s")
+        print(f"tuner {arguments[0]}: {median_seconds_of(*arguments):.2f} s")
 
 
 def compare(commit: str, names: list[str], folder: Path) -> None:
