@@ -201,7 +201,7 @@ def test_a_function_trains_with_its_new_values_after_kills_and_its_schedule_repl
     assert_forks_used_their_values(run.state, rate="rate", noise="noise")
     view = RunView(run)
     assert view.population.fixed == dict.fromkeys(["width", "start"], view.population.fixed["width"])
-    assert f"width is not mutated: {view.population.fixed['width']}." in view.summary.outcome
+    assert f"width is not mutated: {view.population.fixed['width']}." in view.outcome
     assert len(list(project.run.glob("trials/*/checkpoint-*/state.json"))) == 1
     assert_replays(run, tmp_path / "again")
 

@@ -32,6 +32,8 @@ def warning_for(check: Checked) -> str:
 
 def check_warnings(state: RunState) -> list[str]:
     """Returns a warning for each failed check of the latest code, or of the code that trained the winner."""
+    if not any(check.event.outcome is CheckOutcome.FAILED for check in state.checks):
+        return []  # without a look at every trial for the winner
     checks = checks_of_code(state, -1)
     winner = state.winner()
     if winner and (weights := state.best_weights(winner)):

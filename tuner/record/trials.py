@@ -254,6 +254,8 @@ class TrialRecord:
     @property
     def spread(self) -> float | None:
         """The standard deviation over the repeats."""
+        if len(self.repeats) == 1:
+            return None
         scores = self.repeat_scores
         return statistics.stdev(scores) if len(scores) > 1 else None
 
@@ -282,7 +284,7 @@ class TrialRecord:
     @property
     def progress(self) -> float:
         """The share of all its training that is done."""
-        return statistics.fmean(repeat.at.fraction for repeat in self.repeats)
+        return sum([repeat.at.fraction for repeat in self.repeats]) / len(self.repeats)
 
     @property
     def seconds_held(self) -> float:
@@ -291,7 +293,7 @@ class TrialRecord:
 
     def spent(self, unit: str) -> float:
         """Returns the training that it has had, summed over its repeats."""
-        return sum(repeat.at[unit] for repeat in self.repeats)
+        return sum([repeat.at[unit] for repeat in self.repeats])
 
     def latest_checkpoint(self, repeat: int) -> KeptFile | None:
         """Returns the checkpoint from which the repeat would resume."""

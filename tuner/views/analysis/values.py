@@ -51,6 +51,8 @@ class TrialValues:
         A key that a sampled trial left alone because it took another branch is left out.
         """
         keys = self.keys
+        if list(trial.params) == keys:  # as it is for most trials
+            return without_empty_groups(trial.params)
         own = self._own_values(trial)
         if not trial.may_be_baseline and trial.origin.source != "added":
             keys = [key for key in keys if key in own or key not in self._conditional_keys]

@@ -15,7 +15,6 @@ from tuner.record.text import printable
 from tuner.record.trials import TrialRecord
 from tuner.record.values import as_json
 from tuner.views.model.cards import CardRow
-from tuner.views.model.population import has_population, schedule_of, schedule_unit
 from tuner.views.model.run import RunSummary, RunView
 from tuner.views.model.trials import FreshSeedScores, TrialTable
 
@@ -137,6 +136,8 @@ def _trial_json(table: TrialTable, trial: TrialRecord) -> Json:
 
 def _model_json(table: TrialTable, trial: TrialRecord) -> Json:
     """Returns a trial with the results of the training whose weights stand for it, which may be a retraining."""
+    from tuner.views.model.population import has_population, schedule_of, schedule_unit
+
     fields = _trial_json(table, trial)
     model = table.state.model_of(trial)
     if model is not trial:

@@ -7,21 +7,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tuner.core.objective import Objective
 from tuner.core.series import Series
 from tuner.core.states import SearchState, TrialState
-from tuner.planning.faults import by_cause
 from tuner.record.events import Checked
 from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
-from tuner.views.analysis.advice import Advice, advice
-from tuner.views.analysis.summary import Analysis
 from tuner.views.model.cards import CardRow, card_rows
-from tuner.views.model.outcome import outcome_sentences
-from tuner.views.model.population import Population, population_of
 from tuner.views.model.time_left import Forecast, forecast_now
 from tuner.views.model.trials import TrialRow, TrialTable
+
+if TYPE_CHECKING:
+    from tuner.views.analysis.advice import Advice
+    from tuner.views.analysis.summary import Analysis
+    from tuner.views.model.population import Population
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,6 @@ class RunSummary:
     series: Series | None  # that gives a command's scores
     further_objectives: list[Objective]
     conditions: list[str]
-    winner: TrialRow | None
-    outcome: list[str]  # sentences on ties, the baseline, a confirmation, conditions and the Pareto front
-    failures: list[Failure]  # the commonest first
     checks: list[Checked]  # of the safety net
     warnings: list[str]  # of the checks that failed
     damage: list[str]  # what could not be read
@@ -71,21 +69,26 @@ def _failure(trials: list[TrialRecord]) -> Failure:
 
 
 class RunView:
-    """A run at one moment. Each part is worked out once, when it is first asked for.
+    """A run at one moment. Each part is imported and worked out once, when it is first asked for.
 
     Args:
         run: The run. After its `refresh`, make a new view.
 
     Example:
         >>> view = RunView(run)
-        >>> view.summary.winner.score, len(view.trials.ranked()), view.advice
+        >>> view.winner.score, len(view.trials.ranked()), view.advice
         (0.98, 20, [])
     """
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self.trials = TrialTable(run.state)
-        self.analysis = Analysis(run.state)
+
+    @cached_property
+    def analysis(self) -> Analysis:
+        from tuner.views.analysis.summary import Analysis
+
+        return Analysis(self.run.state)
 
     @cached_property
     def forecast(self) -> Forecast:
@@ -109,20 +112,39 @@ class RunView:
             series=state.series,
             further_objectives=list(state.tradeoffs.also),
             conditions=[str(condition) for condition in state.tradeoffs.conditions],
-            winner=self.trials.winner(),
-            outcome=outcome_sentences(state),
-            failures=[_failure(group) for group in by_cause(state.trials.values())],
             checks=[check.event for check in state.checks],
             warnings=run.warnings,
             damage=run.damage,
         )
 
     @cached_property
+    def winner(self) -> TrialRow | None:
+        return self.trials.winner()
+
+    @cached_property
+    def outcome(self) -> list[str]:
+        """Sentences on ties, the baseline, a confirmation, conditions and the Pareto front."""
+        from tuner.views.model.outcome import outcome_sentences
+
+        return outcome_sentences(self.run.state)
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        """The ways in which trials have crashed, the commonest first."""
+        from tuner.planning.faults import by_cause
+
+        return [_failure(group) for group in by_cause(self.run.state.trials.values())]
+
+    @cached_property
     def population(self) -> Population | None:
         """The family tree and the winner's schedule, under `method: pbt`."""
+        from tuner.views.model.population import population_of
+
         return population_of(self.run.state)
 
     @cached_property
     def advice(self) -> list[Advice]:
-        """What to try next. It is apart from the summary, since it may have to fit a model of the score."""
+        """What to try next."""
+        from tuner.views.analysis.advice import advice
+
         return advice(self.analysis)

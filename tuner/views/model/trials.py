@@ -125,8 +125,8 @@ def _why_unmet(trial: TrialRecord, conditions: list[Condition]) -> str:
 
 
 def _peak_bytes(trial: TrialRecord) -> int | None:
-    peaks = (attempt.usage.peak_bytes for attempt in trial.attempts if attempt.usage)
-    return max(filter(None, peaks), default=None)
+    peaks = [attempt.usage.peak_bytes for attempt in trial.attempts if attempt.usage and attempt.usage.peak_bytes]
+    return max(peaks) if peaks else None
 
 
 class TrialTable:

@@ -79,9 +79,9 @@ def _table_lines(table: TrialTable, top: int) -> list[str]:
     return lines
 
 
-def _failure_lines(summary: RunSummary) -> list[str]:
+def _failure_lines(view: RunView) -> list[str]:
     sentences = []
-    for failure in summary.failures[:MAX_LISTED]:
+    for failure in view.failures[:MAX_LISTED]:
         trials = f"{counted(len(failure.trials), 'trial')} {failure.state} ({numbers_text(failure.trials)})"
         sentences.append(f"{trials}: {one_line(failure.reason, 300)}")
     return _wrapped(sentences)
@@ -105,8 +105,8 @@ def status_lines(run: Run, top: int) -> list[str]:
         *_heading_lines(view.summary),
         *_set_apart(_table_lines(view.trials, top)),
         *_set_apart(_card_lines(view.summary)),
-        *_set_apart(_wrapped(view.summary.outcome)),
-        *_set_apart(_failure_lines(view.summary)),
+        *_set_apart(_wrapped(view.outcome)),
+        *_set_apart(_failure_lines(view)),
         *_set_apart(_advice_lines(view)),
         *warning_lines(view.summary.warnings),
     ]
@@ -114,7 +114,7 @@ def status_lines(run: Run, top: int) -> list[str]:
 
 def outcome_lines(run: Run) -> list[str]:
     """Returns what there is to say about ties, the baseline, a confirmation, conditions and the Pareto front."""
-    return _wrapped(RunView(run).summary.outcome)
+    return _wrapped(RunView(run).outcome)
 
 
 def warning_lines(warnings: list[str]) -> list[str]:

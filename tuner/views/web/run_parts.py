@@ -125,9 +125,9 @@ def _summary_part(view: RunView) -> dict[str, Any]:
         "seconds": summary.seconds,
         "workers": 1 + max((held.slot for trial in state.all_trials() for held in trial.attempts), default=0),
         "gpu_hours": gpu_hours_text(summary.gpu_hours) if summary.cards else None,
-        "winner": summary.winner and summary.winner.number,
+        "winner": view.winner and view.winner.number,
         "gain": gain_over_baseline(state),
-        "outcome": summary.outcome,
+        "outcome": view.outcome,
         "notices": summary.damage + summary.warnings,
         "savings": _savings_text(state),
         **asdict(view.forecast),
@@ -201,7 +201,7 @@ def run_parts(view: RunView) -> Parts:
     """Returns all that the first view of a run needs."""
     state = view.run.state
     layout = _layout_part(view)
-    winner = view.summary.winner
+    winner = view.winner
     parts = {
         "layout": layout,
         "summary": _summary_part(view),
@@ -212,7 +212,7 @@ def run_parts(view: RunView) -> Parts:
     if population := view.population:
         stages = [{"trial": stage.trial, "at": stage.at} for stage in population.schedule]
         parts["population"] = {"unit": population.unit, "schedule": stages}
-    for failure in view.summary.failures:
+    for failure in view.failures:
         parts[f"failure/{failure.trials[0]}"] = asdict(failure) | {
             "count": len(failure.trials),
             "trials": numbers_text(failure.trials),
