@@ -53,7 +53,7 @@ def followed_at_the_end(monkeypatch):
     monkeypatch.setattr("tuner.engine.driver.Follower", LastRound)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def started_mlflow_server(tmp_path_factory):
     server = MlflowServer(tmp_path_factory.mktemp("mlflow"))
     yield server

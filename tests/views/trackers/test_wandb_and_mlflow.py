@@ -1,131 +1,28 @@
 """W&B and MLflow get the same of a search, so most tests give both trackers one search and expect the same of each."""
 
-import itertools
 import json
-import os
-import shutil
 import signal
 import socket
-import subprocess
 import sys
-from collections import defaultdict
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support import COUNTING, NOISY, Crash, is_alive, runs_of, wait_for
 from tests.views.trackers.conftest import TUNE_RUN
+from tests.views.trackers.reading import files_with_secrets, offline_runs, series_of
 from tuner.errors import InputError, SearchFailed
 from tuner.record.requests import STOP, Request, submit
 from tuner.record.run import Run
 from tuner.spec.search_file import load_search
 from tuner.storage.store import open_store
 from tuner.views.trackers import sending
-from tuner.views.trackers.series import JoinedSeries, Point, Seam, continued
 from tuner.views.trackers.sync import sync_run
 
 pytestmark = pytest.mark.usefixtures("followed_at_the_end")
 
-TOKEN = "hf_" + "Zq7" * 9
-LOGS_BY_ITSELF = """
-import os, time
-import mlflow, wandb
-
-def train(config, report=None):
-    if report is None:
-        from tuner import report
-    wandb.login()
-    wandb.init(project="mine", mode="online", dir=".", config={"batch": 8, "token": config["token"]}, tags=["own"])
-    mlflow.set_tracking_uri(os.environ["SERVER"])
-    mlflow.set_experiment("mine")
-    mlflow.log_params({"batch": 8, "token": config["token"]})
-    mlflow.log_text("notes", "notes.txt")
-    for step in (10, 20, 30, 40):
-        metrics = {"noise": step + config["x"]}
-        if step % 20 == 0:
-            metrics["score"] = step * config["x"]
-        if __name__ == "__main__" and "score" in metrics:
-            print("score:", metrics["score"])  # so the first score is taken from here, and then wiped
-        wandb.log(metrics, step=step)
-        mlflow.log_metrics(metrics, step=step)
-        if "score" in metrics:
-            report(metrics | {"step": step})
-
-if __name__ == "__main__":
-    import sys
-    train({"x": float(sys.argv[1]), "token": sys.argv[2]}, lambda metrics: None)
-"""
-READS_ITS_SERVER = """
-import os, pathlib, mlflow
-
-def train(config):
-    mlflow.set_tracking_uri(os.environ["SERVER"])
-    client = mlflow.MlflowClient()
-    mlflow.set_experiment("earlier")
-    if mlflow.get_tracking_uri() == os.environ["SERVER"] and not config:
-        with mlflow.start_run(run_name="teacher"):
-            mlflow.log_text("7", "x.txt")
-            mlflow.log_metric("score", 7)
-            model = mlflow.pyfunc.log_model(name="model", python_model=lambda model_input: 7, pip_requirements=[])
-            mlflow.register_model(model.model_uri, "teacher")
-            client.set_registered_model_alias("teacher", "champion", "1")
-        return
-    with mlflow.start_run():
-        (best,) = mlflow.search_runs(order_by=["metrics.score DESC"], max_results=1, output_format="list")
-        assert len(mlflow.search_runs(output_format="list")) == 2
-        teacher = best.info.run_id
-        assert client.get_run(teacher).info.run_name == "teacher"
-        assert pathlib.Path(mlflow.artifacts.download_artifacts(f"runs:/{teacher}/x.txt")).read_text() == "7"
-        for uri in ("models:/teacher/1", "models:/teacher@champion", f"runs:/{teacher}/model"):
-            assert mlflow.pyfunc.load_model(uri).predict([0]) == 7
-        with mlflow.start_run(nested=True):
-            mlflow.log_param("depth", 2)
-            mlflow.log_metric("inner", 1)
-            mlflow.log_text("inner", "n.txt")
-        mlflow.log_param("depth", 1)
-        mlflow.log_text("outer", "n.txt")
-        mlflow.log_metric("score", 1)
-    with mlflow.start_run():
-        mlflow.log_param("depth", 3)
-        mlflow.set_tag("hf_token", "aB3dE5gH7j" * 3)
-    return 1
-
-if __name__ == "__main__":
-    train(os.environ.get("STUDENT"))
-"""
-GIVES_NO_STEPS = """
-import contextlib, pathlib, psutil, tuner, wandb
-
-def train(config):
-    checkpoint = tuner.get_checkpoint()
-    first = int((checkpoint / "epoch").read_text()) if checkpoint else 0
-    wandb.init(config={"built": "hf_" + "aB3dE5gH7j" * 3})
-    wandb.summary["api_key"] = "Zk39" * 4
-    pathlib.Path(wandb.run.dir, "notes.txt").write_text(config["token"])
-    wandb.define_metric("acc", summary="max")
-    wandb.define_metric("acc", step_metric="tenth")
-    wandb.log({"size": 8, "f1": 0})
-    for epoch in range(first, 3):
-        for batch in range(4):
-            wandb.log({"batch": 4 * epoch + batch, "state": 7})
-        score = [5, 9, 2][epoch]
-        wandb.log({"score": score, "acc": score / 10, "f1": score, "tenth": 10 * epoch})
-        if epoch == 1 and not first:
-            for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    if "follower" not in "".join(process.cmdline()[-1:]):
-                        process.kill()
-        pathlib.Path("epoch").write_text(str(epoch + 1))
-        tuner.report({"score": score, "f1": score}, checkpoint="epoch")
-        wandb.log({"saved": epoch, "state": 7})
-    wandb.log({"test": 1})
-    wandb.summary["f1"] = 9
-"""
 FAILS_AT_FIRST = """
 import json, os, mlflow, tuner
 
@@ -154,38 +51,6 @@ def train(config):
         while step == 200 and not os.path.exists(os.environ["GO"]):
             time.sleep(0.05)
 """
-
-
-def series_of(rows):
-    series = defaultdict(list)
-    for row in rows:
-        for name, value in row.items():
-            series[name].append((row["step"], value))
-    return series
-
-
-def files_with_secrets(folder):
-    secrets = [TOKEN.encode(), b"aB3dE5gH7j" * 2, b"Zk39" * 2]
-    return [file for file in folder.rglob("*") if file.is_file() and any(map(file.read_bytes().__contains__, secrets))]
-
-
-def offline_runs(folder):
-    """Each `.wandb` file below a folder as W&B's own reader gives it, by its run's name."""
-    reader = Path(find_spec("wandb").origin).with_name("bin") / "wandb-core"  # what `wandb leet inspect` runs
-    runs = {}
-    for file in folder.rglob("*.wandb"):
-        options = ["--no-observability", "--json", "--run-file", file, file.parents[1]]
-        printed = subprocess.check_output([reader, "leet", "inspect", *options])
-        records = defaultdict(list)
-        for record in map(json.loads, printed.splitlines()):
-            records[record["type"]].append(record[record["type"]])
-        (run,), (summary,), (ending,) = records["run"], records["summary"], records["exit"]
-        assert run["display_name"] not in runs
-        series = series_of(row["item"] for row in records["history"])
-        runs[run["display_name"]] = (
-            run | ending | {"series": series, "config": run["config"]["update"], "summary": summary["update"]}
-        )
-    return runs
 
 
 @pytest.mark.slow
@@ -286,113 +151,6 @@ def test_each_point_is_there_once_after_the_follower_and_the_driver_are_killed_a
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["command", "function"])
-def test_what_code_logs_by_itself_goes_into_its_trials_run(project, mlflow_server, monkeypatch, kind):
-    (project.folder / "own.py").write_text(LOGS_BY_ITSELF)
-    code = {"task": "own.py:train"}
-    if kind == "command":
-        code = {"task": None, "command": "python own.py ${x} ${token}"}
-    xs = [1] if kind == "command" else [1, 2]  # a worker's second function must not log on in the first one's run
-    monkeypatch.setenv("SERVER", mlflow_server.uri)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.uri)
-    search = COUNTING | {"base": {"x": 0, "token": TOKEN}, "loop": None}
-    project.write(search, **code, runs=runs_of(*({"x": x} for x in xs)))
-    project.inline(("tracking", {"mlflow": {"experiment": kind}, "wandb": {"offline": True}}))
-
-    in_mlflow, in_wandb = mlflow_server.runs(kind), offline_runs(project.folder)
-    assert not mlflow_server.runs("mine")
-    assert len(in_mlflow) - 1 == len(in_wandb) == len(xs)
-    for number, x in enumerate(xs):
-        mlflows, wandbs = in_mlflow[f"project: trial {number}"], in_wandb[f"project: trial {number}"]
-        for run in (mlflows, wandbs):
-            assert run["series"]["score"] == [(20, 20 * x), (40, 40 * x)]
-            assert run["series"]["noise"] == [(step, step + x) for step in (10, 20, 30, 40)]
-            assert [name for name in run["series"] if name.endswith("/score")] == ["best/score"]
-            assert int(run["config"]["batch"]) == 8
-            assert TOKEN not in str(run)
-        assert "own" in wandbs["tags"]
-        assert mlflows["files"] == ["notes.txt"]
-
-    assert files_with_secrets(project.run) == []
-
-    next(project.run.rglob("notes.txt")).with_name("left.txt").write_text(f"{TOKEN} as a killed worker leaves it")
-    sync_run(Run(project.run), [("tracking.wandb", False)])
-    assert {file.read_text() for file in mlflow_server.folder.rglob("left.txt")} == {
-        "<secret:base.token> as a killed worker leaves it"
-    }
-
-
-@pytest.mark.slow
-def test_a_script_keeps_its_server_and_a_tracked_trial_reads_from_it(project, mlflow_server, monkeypatch):
-    (project.folder / "own.py").write_text(READS_ITS_SERVER)
-    monkeypatch.setenv("SERVER", mlflow_server.uri)
-    command = {"task": None, "command": "python own.py ${x}"}
-    search = COUNTING | {"base": {"x": 0}, "loop": None}
-    assert project.write(search, **command, runs=runs_of({"x": 1})).inline().trial(0).scores == [7]
-    assert (0, 7) in mlflow_server.runs("earlier")["teacher"]["series"]["score"]
-
-    monkeypatch.setenv("STUDENT", "1")
-    for kind, code in (("command", command), ("function", {"task": "own.py:train"})):
-        shutil.rmtree(project.run)
-        tracking = {"mlflow": {"uri": mlflow_server.uri, "experiment": f"reading {kind}"}}
-        assert project.write(search, **code, runs=runs_of({"x": 1}), tracking=tracking).inline().trial(0).scores == [1]
-        assert list(mlflow_server.runs("earlier")) == ["teacher"]
-        trial = mlflow_server.runs(f"reading {kind}")["project: trial 0"]
-        assert trial["config"] == {"x": "1", "depth": "1", "run2/depth": "2", "run3/depth": "3"}
-        assert sorted(trial["series"]) == ["best/score", "run2/inner", "score"]
-        assert next(project.run.rglob("hf_token")).read_text().startswith("<secret")
-        (files,) = mlflow_server.folder.glob(f"artifacts/*/{trial['run_id']}/artifacts")
-        assert [(files / name).read_text() for name in ("n.txt", "run2/n.txt")] == ["outer", "inner"]
-
-    mlflow_server.ask("experiments/delete", experiment_id=trial["experiment_id"])
-    with pytest.raises(SearchFailed, match=r"'reading function' is deleted.*tracking.mlflow.experiment"):
-        sync_run(Run(project.run))
-
-
-@pytest.mark.slow
-def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_leaves_no_secret(project):
-    (project.folder / "own.py").write_text(GIVES_NO_STEPS)
-    code = {"task": "own.py:train", "loop": None, "objective": {"metric": "score", "mode": "max"}}
-    tracking = {"wandb": {"offline": True}}
-    project.write(COUNTING, **code, base={"token": TOKEN}, runs=runs_of({"x": 1}), tracking=tracking)
-    project.call(*TUNE_RUN, code=-signal.SIGKILL)
-    (notes,) = project.run.rglob("notes.txt")
-    wait_for(lambda: notes.read_text() == "<secret:base.token>")  # which the follower does last
-    assert files_with_secrets(project.run / "trials") == []
-    project.inline()
-    assert files_with_secrets(project.run) == []
-
-    run = offline_runs(project.run / "wandb")["project: trial 0"]
-    assert run["series"]["size"] == [(0, 8)]
-    assert run["series"]["batch"] == [(1 + batch + 2 * (batch // 4), batch) for batch in range(12)]
-    assert run["series"]["score"] == run["series"]["f1"][1:] == [(5, 5), (11, 9), (17, 2)]
-    assert run["series"]["best/score"] == [(5, 5), (11, 9), (17, 9)]
-    assert run["series"]["acc"] == [(0, 0.5), (10, 0.9), (20, 0.2)]
-    assert run["series"]["saved"] == [(6, 0), (12, 1), (18, 2)]
-    assert len(run["series"]["state"]) == 15
-    assert run["series"]["test"] == [(19, 1)]
-    expected = {"score": 9, "state": "completed", "f1": 9, "acc": {"max": 0.9}, "batch": 11}
-    assert {key: run["summary"][key] for key in expected} == expected
-    assert "loop" not in run["config"]
-    assert all(text.startswith("<secret") for text in (run["config"]["built"], run["summary"]["api_key"]))
-
-
-def test_the_calls_of_wandb_log_are_joined_into_rows_and_an_open_row_waits():
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    from tuner.views.trackers.wandb.records import LENGTH, script_run
-
-    file = b""
-    for step, loss in ((3, 1), (3, 2), (1, 3), (5, 4), (5, 5), (9, 6)):
-        items = [{"key": "loss", "value_json": str(loss)}, {"key": "_timestamp", "value_json": "100"}]
-        call = Record(request={"partial_history": {"item": items, "step": {"num": step}}}).SerializeToString()
-        file += LENGTH.pack(len(call)) + call
-    for open_since, expected in ((99, [(3, 2)]), (101, [(3, 2), (5, 5)])):
-        points = script_run(b"", file[:-1], open_since).series["loss"]  # a kill has cut the last call off
-        assert [(point.step, point.value) for point in points] == expected
-
-
-@pytest.mark.slow
 def test_a_trial_that_starts_again_shows_its_latest_training_and_a_silent_server_is_given_up_on(
     project, mlflow_server, monkeypatch
 ):
@@ -482,59 +240,3 @@ def test_sync_refuses_other_keys_and_names_a_wrong_one(project):
     for key, message in (("search.trials", "only keys under `tracking`"), ("tracking.mlflow.url", "uri")):
         with pytest.raises(InputError, match=message):
             sync_run(run, [(key, "x")])
-
-
-@pytest.mark.parametrize(
-    ("held", "new", "kept", "added"),
-    [
-        ([1, 2], [1, 2, 3], None, [3]),  # replayed from the start
-        ([1, 2, 3], [3, 4], 2, [4]),  # replayed from a checkpoint
-        ([0, 1], [0, 1], 2, [2, 3]),  # the script counts the steps, and starts again
-        ([0, 1, 2], [0, 1], 2, [3]),  # and the first attempt went on after its checkpoint
-        ([0, 0], [0, 0, 0], None, [0]),  # MLflow does not count
-        ([0, 0], [0], 2, [0]),
-    ],
-)
-def test_a_later_attempt_adds_only_what_it_has_not_replayed(held, new, kept, added):
-    held, new = ([Point(step, 0, 0) for step in steps] for steps in (held, new))
-    assert [point.step for point in continued(held, new, kept, 0)] == added
-
-
-@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 3)), max_size=4), st.booleans())
-def test_attempts_that_are_killed_anywhere_join_into_the_series_of_an_undisturbed_one(kills, is_row):
-    def attempt(joined, lost=0, rows=99):
-        """Logs some rows of a loop, from a checkpoint that is this many passes older than the latest."""
-        del tops[max(0, len(tops) - lost) :]
-        logged, left, arrived = defaultdict(list), tops[-1] if tops else None, None
-        passes = [(epoch, name) for epoch in range(len(tops), 6) for name in ("a", "b", "a", f"rare{epoch % 3}", None)]
-        for epoch, name in [(-1, "setup"), (-1, "a"), (-1, None), *passes][:rows]:
-            if name:
-                row = sum(map(len, logged.values()))
-                logged[name].append(Point(row if is_row else 0, next(clock), epoch, is_row))
-            elif epoch < 0:
-                arrived = next(clock)
-            else:
-                tops.append(next(clock))
-        if arrived or not left:  # or else the attempt has no seam, and has been killed in its setup
-            joined.add(logged, left and Seam(left, arrived))
-        return {name: [(point.step, point.value) for point in points] for name, points in joined.series.items()}
-
-    clock, tops, joined = itertools.count(1), [], JoinedSeries()
-    undisturbed = attempt(JoinedSeries())
-    tops.clear()
-    for rows, lost in kills:
-        attempt(joined, lost, rows)
-    assert attempt(joined) == undisturbed
-
-
-@pytest.mark.slow
-@given(st.lists(st.sampled_from([0, 1, 32740, 32747, 32754, 32761, 70000]), max_size=4), st.floats(0, 1))
-def test_a_wandb_file_that_is_cut_off_gives_its_whole_records(sizes, share):
-    from tuner.core.wandb_file import pack, unpack
-
-    records = [os.urandom(size) for size in sizes]
-    file = pack(records)
-    assert list(unpack(file)) == records
-    cut = int(len(file) * share)
-    whole = [record for count, record in enumerate(records, 1) if len(pack(records[:count])) <= cut]
-    assert list(unpack(file[:cut])) == whole
