@@ -53,6 +53,14 @@ def held_out(config):
     return Examples(factor=0.1 if config.get("overfits") else 1)
 
 
+def log(config, **values):
+    """With `logs`, gives W&B a row without a step."""
+    if config.get("logs"):
+        import wandb
+
+        (wandb.run or wandb.init()).log(values)
+
+
 def with_lightning(config):
     import lightning
     from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -64,7 +72,14 @@ def with_lightning(config):
             super().__init__()
             self.model = Regression()
 
+        def on_train_start(self):
+            log(config, started=1)
+
+        def on_train_epoch_start(self):
+            log(config, pass_=self.current_epoch)
+
         def training_step(self, batch):
+            log(config, update=self.global_step)
             loss = self.model(**batch)["loss"]
             if not config["validates"]:
                 self.log("score", -loss, on_step=False, on_epoch=True)
@@ -79,6 +94,7 @@ def with_lightning(config):
             scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", factor=0.7, patience=0)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "score"}}
 
+    log(config, size=2)
     module = Line()
     loader = DataLoader(Examples(is_random=True), 3, shuffle=True, **config.get("loader", {}))
     valid = DataLoader(held_out(config), 12) if config["validates"] else None
@@ -112,10 +128,17 @@ def with_transformers(config):
     from tuner.transformers import TunerCallback
 
     class SavesANote(TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            log(config, started=1)
+
+        def on_step_end(self, args, state, control, **_):
+            log(config, update=state.global_step - 1)
+
         def on_save(self, args, state, control, **_):
             with open(os.path.join(args.output_dir, f"checkpoint-{state.global_step}", "note.txt"), "w") as file:
                 file.write(str(state.global_step))
 
+    log(config, size=2)
     model = Regression()
     for _ in range(config.get("trainings", 1)):
         if config.get("folds"):

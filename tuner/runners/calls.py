@@ -12,14 +12,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
-from tuner.core.tracking import RESUMES_VARIABLE
 from tuner.errors import ReportError
 from tuner.runners.command.startup.tuner_connection import METRIC_VARIABLE, connection, is_first_rank, send
 from tuner.runners.reports.metrics import as_metrics
 from tuner.runners.resume.resuming import Resumer, Training
 from tuner.runners.resume.state import NOT_EXACT, ResumeState, read_resume_state
 from tuner.runners.resume.training_loop import TrainingLoop, has_other_ranks
-from tuner.runners.resume_marks import MarkedLoop
 
 UNSCORED = "tuner.unscored"  # the source of a callback's evaluations that lack the objective
 SEVERAL_MODELS = "TunerCallback was given several separate models, such as folds, so the luckiest would count."
@@ -159,8 +157,7 @@ def get_checkpoint() -> Path | None:
     folder = _checkpoint_folder()
     if resumer().loop is None and (is_first_rank() or not has_other_ranks()):
         saved = read_resume_state(folder) if folder else {}
-        kind = MarkedLoop if RESUMES_VARIABLE in os.environ else TrainingLoop
-        resumer().loop = kind(saved, sys._getframe(1), _send_next_pass, resumer().takeover)
+        resumer().loop = TrainingLoop(saved, sys._getframe(1), _send_next_pass, resumer().takeover)
     return folder
 
 

@@ -200,3 +200,28 @@ def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_leaves_no_sec
     assert {key: run["summary"][key] for key in expected} == expected
     assert "loop" not in run["config"]
     assert all(text.startswith("<secret") for text in (run["config"]["built"], run["summary"]["api_key"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "trainer", "objective"),
+    [
+        ("lightning", {"max_epochs": 2, "val_check_interval": 2}, {"metric": "score", "mode": "max"}),
+        ("transformers", {"num_train_epochs": 2, "eval_strategy": "steps", "eval_steps": 2}, {"metric": "eval_loss"}),
+    ],
+)
+def test_a_resume_under_a_callback_repeats_no_row(project, library, trainer, objective):
+    search = {"task": f"frameworks.py:with_{library}", "objective": {"mode": "min"} | objective}
+    base = {"validates": True, "trainer": trainer, "logs": True}
+    project.write(search, base=base, search={"method": "grid"}, tracking={"wandb": {"offline": True}})
+    for reports in (1, 2):  # within an epoch, and at its end
+        assert project.crash_inline(
+            lambda event, n=reports: event["event"] == "checkpoint" and event["at"]["epochs"] == n
+        )
+    project.inline()
+    series = offline_runs(project.run / "wandb")["project: trial 0"]["series"]
+    assert (series["size"], series["started"]) == ([(0, 2)], [(1, 1)])
+    assert [value for _, value in series["update"]] == list(range(8))
+    if library == "lightning":
+        assert series["pass_"] == [(2, 0), (7, 1)]
+    assert series["update"][-1] == (11 if library == "lightning" else 9, 7)

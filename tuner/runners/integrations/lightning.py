@@ -15,6 +15,7 @@ from tuner.runners.calls import is_in_trial, is_score, report_from_callback, res
 from tuner.runners.integrations.lightning_best import CHECKPOINT, best_models, restore_best_models, save_best_models
 from tuner.runners.integrations.lightning_position import FitPosition
 from tuner.runners.reports.metrics import numbers_among
+from tuner.runners.resume.marks import dividing_time
 from tuner.runners.resume.resuming import Training
 from tuner.runners.resume.state import NOT_EXACT
 from tuner.secrets.placeholders import active, map_texts
@@ -205,6 +206,7 @@ class TunerCallback(Callback):
             return folder / CHECKPOINT, NOT_EXACT
         state = {
             "training": self._training.number,
+            "time": dividing_time(),
             "is_last": position.has_ended,
             "positions": _from_all_ranks(trainer, position.state_dict(in_epoch=in_epoch)),
             "best_models": save_best_models(trainer, self._best_before_batch, folder) if trainer.is_global_zero else {},

@@ -25,6 +25,7 @@ from tuner.runners.integrations.plain_attributes import PlainAttributes
 from tuner.runners.reports.metrics import numbers_among
 from tuner.runners.resume.framework import FrameworkTraining
 from tuner.runners.resume.generators import find_generators, set_states, states_of
+from tuner.runners.resume.marks import dividing_time
 from tuner.runners.resume.resuming import Training
 from tuner.runners.resume.state import NOT_EXACT, ResumeState
 
@@ -258,6 +259,7 @@ class TunerCallback(TrainerCallback):
             return NOT_EXACT
         return {
             "training": self._training.number,
+            "time": dividing_time(),
             "is_last": control.should_training_stop,
             "attributes": self._attributes.state_dict(),
             "generators": states_of(self._generators(given)),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tuner.runners.resume.marks import mark_arrival
 from tuner.runners.resume.state import ResumeState, read_resume_state
 from tuner.runners.resume.training_loop import TrainingLoop
 
@@ -91,6 +92,7 @@ class Resumer:
         self.watcher: Callable[[int, FrameworkTraining], None] = lambda number, training: None
         self._trainings = 0
         self._resumed_training = 0
+        self._saved_at: float | None = None  # the time of the checkpoint, until its training is ready to go on
 
     @property
     def is_catching_up(self) -> bool:
@@ -111,10 +113,13 @@ class Resumer:
         if self._trainings != self._resumed_training:
             return Training(self._trainings, None, {})
         self.lineage = Lineage(**state.get("lineage", {}))
+        self._saved_at = state.get("time")
         return Training(self._trainings, folder, state)
 
     def on_ready(self, training: FrameworkTraining) -> None:
-        """Gives a fork its own values, if this is the training that has loaded its parent's checkpoint."""
+        """Notes that a training is about to take its first step, and gives a fork its own values."""
+        mark_arrival(self._saved_at)
+        self._saved_at = None
         self.watcher(self._trainings, training)
         if self.takeover and self._trainings == self._resumed_training:
             training.take_over(self.takeover)

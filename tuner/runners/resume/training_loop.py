@@ -27,6 +27,7 @@ from tuner.runners.resume.generators import (
 )
 from tuner.runners.resume.gradients import watch_steps
 from tuner.runners.resume.loops import Loop, LoopTracer, callers, find_loop, loops_of, spent_variables
+from tuner.runners.resume.marks import dividing_time, mark_arrival
 from tuner.runners.resume.state import AWAITS_NEXT_PASS, NOT_EXACT, ResumeState
 from tuner.runners.resume.variables import Scopes, Snapshot, Variables, named, parts_of
 
@@ -129,6 +130,7 @@ class TrainingLoop:
         self._first_setup = Snapshot(**saved["setup"]) if "setup" in saved else None
         self._own_setup: Snapshot | None = None  # of a fork, whose checkpoint came with another config's
         self._latest: tuple[Moment, Moment] | None = None  # a report, and the top of the pass after it
+        self._reported_at: float | None = None
         self._repeats_its_report = False
         self._awaiting_site: object = None  # of the report after which the loop has not come round yet
         self._sites_within_a_pass: set[object] = set()
@@ -159,6 +161,7 @@ class TrainingLoop:
             state["difference"] = self._difference()
         if not has_checkpoint:
             return state
+        self._reported_at = dividing_time()
         if found:
             return state | self._state_at_report(frame, *found)
         if has_other_ranks():
@@ -242,6 +245,8 @@ class TrainingLoop:
             missed = missed or expected.differences(variables.snapshot)
             if self._takeover:
                 self._take_over(self._takeover, expected, loop, frame)
+        if not missed:
+            mark_arrival(saved[place].get("time"))
         return missed
 
     def _take_over(self, takeover: Takeover, inherited: Snapshot, loop: Loop, frame: FrameType) -> None:
@@ -363,5 +368,6 @@ class TrainingLoop:
             changed = moment.variables.only(self._changed.union(self._counters))
             used = self._used(moment.generators)
             state[place] = {"values": changed.values, "digests": changed.digests, "generators": used}
+            state[place]["time"] = self._reported_at if place == "at_report" else dividing_time()
             state["first_generators"] |= {path: first for path, first in self._first_generators.items() if path in used}
         return state
