@@ -1,6 +1,7 @@
 """`keep.disk` bounds what scripts write by themselves."""
 
 import os
+from unittest import mock
 
 import pytest
 
@@ -50,6 +51,18 @@ def test_the_losers_largest_files_go_first_and_only_above_the_limit(project, req
     run = project.inline(("keep.disk", "10 kB"))
     assert holders(run, "work/samples.mp4") == holders(run, "files/model.pt") == [1]
     assert holders(run, "train.log") == holders(run, "notes.yaml") == [0, 1, 2, 3]
+
+
+def test_files_that_were_logged_to_a_tracker_go_last(project, monkeypatch):
+    monkeypatch.setattr("tuner.engine.driver.Follower", mock.Mock())
+    search(project, 1, 2, tracking={"wandb": {"offline": True}})
+    logged = project.run / "trials/0001/files/wandb/offline-run-1-a/files/media/large.mp4"
+    logged.parent.mkdir(parents=True)
+    logged.write_bytes(os.urandom(900_000))
+
+    run = project.inline(("keep", {"best": 1, "disk": "1.8 MB"}))
+    assert (holders(run, "large.mp4"), holders(run, "samples.mp4")) == ([1], [0])
+    assert holders(project.inline(("keep.disk", "10 kB")), "large.mp4") == []
 
 
 def test_twins_count_once_and_go_together_and_a_set_aside_attempt_is_a_loser(project):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 
 # The ending that a script's `.wandb` file gets once its trial's run takes it in, so that nobody syncs it a second time.
 WANDB_SCRIPT_LOG = ".wandb.log"
@@ -10,6 +11,11 @@ WANDB_SCRIPT_LOG = ".wandb.log"
 # checkpoint was at the place to resume, and when the resumed one got there. The variable has its path under a tracker.
 RESUMES_FILE = ".tuner-resumes"
 RESUMES_VARIABLE = "TUNER_RESUMES_FILE"
+# The paths of the files that a trial's code has logged and that its tracker is sent, by the tracker's key.
+LOGGED_FILES = {
+    "mlflow": re.compile(r"/mlruns/[^/.]+/[\da-f]{32}/artifacts/"),
+    "wandb": re.compile(r"/wandb/offline-run-[^/]+/files/media/"),
+}
 
 
 def wandb_run_id(search_id: str, trial: int) -> str:

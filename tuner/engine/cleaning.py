@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -17,12 +16,6 @@ from tuner.record.run import Run
 from tuner.record.trials import KeptFile, TrialRecord
 from tuner.runners.command.models import kinds
 from tuner.storage.store import Store, checksum
-
-# What `tuner sync` sends each tracker of the files that a trial's code has logged to it.
-_TRACKERS_FILES = {
-    "mlflow": re.compile(r"/mlruns/[^/.]+/[\da-f]{32}/artifacts/"),
-    "wandb": re.compile(r"/wandb/offline-run-[^/]+/files/media/"),
-}
 
 
 @dataclass(frozen=True)
@@ -81,13 +74,6 @@ def _may_be_saved_state(path: str, size: int) -> bool:
     return not (kinds.is_log(name) or kinds.is_description(name) or kinds.is_note(name, size))
 
 
-def _is_for_a_tracker(run: Run, path: str) -> bool:
-    """Returns whether a trial's code has logged the file to a tracker that the search has had at any time."""
-    keys = [key for key, pattern in _TRACKERS_FILES.items() if pattern.search(path)]
-    blocks = (driver.settings.get("tracking", {}) for driver in run.state.drivers)
-    return any(block.get(key) not in (None, False) for block in blocks for key in keys)
-
-
 def _files_of_scripts(run: Run, trials: list[TrialRecord]) -> tuple[dict[int, dict[str, int]], dict[str, int]]:
     """Returns the sizes of the files that go, by trial, and of those that stay for a tracker."""
     written = ScriptFiles(run.state, run.store, counts_trial_dir=bool(run.state.drivers[-1].command))
@@ -97,7 +83,7 @@ def _files_of_scripts(run: Run, trials: list[TrialRecord]) -> tuple[dict[int, di
         for path, size in written.besides_logs(trial).items():
             if not _may_be_saved_state(path, size):
                 continue
-            if _is_for_a_tracker(run, path):
+            if written.is_for_a_tracker(path):
                 trackers_files[path] = size
             else:
                 needless.setdefault(trial.number, {})[path] = size

@@ -171,9 +171,11 @@ class Retention:
         def is_among_the_best(number: int) -> bool:
             return is_needed(number) or number in self._finished or number in self._failed
 
-        for spared in (is_among_the_best, is_needed):
+        for spared, spares_logged in ((is_among_the_best, True), (is_needed, True), (is_needed, False)):
             # Small files, such as configs, are worth more than the room that they take.
-            for deletion in files.free(files.size - room, spared, negligible=self._disk / 100):
+            for deletion in files.free(
+                files.size - room, spared, negligible=self._disk / 100, spares_logged=spares_logged
+            ):
                 self._write(deletion)
 
     def _count(self, trial: TrialRecord) -> None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tuner.core.files import FileStamp, file_stamp, trial_folder
+from tuner.core.tracking import LOGGED_FILES
 from tuner.record.events import FilesDeleted
 from tuner.record.state import RunState
 from tuner.record.trials import TrialRecord
@@ -84,13 +85,22 @@ class ScriptFiles:
             self._remove(trial.number, path)
         self._add_files_under(trial_folder(trial.number))
 
-    def free(self, excess: int, spared: Callable[[int], bool], negligible: float) -> list[FilesDeleted]:
+    def is_for_a_tracker(self, path: str) -> bool:
+        """Returns whether a trial's code has logged the file to a tracker that the search has had at any time."""
+        keys = [key for key, pattern in LOGGED_FILES.items() if pattern.search(path)]
+        blocks = (driver.settings.get("tracking", {}) for driver in self._state.drivers)
+        return any(block.get(key) not in (None, False) for block in blocks for key in keys)
+
+    def free(
+        self, excess: int, spared: Callable[[int], bool], negligible: float, *, spares_logged: bool = False
+    ) -> list[FilesDeleted]:
         """Picks files to delete, largest first, and counts them as gone.
 
         Args:
             excess: The bytes to free.
             spared: Returns whether the trial of this number keeps its files. What it has set aside may still go.
             negligible: The smallest files stay, as long as they take no more than these bytes together.
+            spares_logged: Whether the files for a tracker stay, since they may not have been sent yet.
         """
         chosen = []
         left = self._expendable_size
@@ -99,6 +109,8 @@ class ScriptFiles:
                 break
             left -= content.size
             names = self._names[content].items()
+            if spares_logged and any(self.is_for_a_tracker(path) for path, _ in names):
+                continue
             if all(self._is_expendable(path) and (_is_set_aside(path) or not spared(trial)) for path, trial in names):
                 chosen.append(content)
                 excess -= content.size
