@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -25,6 +26,7 @@ from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
 from tuner.views.results import open_run
 from tuner.views.terminal.progress import ProgressDisplay
+from tuner.views.trackers.follower import TRACKERS
 
 ROOT = Path(__file__).parents[1]
 TASKS = Path(__file__).parent / "tasks"
@@ -182,6 +184,13 @@ class SpiedDriver(Driver):
 
         loop.planner.on_report = on_spied_report
         self.executor.execute(loop)
+
+    def run(self):
+        tracking = self._spec.settings.tracking
+        if any(getattr(tracking, key) for key in TRACKERS):
+            return super().run()
+        with mock.patch("tuner.engine.driver.Follower"):  # a process that would only refresh the report
+            return super().run()
 
     def _write_report(self):
         pass
