@@ -3,6 +3,7 @@
 Each notes its steps, and at its end the model that it is left with.
 """
 
+import importlib
 import os
 import random
 import tempfile
@@ -54,11 +55,9 @@ def held_out(config):
 
 
 def log(config, **values):
-    """With `logs`, gives W&B a row without a step."""
+    """Gives a row to the module that `logs` names, if any."""
     if config.get("logs"):
-        import wandb
-
-        (wandb.run or wandb.init()).log(values)
+        importlib.import_module(config["logs"]).log(values)
 
 
 def with_lightning(config):

@@ -106,8 +106,8 @@ def test_a_run_opens_as_data_frames(project):
 def test_the_view_model_is_json_and_agrees_with_the_released_formats(simulated):
     run = simulated(falling, unit_space("x"), 9, method="random", search={"confirm": True})
     view = RunView(run)
-    parts = [view.summary, view.trials.details(run.winner()), *view.advice]
-    summary, details, *_ = json.loads(json.dumps([as_json(asdict(part)) for part in parts], allow_nan=False))
-    assert summary["winner"] == details["row"]
+    parts = [view.winner, view.trials.details(run.winner()), view.summary, *view.advice]
+    winner, details, *_ = json.loads(json.dumps([as_json(asdict(part)) for part in parts], allow_nan=False))
+    assert winner == details["row"]
     assert (details["row"]["number"], details["config"]) == (run.best()["number"], run.best()["config"])
     assert [row.number for row in view.trials.ranked()] == run.trials()["number"].tolist()

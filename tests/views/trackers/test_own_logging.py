@@ -212,7 +212,8 @@ def test_a_killed_function_has_each_wandb_row_once_on_one_axis_and_leaves_no_sec
 )
 def test_a_resume_under_a_callback_repeats_no_row(project, library, trainer, objective):
     search = {"task": f"frameworks.py:with_{library}", "objective": {"mode": "min"} | objective}
-    base = {"validates": True, "trainer": trainer, "logs": True}
+    base = {"validates": True, "trainer": trainer, "logs": "own"}
+    (project.folder / "own.py").write_text("import wandb\n\ndef log(row):\n    (wandb.run or wandb.init()).log(row)\n")
     project.write(search, base=base, search={"method": "grid"}, tracking={"wandb": {"offline": True}})
     for reports in (1, 2):  # within an epoch, and at its end
         assert project.crash_inline(
