@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import glob
 import os
 import platform
 import re
@@ -110,8 +111,8 @@ def package_versions() -> dict[str, str]:
     """Returns the version of Python and of every installed package."""
     versions = {"python": platform.python_version()}
     for folder in filter(os.path.isdir, sys.path):  # from the folders' names: reading each one's metadata is slow
-        for entry in Path(folder).glob("*.dist-info"):
-            name, _, version = entry.stem.partition("-")
+        for entry in glob.iglob("*.dist-info", root_dir=folder):
+            name, _, version = entry.removesuffix(".dist-info").partition("-")
             versions.setdefault(name, version)
     with suppress(metadata.PackageNotFoundError):
         versions["tuner"] = metadata.version("tuner")

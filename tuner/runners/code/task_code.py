@@ -61,7 +61,7 @@ class _AtHomeFinder:
 
 def _is_under(path: str, folders: Iterable[str | Path]) -> bool:
     """Returns whether the path is one of the folders, or lies in one."""
-    return any(f"{path}{os.sep}".startswith(f"{folder}{os.sep}") for folder in folders)
+    return f"{path}{os.sep}".startswith(tuple([f"{folder}{os.sep}" for folder in folders]))
 
 
 def _origin_of(module: ModuleType) -> str:
@@ -145,7 +145,8 @@ class TaskCode:
 
     def _set_import_path(self) -> None:
         folders = self._import_folders
-        others = [path for path in sys.path if Path(path) not in folders and not _is_under(path, _extracted.values())]
+        copies = list(map(str, _extracted.values()))
+        others = [path for path in sys.path if Path(path) not in folders and not _is_under(path, copies)]
         if self.home and str(self.home) not in others:
             others.append(str(self.home))  # for modules that the copy left out, such as git-ignored ones
         sys.path[:] = [*map(str, folders), *others]

@@ -252,6 +252,7 @@ def _named_neighbours(code: TaskCode, project: Path, files: list[Path]) -> set[P
     if code.driver:
         texts.append(str([code.driver.base, code.driver.written_space]))
     texts += [file.read_text(errors="replace") for file in files if is_code(file) or is_config(file)]
+    texts = [text for text in texts if ".." in text or ".parent" in text]  # which is far quicker than the patterns
     names = {name for text in texts for name in _PATH_ABOVE.findall(text)}
     names |= {f"../{name}" for text in texts for name in _JOINED_ABOVE.findall(text)}
     paths = {Path(os.path.normpath(project / name)) for name in names}
