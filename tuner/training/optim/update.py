@@ -187,7 +187,8 @@ class Updater:
             The mean of each term on this rank, and whether any of its batches gave a gradient.
         """
         sync = self._gradient_sync(name, parameters)
-        _drop_gradients(optimizers)
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         means: dict[str, list[tuple[torch.Tensor, int]]] = defaultdict(list)
         has_gradient = False
 
@@ -268,17 +269,6 @@ class Updater:
 def _trainable_parameters(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
-
-
-def _drop_gradients(optimizers: Sequence[Optimizer]) -> None:
-    """Does what `zero_grad` does. Its wrappers for the profiler and for Dynamo cost a small update a twentieth."""
-    for optimizer in optimizers:
-        if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
-            optimizer.zero_grad()
-            continue
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
 
 
 def _loss_and_norm(loss: torch.Tensor, norm: torch.Tensor, batches: Batches) -> tuple[float, float]:
