@@ -13,6 +13,10 @@ from tuner.views.model.time_left import Forecast, forecast
 from tuner.views.model.trial_costs import Costs
 
 
+def metrics_of(number, config, epoch):
+    return {"score": config["x"] * epoch, "size": config["x"] * 1000 % 1}  # which have little to do with each other
+
+
 def events_of(tmp_path, search, workers=2, seconds=lambda config: 2, **settings):
     """Simulates a search, and returns its ledger."""
     file = tmp_path / "search.json"
@@ -27,7 +31,7 @@ def events_of(tmp_path, search, workers=2, seconds=lambda config: 2, **settings)
     }
     file.write_text(json.dumps(whole))
     with mock.patch.object(RunState, "apply", autospec=True, side_effect=RunState.apply) as apply:
-        tuner.simulate(file, lambda number, config, epoch: config["x"] * epoch, workers, seconds)
+        tuner.simulate(file, metrics_of, workers, seconds)
     return [call.args[1] for call in apply.call_args_list]
 
 
@@ -85,6 +89,15 @@ def test_the_last_trials_are_played_out_through_halving(tmp_path, search, settin
     searches = (search | {"trials": 20, "seed": seed} for seed in range(3))
     found = [pair for search in searches for pair in forecasts(tmp_path, search, workers=4, **settings)]
     assert statistics.median(abs(estimate.seconds_left / truth - 1) for estimate, truth in found) < 0.25
+
+
+@pytest.mark.parametrize("method", ["auto", "random"])
+@pytest.mark.parametrize("tradeoff", [{"also": [{"metric": "size", "mode": "min"}]}, {"subject_to": ["size < 0.5"]}])
+def test_with_tradeoffs_the_estimate_is_within_half(tmp_path, method, tradeoff):
+    objective = {"metric": "score", "mode": "max", **tradeoff}
+    searches = ({"method": method, "halving": True, "trials": 20, "seed": seed} for seed in range(3))
+    found = [pair for search in searches for pair in forecasts(tmp_path, search, workers=4, objective=objective)]
+    assert statistics.median(abs(estimate.seconds_left / truth - 1) for estimate, truth in found) < 0.5
 
 
 @pytest.mark.parametrize(
