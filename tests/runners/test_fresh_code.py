@@ -1,6 +1,12 @@
 """What a trial leaves in the user's modules does not reach the next trial on its worker."""
 
+import os
+import sys
+
 import pytest
+
+import tuner
+from tests.support import COUNTING, runs_of
 
 CODE = """
 import functools
@@ -57,3 +63,58 @@ def test_each_trial_finds_the_modules_as_they_were_imported(project, body, impor
     }
     assert [trial["score"] for trial in project.write(search).inline().status()["trials"]] == [1, 1, 1]
     assert len(project.notes("imports")) == imports
+
+
+DRAWS_ON_IMPORT = "import random, numpy, torch\nrandom.random(), numpy.random.rand(), torch.rand(1)"
+IMPORTS_LATE = """
+import random
+import numpy
+import tuner
+
+def draw():
+    import drawing_package, torch
+    return random.random() + numpy.random.rand() + torch.rand(1).item()
+
+def train(config):
+    return draw()
+"""
+TASK_IMPORTS_LATE = """
+from late import draw
+from scripted import Scripted
+
+class Late(Scripted):
+    def setup(self, config, trial):
+        self.drawn = draw()
+        super().setup(config, trial)
+
+    def evaluate(self, trial):
+        return {"score": self.drawn}
+"""
+
+
+@pytest.fixture
+def drawing_package(project, tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/drawing_package.py").write_text(DRAWS_ON_IMPORT)
+    (project.folder / "late.py").write_text(IMPORTS_LATE)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=os.pathsep)
+    yield
+    sys.modules.pop("drawing_package", None)
+
+
+def test_a_package_that_draws_as_setup_first_imports_it_changes_no_trial(project, drawing_package):
+    (project.folder / "late_task.py").write_text(TASK_IMPORTS_LATE)
+    run = project.write(task="late_task.py:Late", runs=runs_of({"x": 1}, {"x": 2}), loop={"seed": 3}).inline()
+    assert run.trial(0).scores == run.trial(1).scores
+
+    del sys.modules["drawing_package"]
+    assert tuner.load_best(run).drawn == run.best()["score"]
+
+
+@pytest.mark.slow
+def test_a_function_that_is_the_first_to_import_torch_is_seeded_like_a_later_one(project, drawing_package):
+    project.write(COUNTING, task="late.py:train", runs=runs_of({"x": 1}, {"x": 2}), loop={"seed": 3})
+    project.call("tune-run", "search.yaml", "--address", "inline")
+    first, second = project.status()["trials"]
+    assert first["score"] == second["score"] > 0

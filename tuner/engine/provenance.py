@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import logging
-import glob
 import os
 import platform
 import re

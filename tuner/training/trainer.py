@@ -22,6 +22,7 @@ from tuner.training.checkpoint.tensor_files import CHECKPOINT, load_state, save_
 from tuner.training.components import TrainerComponents
 from tuner.training.evaluation.metrics import is_torchmetric
 from tuner.training.interfaces import Metrics, TrainerCallback, TrainerConfig, TrialFiles
+from tuner.training.late_imports import imports_without_draws
 from tuner.training.optim.retuning import hyperparameters_of, retuned
 from tuner.training.randomness import seed_everything
 from tuner.training.ranks import Ranks
@@ -106,7 +107,7 @@ class Trainer:
         """
         components = self.components
         components.warm_starter.is_enabled = not will_load and not self.config.is_loading
-        with components.loaders.during("setup"):
+        with components.loaders.during("setup"), imports_without_draws(self.config.seed):
             self.task.setup(copied(self.config.config), components.trial)
         components.cache.free_device()
         if self.device.type != "cpu":

@@ -21,6 +21,7 @@ from tuner.runners.resume.probe import Trained
 from tuner.runners.resume.state import ResumeState, read_resume_state
 from tuner.runners.resume.training_loop import variables_of
 from tuner.secrets.placeholders import reveal
+from tuner.training.late_imports import imports_without_draws
 
 NO_LOOP = (
     "its checkpoints do not come from a loop around tuner.report that follows tuner.get_checkpoint(), so a fork could "
@@ -137,7 +138,8 @@ class SetupCalls:
         with self._code.for_a_trial() as function, numeric_settings_kept(), suppress(TrialStopped):
             seed_everything(attempt.seed)
             try:
-                call(lambda: function(reveal(attempt.config)))
+                with imports_without_draws(attempt.seed):
+                    call(lambda: function(reveal(attempt.config)))
             except Exception:
                 if self._seen is None:  # or else it came as the function unwound
                     raise

@@ -29,6 +29,7 @@ from tuner.runners.resume.resuming import Resumer
 from tuner.runners.resume.state import NOT_EXACT, ResumeState
 from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.secrets.placeholders import reveal
+from tuner.training.late_imports import imports_without_draws
 
 Function = Callable[[dict[str, Any]], Any]
 
@@ -186,7 +187,7 @@ class FunctionRunner:
 
                     function = as_function(found, Line(self._context, attempt, reporter, reported, call.pass_on))
                 seed_everything(attempt.seed)
-                with numeric_settings_kept():
+                with numeric_settings_kept(), imports_without_draws(attempt.seed):
                     return call.run(function, reveal(attempt.config), takeover)
 
     def isolated(self, attempt: Attempt) -> AbstractContextManager[None]:

@@ -18,6 +18,7 @@ from tuner.runners.task.isolation import isolated
 from tuner.runners.working_folder.folder import WorkingFolder
 from tuner.training.cache import drop_values_from
 from tuner.training.devices import choose_device
+from tuner.training.late_imports import imports_without_draws
 from tuner.training.ranks import Ranks
 
 
@@ -53,7 +54,7 @@ class TaskRunner:
         return self._folder.run(attempt, reporter, lambda: self._train(attempt, reporter))
 
     def _train(self, attempt: Attempt, reporter: Reporter) -> Outcome:
-        with self._code.for_a_trial() as self._context.task_class:
+        with self._code.for_a_trial() as self._context.task_class, imports_without_draws(attempt.seed):
             return TaskAttempt(self._context, attempt, reporter).run()
 
     @contextmanager
