@@ -39,6 +39,12 @@ def _state_in(namespace: Mapping[str, Any], module_name: str) -> dict[str, Any]:
     return state
 
 
+def _origin_of(name: str) -> str:
+    """Returns the file of an imported module, without waking one that loads lazily."""
+    spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
+    return str(getattr(spec, "origin", None))
+
+
 class FreshCode:
     """Imports the task, and imports it again after each trial that has changed anything in the user's modules.
 
@@ -108,12 +114,15 @@ class FreshCode:
         return {name: sys.modules[name] for name in self._own_names if name in sys.modules}
 
     def _sort_new_modules(self) -> None:
-        for name in set(self._names) - self._is_own.keys():
-            spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
-            origin = str(getattr(spec, "origin", None))
-            is_source = origin.endswith(".py") and origin.startswith(self._folders) and "site-packages" not in origin
-            self._is_own[name] = is_source and name.partition(".")[0] not in ("tuner", "__main__")
+        packages = {name: name.partition(".")[0] for name in self._names if name not in self._is_own}
+        installed = {package for package in set(packages.values()) if "site-packages" in _origin_of(package)}
+        installed |= {"tuner", "__main__"}
+        for name, package in packages.items():
+            self._is_own[name] = package not in installed and self._is_source(_origin_of(name))
         self._own_names = [name for name, is_own in self._is_own.items() if is_own]
+
+    def _is_source(self, origin: str) -> bool:
+        return origin.endswith(".py") and origin.startswith(self._folders) and "site-packages" not in origin
 
     def _digest_now(self) -> bytes:
         state = [_state_in(vars(module), name) for name, module in self._modules.items()]
