@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.views.trackers.series import JoinedSeries, Point, Seam, continued
+from tuner.views.trackers.series import JoinedSeries, Point, Seam, continued, side_by_side
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,8 @@ from tuner.views.trackers.series import JoinedSeries, Point, Seam, continued
         ([0, 1, 2], [0, 1], 2, [3]),  # and the first attempt went on after its checkpoint
         ([0, 0], [0, 0, 0], None, [0]),  # MLflow does not count
         ([0, 0], [0], 2, [0]),
+        ([1, 2], [2, 3], 2, [2, 3]),  # the checkpoint lies between two points of one step
+        ([1, 2, 3], [3, 3, 4], 2, [3, 4]),  # and so does the kill
     ],
 )
 def test_a_later_attempt_adds_only_what_it_has_not_replayed(held, new, kept, added):
@@ -80,3 +82,26 @@ def test_a_wandb_file_that_is_cut_off_gives_its_whole_records(sizes, share):
     cut = int(len(file) * share)
     whole = [record for count, record in enumerate(records, 1) if len(pack(records[:count])) <= cut]
     assert list(unpack(file[:cut])) == whole
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from(["score", "loss"])), max_size=12), st.integers(0, 12))
+def test_a_series_only_grows_whoever_logs_what_and_when_and_no_point_of_the_code_is_lost(calls, opened):
+    recorded, logged, sent = defaultdict(list), defaultdict(list), {}
+    for time, (is_logged, name) in enumerate([*calls, (False, "score")]):
+        (logged if is_logged and time >= opened else recorded)[name].append(Point(time, time, time))
+        options = {"scores": {"score"}, "best": set(), "since": opened, "is_finished": time == len(calls)}
+        now = side_by_side(recorded, logged, **options)
+        assert all(now[name][: len(points)] == points for name, points in sent.items())
+        sent = {name: list(points) for name, points in now.items()}
+    assert sent["score"] == recorded["score"]
+    assert all(points in (sent[name], sent.get(f"{name}_logged")) for name, points in logged.items())
+
+
+def test_the_codes_own_series_stands_even_if_the_reports_have_more_points():
+    def points(*steps):
+        return [Point(step, step, 1 / step) for step in steps]
+
+    recorded = {"score": points(20, 40), "loss": points(20, 40), "only reported": points(20)}
+    logged = {"score": points(20, 40), "loss": points(39)}
+    both = side_by_side(recorded, logged, scores={"score"}, best=set(), since=0, is_finished=True)
+    assert both == recorded | logged

@@ -1,9 +1,11 @@
-"""A series of points, and how the attempts of a trial join into one."""
+"""A series of points, how the attempts of a trial join into one, and how the code's own go beside the record's."""
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ class Point(NamedTuple):
 
 
 Series = dict[str, list[Point]]
+LOGGED = "_logged"  # after the name of a series of the code's, if the record has that name
 
 
 class Seam(NamedTuple):
@@ -40,7 +43,9 @@ def continued(held: list[Point], new: list[Point], kept: int | None, rows: float
     if new[0].is_row:
         shift = rows
     elif held and new[0].step > held[0].step:
-        return [point for point in new if point.step > held[-1].step]
+        last = held[-1].step
+        replayed = sum(point.step == last for point in held[kept or 0 :])  # a step may have several points
+        return [point for point in new if point.step == last][replayed:] + [point for point in new if point.step > last]
     elif held and added and kept is not None and len({point.step for point in held + new}) > 1:
         shift = held[-1].step + 1 - added[0].step  # the script counts from the start again
     else:
@@ -75,7 +80,7 @@ def _count_rows(series: Series) -> float:
     return max((point.step + 1 for points in series.values() for point in points[-1:] if point.is_row), default=0)
 
 
-def on_logged_steps(series: Series, logged: Series) -> Series:
+def _on_logged_steps(series: Series, logged: Series) -> Series:
     """Moves the record's points to the steps that their scores have in the script's own log, where those are further.
 
     The record counts the reports of a script that gives no steps, whereas W&B counts all of its rows.
@@ -91,3 +96,38 @@ def on_logged_steps(series: Series, logged: Series) -> Series:
     for name, points in series.items():
         moved[name] = [point._replace(step=steps.get((point.time, point.step), point.step)) for point in points]
     return moved
+
+
+def _has_nothing_more(points: list[Point], others: list[Point]) -> bool:
+    numbers = {other.value for other in others if isinstance(other.value, int | float)}
+    return all(isinstance(point.value, int | float) and point.value in numbers for point in points)
+
+
+def side_by_side(
+    recorded: Series, logged: Series, *, scores: Set[str], best: Set[str], since: float, is_finished: bool
+) -> Series:
+    """Returns the series of both sources. No name changes its source later, since a point cannot be taken back.
+
+    A name is the code's, unless it is the score's or the record had it before the code began to log. What one source
+    has under a name of the other's waits for the trial's end, when it is known whether that adds anything.
+
+    Args:
+        recorded: The series of the trial's reports.
+        logged: Those that its code has logged itself.
+        scores: The names of the score.
+        best: Those of the best score so far.
+        since: When the code opened its first run.
+        is_finished: Whether the trial has ended for good.
+    """
+    recorded = _on_logged_steps(recorded, {name: logged.get(name, []) for name in scores})
+    taken = {*scores, *best, *(name for name, points in recorded.items() if points and points[0].time < since)}
+    series = {name: points for name, points in recorded.items() if is_finished or name in taken}
+    for name, points in logged.items():
+        plain = re.sub(r"\brun\d+/", "", name)  # under which the worker has heard a further run's values
+        if plain not in taken and plain not in logged and _has_nothing_more(series.get(plain, []), points):
+            series.pop(plain, None)
+        if name not in taken:
+            series[name] = points
+        elif is_finished and not _has_nothing_more(points, recorded.get(name, [])):
+            series[name + LOGGED] = points
+    return series

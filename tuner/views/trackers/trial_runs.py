@@ -29,11 +29,11 @@ from tuner.record.values import as_json
 from tuner.secrets.placeholders import Secrets, map_texts
 from tuner.secrets.redaction import redact
 from tuner.secrets.saved_files import MAX_TEXT_BYTES, hide_in
-from tuner.storage.store import Store
+from tuner.storage.store import LocalStore, Store
 from tuner.views.model.trials import TrialDetails
 from tuner.views.trackers.journal import Batch, Cursor, Entry, Start
 from tuner.views.trackers.sending import SendingTracker
-from tuner.views.trackers.series import JoinedSeries, Point, Seam, Series, on_logged_steps
+from tuner.views.trackers.series import JoinedSeries, Point, Seam, Series, side_by_side
 
 
 @dataclass
@@ -239,6 +239,8 @@ class TrialRunTracker(SendingTracker):
         except FileNotFoundError:  # a worker renames them as an attempt starts or ends
             seams, runs = self._read_trial_folder(whole.number, open_since)
         if not runs:
+            if is_running and not isinstance(self.run.store, LocalStore):  # where its logs come as the attempt ends
+                whole.series = self._with_logged(whole, {}, since=0)
             return
         for run in runs:
             run.config, run.facts = _without_secrets(as_json(run.config)), _without_secrets(run.facts)
@@ -252,22 +254,19 @@ class TrialRunTracker(SendingTracker):
                 whole.files = run.files | whole.files
 
         logged = self._script_series(whole, runs, seams, trial.scores)
+        whole.series = self._with_logged(whole, logged, since=runs[0].started)
+
+    def _with_logged(self, whole: TrialRun, logged: Series, since: float) -> Series:
+        """Returns the record's series beside those that the code has logged since this time."""
         metric = self.journal.state.objective.metric
-        names = {prefix + metric for prefix in whole.prefixes.values()}
-        whole.series = on_logged_steps(whole.series, {name: logged.pop(name, []) for name in names})
-        # The record has every score, but of other metrics only the values that came with one. So the longer series is
-        # taken, which is known once the attempt is over.
-        if is_running:
-            whole.series = {name: points for name, points in whole.series.items() if f"/{name}".endswith(f"/{metric}")}
-        for name, points in logged.items():
-            plain = re.sub(r"\brun\d+/", "", name)  # under which the worker has heard a further run's values
-            heard = {point.value for point in whole.series.get(plain, ())}
-            numbers = {point.value for point in points if isinstance(point.value, int | float)}
-            if plain not in {name, *names} and heard <= numbers:
-                whole.series.pop(plain, None)
-        for name, points in logged.items():
-            if len(points) >= len(whole.series.get(name, ())):
-                whole.series[name] = points
+        return side_by_side(
+            whole.series,
+            logged,
+            scores={prefix + metric for prefix in whole.prefixes.values()},
+            best={f"{prefix}best/{metric}" for prefix in whole.prefixes.values()},
+            since=since,
+            is_finished=whole.state.is_finished,
+        )
 
     def _read_trial_folder(self, number: int, open_since: float) -> tuple[list[Seam], list[ScriptRun]]:
         store = self.run.store
