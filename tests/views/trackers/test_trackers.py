@@ -19,15 +19,25 @@ TRACKER = """
 from pathlib import Path
 
 from tuner.views.trackers.base import Tracker
+from tuner.views.trackers.journal import Cursor
 
 
 class ScoreLines(Tracker):
+    def __init__(self, run, settings):
+        super().__init__(run, settings)
+        self.cursors = Path(f"{settings}.cursors")
+        for line in self.cursors.read_text().splitlines() if self.cursors.exists() else ():
+            trial, *end = map(int, line.split())
+            self.delivered[trial] = Cursor(*end)
+
     def deliver(self, trial, batch):
         points = [(entry.step, dict(self.journal.metrics(entry)).get("score")) for entry in self.journal.entries(batch)]
         with Path(self.settings).open("a") as file:
             for step, score in points:
                 if score is not None:
                     print(trial.row.label, trial.config["x"], step, score, file=file)
+        with self.cursors.open("a") as file:
+            print(batch.trial, *batch.end, file=file)
 """
 TASK = """
 import tuner
@@ -57,9 +67,10 @@ def test_a_tracker_takes_three_files(project, tmp_path):
     (project.folder / "linear.py").write_text(TASK)
     lines = tmp_path / "scores.txt"
     runs = [{"name": "first", "allocate|x": 1}, {"allocate|x": 3}]
-    project.write(task="linear.py:train", loop=None, runs=runs, tracking={"lines": str(lines)})
-    shown = project.call(*TUNE_RUN, env={"PYTHONPATH": f"{copy}{os.pathsep}{os.environ['PYTHONPATH']}"})
-    assert shown.stderr == ""
+    for count in (1, 2):  # the second search resumes the first
+        project.write(task="linear.py:train", loop=None, runs=runs[:count], tracking={"lines": str(lines)})
+        shown = project.call(*TUNE_RUN, env={"PYTHONPATH": f"{copy}{os.pathsep}{os.environ['PYTHONPATH']}"})
+        assert shown.stderr == ""
     assert sorted(lines.read_text().splitlines()) == [
         "trial 0 (first) 1 1 1.0",
         "trial 0 (first) 1 2 2.0",
