@@ -46,6 +46,10 @@ def test_errors_go_to_standard_error_with_their_exit_codes(project, tuner_comman
     assert shown.stdout == "" and "there is no run here" in shown.stderr
     project.write(runs=runs_of({"fault": "raise"})).inline()
     assert "Did you mean" in tuner_command("status", "runs", code=2).stderr
+    assert tuner_command("status", "project", code=2).stderr.endswith(f"Did you mean {project.run}?\n")
+    assert project.call("tuner", "run", "a.yaml", code=2).stderr.endswith(": tune-run a.yaml\n")
+    (project.folder / "own.yaml").write_text("fault: null\n")
+    assert "trial 0 has failed" in tuner_command("best", project.run, "--trial", 0, "--apply", "own.yaml").stderr
     assert "no winner" in tuner_command("best", project.run, code=1).stderr
     assert "would be overwritten" in tuner_command("init", ".", code=2).stderr
 

@@ -157,6 +157,7 @@ def test_the_last_checkpoints_are_kept_if_asked(project):
     ]
 
 
+@pytest.mark.slow
 def test_auto_pauses_for_real_and_resumes_exactly(project):
     changes = {"search": {"trials": 9, "verify": False}, "loop": {"length": "9 epochs", "seed": 5}}
     paused = project.write(NOISY | changes).inline()
@@ -176,6 +177,7 @@ def test_auto_pauses_for_real_and_resumes_exactly(project):
     )
 
 
+@pytest.mark.slow
 def test_auto_does_not_pause_where_setup_costs_more_than_it_saves(project):
     (project.folder / "slow.py").write_text(
         "import time\nfrom scripted import Scripted\n"

@@ -30,7 +30,8 @@ def steer_a_live_search(location):
     try:
         with pytest.raises(InputError, match="breaks the constraint `x < 2`"):
             steer.add(Run(location), ["x=3"])
-        assert steer.add(Run(location), ["x=1.5", "rounds=2", "name=hunch"]).startswith("Added trial 1 (hunch)")
+        added = steer.add(Run(location), ["x=1.5", "rounds=2", "name=hunch"])
+        assert added.startswith("Added trial 1 (hunch)") and "The space does not have x=1.5. " in added
         assert steer.stop(Run(location), 0) == "Stopped trial 0."
         wait_for(lambda: len(trials()) == 3 and trials()[2]["scores"])
     finally:
@@ -50,6 +51,7 @@ def test_a_live_search_takes_a_trial_drops_one_and_stops(project, request, stora
     assert [trial["state"] for trial in status["trials"][:2]] == ["pruned", "completed"]
     assert status["trials"][0]["reason"] == "stopped by `tuner stop`"
     assert len(status["trials"]) == 3
+    assert command("status", joined(storage, "project")).stdout.startswith("project is stopped by `tuner stop`.")
 
 
 @pytest.mark.slow

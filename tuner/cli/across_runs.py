@@ -52,7 +52,7 @@ def compare(
     locations: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Runs' folders or URIs")],
     as_json: AsJson = False,
 ) -> None:
-    """Show the winners of several runs side by side, and how their spaces, bases and code differ."""
+    """Compare the winners, spaces, bases and code of runs."""
     from tuner.views.model import comparison
     from tuner.views.terminal.runs import comparison_lines
 

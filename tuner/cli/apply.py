@@ -136,6 +136,8 @@ def apply_values(run: Run, number: int | None, file: Path, say: Callable[[str], 
     trial = run.winner() if number is None else run.trial(number)
     if not run.state.drivers:
         raise InputError(f"{run.store}: the ledger's line with the base is lost. Run the same tune-run command again.")
+    if trial.state.has_crashed:
+        warn(f"{trial.label} has {trial.state}, so these values may not work.")
     config = ConfigFile(file)
     base = run.state.drivers[-1].written_base
     values = _tuned_values(run, trial)

@@ -52,7 +52,7 @@ def doctor(
     storage: Annotated[str | None, typer.Option(help="The folder or URI that holds runs")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON")] = False,
 ) -> None:
-    """Check this machine or a cluster: versions, GPUs, storage and free disk."""
+    """Check the versions, GPUs and storage here or on a cluster."""
     from tuner.cluster.doctor.checks import examine
     from tuner.cluster.doctor.findings import Level
 

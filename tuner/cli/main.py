@@ -65,7 +65,7 @@ def check(
     sample: Annotated[int, typer.Option(min=0, help="How many configs to show")] = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Validate a search file, and show its injection targets and some configs."""
+    """Validate a search file, and show some of its configs."""
     from tuner.cli.check import check_json, check_lines
 
     spec = load(file, overrides)
@@ -106,7 +106,7 @@ def train(
     profile: Annotated[Path | None, typer.Option(help="Write a trace of 20 updates to this file")] = None,
     output: Annotated[Path | None, typer.Option(help="Keep the weights and files in this folder")] = None,
 ) -> None:
-    """Train once in this process: a file's base config, or a run's winner with overrides."""
+    """Train a file's base config or a run's winner once."""
     from tuner.cli import train as training
 
     collect_garbage_as_usual()
@@ -169,7 +169,7 @@ def best(
     trial: Annotated[int | None, typer.Option(min=0, metavar="N", help="Take this trial for the winner")] = None,
     front: Annotated[bool, typer.Option("--front", help="List the Pareto front of objective.also")] = False,
 ) -> None:
-    """Show a run's winner, export it, or write its values into a config."""
+    """Show a run's winner, export it, or apply it to a config."""
     from tuner.views.terminal.leaderboard import (
         front_lines,
         outcome_lines,
@@ -226,7 +226,7 @@ def stop(
 @exit_codes()
 def add(
     location: RunArgument,
-    values: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="Such as lr=3e-4 name=hunch")],
+    values: Annotated[list[str], typer.Argument(metavar="KEY=VALUE", help="Such as lr=3e-4 name=hunch")],
 ) -> None:
     """Add a trial to a search. Keys that are left out have the base's values."""
     from tuner.cli import steer
@@ -288,6 +288,9 @@ def schema() -> None:
 
 def main() -> None:
     """The entry point of `tuner`."""
+    if sys.argv[1:2] == ["run"]:
+        write(f"error: a search is run by another command: {shlex.join(['tune-run', *sys.argv[2:]])}", sys.stderr)
+        sys.exit(InputError.exit_code)
     collect_garbage_seldom()
     run_app(app, "tuner")
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 app = terminal.command_line("")
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Paths in the file: search.trials=60 base.lr=1e-3")
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Paths in the file: search.trials=60 base.lr=1e-3")
 ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from tuner.errors import InputError
 from tuner.record.events import RequestAnswered
@@ -82,4 +83,24 @@ def add(run: Run, values: list[str]) -> str:
     if answer is None or answer.trial is None:
         return _unanswered(run)
     trial = run.trial(answer.trial)
-    return f"Added {one_line(trial.label)}: {params_text(trial.params)}"
+    added = f"Added {one_line(trial.label)}: {params_text(trial.params)}"
+    if outside := _outside_the_space(run.state.space, trial.params):
+        added += f"\nThe space does not have {params_text(outside)}. If that is a slip, stop the trial."
+    return added
+
+
+def _outside_the_space(space: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+    """Returns the values that no dimension of their key could have given."""
+
+    def has(dimension: dict[str, Any], value: Any) -> bool:
+        if "low" not in dimension:
+            return value in dimension.get("options", [value])
+        is_number = isinstance(value, int) or (isinstance(value, float) and not isinstance(dimension.get("step"), int))
+        return is_number and bool(dimension["low"] <= value <= dimension["high"])
+
+    outside = {}
+    for key, value in params.items():
+        dimensions = [dimension for dimension in space.values() if dimension["label"] == key]
+        if dimensions and not any(has(dimension, value) for dimension in dimensions):
+            outside[key] = value
+    return outside

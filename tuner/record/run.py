@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import uuid
@@ -48,6 +49,8 @@ def write_marker(store: Store, name: str, run_id: str) -> None:
 def _read_marker(store: Store) -> dict[str, Any]:
     if not is_run(store):
         inside = sorted(store.root.glob(f"*/{MARKER}")) if isinstance(store, LocalStore) else []
+        if isinstance(store, LocalStore) and not store.root.exists():  # it may be a run's bare name
+            inside = list(store.root.parent.glob(f"*/{glob.escape(store.root.name)}/{MARKER}"))
         fix = f"Did you mean {inside[0].parent}?" if inside else "Give the run's folder, which is <storage>/<name>."
         raise InputError(f"{store}: there is no run here (no {MARKER}). {fix}")
     try:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tuner.core.objective import Objective
 from tuner.core.series import Series
-from tuner.core.states import SearchState, TrialState
+from tuner.core.states import Cause, SearchState, TrialState
 from tuner.record.events import Checked
 from tuner.record.run import Run
 from tuner.record.trials import TrialRecord
@@ -58,8 +58,10 @@ class RunSummary:
     @property
     def state_text(self) -> str:
         """The state, with the reason for it if that says more."""
-        if self.reason in (None, self.state):
+        if self.reason is None or self.reason == self.state:
             return str(self.state)
+        if self.state is SearchState.COMPLETED and Cause.STEERED in self.reason:
+            return self.reason.removeprefix("was ")
         return f"{self.state}: {self.reason}"
 
 

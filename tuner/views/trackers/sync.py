@@ -77,7 +77,7 @@ def sync_run(run: Run, overrides: Sequence[Override] = ()) -> str:
     restore_secrets(run.store, driver)
     trackers = _trackers_to_sync(run, overrides)
     if not trackers:
-        raise InputError("No tracker is on. Name one, like tracking.wandb=true.")
+        raise InputError("No tracker with a server is on. Name one, like tracking.wandb=true.")
     if run.is_live and (own := trackers.keys() & _with_servers(driver.settings["tracking"]).keys()):
         name = TRACKERS[min(own)].name
         raise InputError(
