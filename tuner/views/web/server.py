@@ -30,6 +30,8 @@ HOST = "127.0.0.1"
 LOCAL_NAMES = (HOST, "localhost", "::1")
 MIN_COMPRESSED_BYTES = 10_000
 MAX_START_SECONDS = 5  # that the address waits for the runs to be read
+# Chrome then compiles a script in the background as it arrives, while the page draws its table. Others ignore it.
+COMPILE_AT_ONCE = b"//# allFunctionsCalledOnLoad\n"
 HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "frame-ancestors 'self'",
@@ -131,8 +133,10 @@ class Server:
         page = render_page({"location": self._site.location, "run": self._site.only_run})
         return web.Response(body=page, content_type="text/html", charset="utf-8")
 
-    async def _plotly(self, request: web.Request) -> web.FileResponse:
-        return web.FileResponse(plotly_file(), headers={"Cache-Control": "private, max-age=86400"})
+    async def _plotly(self, request: web.Request) -> web.Response:
+        script = COMPILE_AT_ONCE + await asyncio.to_thread(plotly_file().read_bytes)
+        headers = {"Cache-Control": "private, max-age=86400"}
+        return web.Response(body=script, headers=headers, content_type="text/javascript", charset="utf-8")
 
     async def _read(self, request: web.Request) -> web.Response:
         body = (await asyncio.to_thread(self._content, request)).encode(errors="replace")
