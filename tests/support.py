@@ -26,7 +26,7 @@ from tuner.spec.files.writer import as_yaml
 from tuner.spec.search_file import load_search
 from tuner.views.results import open_run
 from tuner.views.terminal.progress import ProgressDisplay
-from tuner.views.trackers.follower import TRACKERS
+from tuner.views.trackers import follower
 
 ROOT = Path(__file__).parents[1]
 TASKS = Path(__file__).parent / "tasks"
@@ -87,7 +87,10 @@ def lacks(program):
 def tune_run_with(module, **constants):
     """Returns the words that run `tune-run` with other values for a module's constants."""
     program = f"import {module} as module; vars(module).update({constants}); from tuner.cli.run import main; main()"
-    return sys.executable, "-c", program
+    return sys.executable, "-P", "-c", program
+
+
+QUIET_TUNE_RUN = tune_run_with(follower.MODULE, MODULE="unhurried_follower")
 
 
 def free_port():
@@ -116,13 +119,20 @@ def outcomes(status):
 def ray_cluster(**head):
     from ray.cluster_utils import Cluster
 
+    class ClusterWithoutDashboard(Cluster):
+        """Each node has the agent of a minimal installation, which starts in half the time and then rests."""
+
+        def add_node(self, **options):
+            with compat.FIND_MISSING_EXTRAS.patched(lambda _: ImportError), compat.only_essential_services({}):
+                return super().add_node(**options)
+
     Path(tempfile.gettempdir(), "ray").mkdir(exist_ok=True)
     before = set(psutil.Process().children())
     small = {"object_store_memory": 10**8, "include_dashboard": False, "include_log_monitor": False}
     # Otherwise a head starts the dashboard's server and the autoscaler's monitor in any case, for 1.5 s of CPU time.
     # Ray then logs that the dashboard has failed, which does no harm.
-    with contextlib.nullcontext() if head.get("include_dashboard") else compat.only_essential_services({}):
-        cluster = Cluster(initialize_head=True, head_node_args=small | head)
+    kind = Cluster if head.get("include_dashboard") else ClusterWithoutDashboard
+    cluster = kind(initialize_head=True, head_node_args=small | head)
     own = set(psutil.Process().children()) - before
     try:
         yield cluster
@@ -187,7 +197,7 @@ class SpiedDriver(Driver):
 
     def run(self):
         tracking = self._spec.settings.tracking
-        if any(getattr(tracking, key) for key in TRACKERS):
+        if any(getattr(tracking, key) for key in follower.TRACKERS):
             return super().run()
         with mock.patch("tuner.engine.driver.Follower"):  # a process that would only refresh the report
             return super().run()
@@ -241,7 +251,7 @@ class Project:
         return self.finish(self.start(*command, **options), code)
 
     def start_on(self, cluster, *arguments, **options):
-        return self.start("tune-run", "search.yaml", "--address", cluster.address, *arguments, **options)
+        return self.start(*QUIET_TUNE_RUN, "search.yaml", "--address", cluster.address, *arguments, **options)
 
     def tune(self, cluster, *arguments, code=0, **options):
         return self.finish(self.start_on(cluster, *arguments, **options), code)

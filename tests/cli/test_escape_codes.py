@@ -45,6 +45,7 @@ def test_no_command_prints_a_control_character(project, capsys, tuner_command):
     assert r"error\x1b[2J\x9b1m\x07" in failure["reason"]
 
 
+@pytest.mark.slow
 def test_the_reason_that_a_search_ended_is_text_in_the_watched_table(project):
     search = {"retries": 0, "on_diverged": "stop"}
     project.write(runs=[{"name": f"name{CODES}", "allocate|fault": "nan"}], search=search, loop={"diverge_after": 1})

@@ -20,7 +20,7 @@ def test_each_example_trains_and_its_winner_loads(project, folder):
     project.file = folder / "search.yaml"
     run = project.inline(
         ("storage", str(project.run.parent)),
-        ("search", {"method": "random", "trials": 2, "halving": False}),
+        ("search", {"method": "random", "trials": 2, "halving": False, "verify": False}),
         ("loop.length", "4 steps"),
         ("loop.evaluate_every", "2 steps"),
     )

@@ -20,7 +20,7 @@ def block(language):
 def test_the_readmes_search_finds_a_good_model(project):
     (project.folder / "task.py").write_text(block("python"))
     project.file.write_text(block("yaml"))
-    run = project.inline(("search.trials", 5))
+    run = project.inline(("search.trials", 5), ("search.verify", False))
     task = tuner.load_best(run)
     assert task.evaluate(task.trial)["accuracy"] == run.best()["score"] > 0.9
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support import COUNTING, NOISY, is_alive, outcomes, ray_cluster, runs_of, wait_for
+from tests.support import COUNTING, NOISY, QUIET_TUNE_RUN, is_alive, outcomes, ray_cluster, runs_of, wait_for
 
-EMBEDDED = ("tune-run", "search.yaml", "--no-dashboard")
+EMBEDDED = (*QUIET_TUNE_RUN, "search.yaml", "--no-dashboard")
 
 
 def family_of(process):

@@ -132,6 +132,7 @@ def test_a_missing_program_is_an_error_that_names_it(tmp_path):
         execution.exit_code()
 
 
+@pytest.mark.slow
 def test_a_users_own_sitecustomize_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("VALUE = 7")
     script = python("import sys; print('loss:', sys.modules['sitecustomize'].VALUE)")
@@ -166,6 +167,7 @@ def test_a_wandb_summary_is_the_score_where_none_is_logged(tmp_path):
     assert metrics_of(tmp_path, *python(script))[-1] == {"loss": 2}
 
 
+@pytest.mark.slow
 def test_printed_scores_count_where_a_better_source_stays_silent(tmp_path):
     script = "import tuner; print('loss=1'); print('loss=2')"
     assert metrics_of(tmp_path, *python(script)) == [{"loss": 1}, {"loss": 2}]

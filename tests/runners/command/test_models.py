@@ -55,6 +55,7 @@ def result(run):
         ("end", 0.9),
     ],
 )
+@pytest.mark.slow
 def test_the_result_is_the_best_score_that_has_files(project, habits, score):
     run = search(project, saving(habits))
     assert result(run) == (score, [score])
@@ -195,6 +196,7 @@ def test_a_script_that_resumes_by_itself_keeps_its_new_scores(project):
     assert result(run) == (0.1, [0.1])
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_pruned_before_its_only_save_does_not_win(project):
     runs = runs_of({"losses": "0.5,0.1,0.6,0.7"}, {"losses": "0.6,0.3,0.2,0.2"})
     command = saving("end+timed", "${losses}")

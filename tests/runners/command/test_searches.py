@@ -101,6 +101,7 @@ def test_a_variables_value_reaches_the_command_and_is_never_shown(project, monke
     assert not any(b"hunter2" in file.read_bytes() for file in project.run.rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 def test_pruning_ends_the_whole_tree_at_once(project):
     command = COMMAND["command"] + " --child --hang-above 5"
     search = {"method": "queue", "halving": {"first": "1 epoch", "factor": 2}}

@@ -236,6 +236,7 @@ def test_an_undecided_search_does_not_wait_for_the_end_of_training(project):
     [{}, {"loop": {"length": "2 epochs"}}, {"search": {"target": 0.9}}, {"search": {"budget": "4 epochs"}}],
     ids=str,
 )
+@pytest.mark.slow
 def test_training_values_that_come_first_are_taken_back_and_reach_no_limit(project, limits):
     steps = "for s in 1 2 3 4 5; do echo step $e$s acc=0.99; sleep 0.03; done"
     project.write(SEARCH, command=shell(f"for e in 1 2; do {steps}; echo val acc=0.$e$0; done"), **limits)

@@ -44,6 +44,7 @@ def resumed_twice(project):
         pytest.param("python drawing.py ${args}", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_a_resume_goes_on_with_the_generators_and_the_plain_values(project, code):
     write(project, code, {})
     assert resumed_twice(project)["warnings"] == []
@@ -75,6 +76,7 @@ def test_a_loop_that_reports_before_it_trains_resumes_at_that_report(project, ev
         pytest.param("trains_with_torch", {"has_workers": True}, "`loader`", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_what_a_checkpoint_lacks_is_named_and_the_trial_starts_again(project, function, config, name):
     write(project, function, config)
     [warning] = resumed_twice(project)["warnings"]
