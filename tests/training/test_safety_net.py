@@ -1,5 +1,9 @@
 """The search notices state that a checkpoint loses, and raises no false alarm."""
 
+import errno
+import os
+import tempfile
+
 import pytest
 
 import tuner
@@ -118,3 +122,18 @@ def test_several_ranks_check_a_resume_together(project, cluster):
     [resume, winner] = project.status()["checks"]
     assert (resume["outcome"], resume["attributes"]) == ("failed", ["self.ramp"])
     assert winner["outcome"] == "passed"
+
+
+@pytest.mark.slow
+def test_a_check_stands_if_its_folder_cannot_be_removed(project, monkeypatch, tmp_path):
+    remove = os.rmdir
+
+    def remove_unless_of_a_check(path, **options):
+        if os.path.basename(path).startswith("tuner-check-"):
+            raise OSError(errno.ENOTEMPTY, "Directory not empty")
+        remove(path, **options)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(os, "rmdir", remove_unless_of_a_check)
+    run = write(project, "Bookkeeping", search={"method": "random", "trials": 1, "halving": False}).inline()
+    assert results(run) == {"winner": "passed"}

@@ -179,7 +179,9 @@ def run_under_tune(dispatcher: Dispatcher, config: WorkerConfig) -> None:
     trainable.__name__ = TrialTrainable.__name__  # which the dashboard shows
     try:
         with (
-            tempfile.TemporaryDirectory(prefix="tuner-tune-", dir=config.variables.get(SCRATCH)) as scratch,
+            tempfile.TemporaryDirectory(
+                prefix="tuner-tune-", dir=config.variables.get(SCRATCH), ignore_cleanup_errors=True
+            ) as scratch,
             changed_environment(TUNE_SETTINGS),
             warnings.catch_warnings(),
             compat.tune_outliving_any_death(),

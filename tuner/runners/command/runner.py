@@ -89,7 +89,7 @@ class CommandRunner:
         script = script_of(arguments)
         if script and (own_script := working.own_version(script)):
             arguments[arguments.index(script)] = own_script
-        with tempfile.TemporaryDirectory(dir=working.scratch) as folder:
+        with tempfile.TemporaryDirectory(dir=working.scratch, ignore_cleanup_errors=True) as folder:
             parsed = ParsedValues(macros.passed_values(self._context.code.command), Path(folder))
             with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
                 variables |= parsed.variables

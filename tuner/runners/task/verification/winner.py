@@ -65,7 +65,8 @@ def check_winner(
     if HASH_SEED not in attempt.driver.settings["environment"]["variables"]:
         environment[HASH_SEED] = OTHER_HASH_SEED  # the workers share one, which the user's own process will not have
     deadline = time.monotonic() + attempt.check_seconds
-    with tempfile.TemporaryDirectory(prefix="tuner-check-") as folder:
+    # As the process ends, its own helpers delete their parts of this folder, and may get in the way.
+    with tempfile.TemporaryDirectory(prefix="tuner-check-", ignore_cleanup_errors=True) as folder:
         request = Request(location, attempt, str(device), torch.get_num_threads(), Path(folder, "result"))
         environment.update(TUNER_SCRATCH=folder, TMPDIR=folder)  # so that whatever it leaves goes with this folder
         command = [sys.executable, "-P", "-c", PROGRAM]
