@@ -78,7 +78,7 @@ def with_secrets(attempt: Attempt, folders: TrialFolders, scratch: Path) -> Iter
         yield attempt, folders
         return
     attempt = replace(attempt, config=reveal(attempt.config), params=reveal(attempt.params))
-    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as private:
+    with tempfile.TemporaryDirectory(dir=scratch) as private:
         folders = replace(folders, inputs=Path(private))
         folders.write_inputs(attempt)
         yield attempt, folders
