@@ -39,7 +39,7 @@ def _state_in(namespace: Mapping[str, Any], module_name: str) -> dict[str, Any]:
     return state
 
 
-def _origin_of(name: str) -> str:
+def _file_of(name: str) -> str:
     """Returns the file of an imported module, without waking one that loads lazily."""
     spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
     return str(getattr(spec, "origin", None))
@@ -115,10 +115,10 @@ class FreshCode:
 
     def _sort_new_modules(self) -> None:
         packages = {name: name.partition(".")[0] for name in self._names if name not in self._is_own}
-        installed = {package for package in set(packages.values()) if "site-packages" in _origin_of(package)}
+        installed = {package for package in set(packages.values()) if "site-packages" in _file_of(package)}
         installed |= {"tuner", "__main__"}
         for name, package in packages.items():
-            self._is_own[name] = package not in installed and self._is_source(_origin_of(name))
+            self._is_own[name] = package not in installed and self._is_source(_file_of(name))
         self._own_names = [name for name, is_own in self._is_own.items() if is_own]
 
     def _is_source(self, origin: str) -> bool:
