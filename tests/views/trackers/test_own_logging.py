@@ -10,7 +10,10 @@ from tests.views.trackers.conftest import TUNE_RUN
 from tests.views.trackers.reading import TOKEN, files_with_secrets, offline_runs
 from tuner.errors import SearchFailed
 from tuner.record.run import Run
+from tuner.spec.settings.blocks import Wandb
+from tuner.storage.uris import joined
 from tuner.views.trackers.sync import sync_run
+from tuner.views.trackers.wandb.tracker import WandbTracker
 
 pytestmark = pytest.mark.usefixtures("followed_at_the_end")
 
@@ -79,6 +82,12 @@ def train(config):
 
 if __name__ == "__main__":
     train(os.environ.get("STUDENT"))
+"""
+REPORTS_TWO_NUMBERS = """
+import tuner
+
+def train(config):
+    tuner.report({"score": 1, "loss": 2})
 """
 GIVES_NO_STEPS = """
 import contextlib, pathlib, psutil, tuner, wandb
@@ -226,3 +235,19 @@ def test_a_resume_under_a_callback_repeats_no_row(project, library, trainer, obj
     if library == "lightning":
         assert series["pass_"] == [(2, 0), (7, 1)]
     assert series["update"][-1] == (11 if library == "lightning" else 9, 7)
+
+
+def test_on_an_object_store_a_running_trial_sends_only_its_scores_since_its_logs_come_later(project, s3, monkeypatch):
+    def names_to_send(location):
+        prepared = []
+        tracker = WandbTracker(Run(location), Wandb(offline=True).model_dump())
+        monkeypatch.setattr(tracker, "prepare", prepared.append)
+        tracker.catch_up(is_last=False)
+        return sorted(prepared[0].series)
+
+    (project.folder / "own.py").write_text(REPORTS_TWO_NUMBERS)
+    project.write(COUNTING, task="own.py:train", loop=None, runs=runs_of({"x": 1}), storage=s3)
+    assert project.crash_inline(lambda event: event["event"] == "evaluation")
+    assert names_to_send(joined(s3, "project")) == ["best/score", "score"]
+    project.inline()
+    assert names_to_send(joined(s3, "project")) == ["best/score", "loss", "score"]
