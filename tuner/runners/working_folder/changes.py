@@ -19,6 +19,7 @@ IN_ANY_CHANGE = 0x3CE  # inotify's MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVE
 IN_WRITING = 0x102  # MODIFY and CREATE
 IN_NO_LONGER_WRITING = 0x248  # CLOSE_WRITE, MOVED_FROM and DELETE
 IN_Q_OVERFLOW = 0x4000
+REMOVED = (FileNotFoundError, NotADirectoryError)  # a trial goes on working while its folder is listed
 _EVENT = struct.Struct("iIII")  # the watch, the mask, a cookie, and the length of the name that follows
 
 
@@ -61,9 +62,9 @@ def listing_of(root: Path, before_listing: Callable[[str], None] = lambda prefix
     prefixes = [start]
     for prefix in prefixes:
         before_listing(prefix)
-        with os.scandir(f"{root}/{prefix}") as entries:
+        with suppress(*REMOVED if prefix else ()), os.scandir(f"{root}/{prefix}") as entries:
             for entry in entries:
-                with suppress(FileNotFoundError):  # a thread or a process of the trial has just removed it
+                with suppress(*REMOVED):
                     status = entry.stat(follow_symlinks=False)
                     listing[prefix + entry.name] = stamp_of(status)
                     if stat.S_ISDIR(status.st_mode):
@@ -131,7 +132,7 @@ class WatchedFolder:
         for name in sorted(names):
             parent = os.path.dirname(name)
             if name not in listing and (not parent or listing.get(parent) == FOLDER):
-                with suppress(FileNotFoundError):
+                with suppress(*REMOVED):
                     status = os.lstat(f"{root}/{name}")
                     listing[name] = stamp_of(status)
                     if listing[name] == FOLDER:
@@ -144,5 +145,5 @@ class WatchedFolder:
         if self._events:
             watch = self._libc.inotify_add_watch(self._events.fileno(), os.fsencode(root / prefix), IN_ANY_CHANGE)
             self._prefixes[watch] = prefix
-            if watch < 0:
+            if watch < 0 and os.path.isdir(root / prefix):
                 self.close()  # the user has run out of watches
