@@ -5,7 +5,7 @@ import os
 import pytest
 
 import tuner
-from tests.support import runs_of
+from tests.support import Project, runs_of
 from tuner.api import export_best
 from tuner.runners.command.models import watcher
 from tuner.storage.mirror import FolderMirror
@@ -133,6 +133,11 @@ def test_a_model_at_a_relative_path_is_kept_without_the_download(project):
     run = search(project, saving("every+download", folder="."))
     assert result(run) == (0.2, [0.2])
     assert sorted(os.listdir(tuner.load_best(run))) == ["args.json", "net", "notes"]
+
+
+def test_a_project_under_a_cache_folder_has_its_model(tmp_path):
+    run = search(Project(tmp_path / ".cache/project"), saving("every", folder="."))
+    assert result(run) == (0.2, [0.2])
 
 
 @pytest.mark.parametrize(("use", "score"), [("last", 0.9), ({"mean_of_last": 2}, 0.8)])

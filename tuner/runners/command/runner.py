@@ -85,7 +85,7 @@ class CommandRunner:
         own, inputs = str(folders.own), str(folders.inputs)
         macros = Macros(attempt.params, attempt.config, own, inputs, environment.get, self._passing.parser)
         arguments = reveal(macros.expand(self._context.code.command))
-        saved_in = Folders(folders.own, working.path, working.root)
+        saved_in = Folders(folders.own, working.path, working.root, working.listing)
         script = script_of(arguments)
         if script and (own_script := working.own_version(script)):
             arguments[arguments.index(script)] = own_script

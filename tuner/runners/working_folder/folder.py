@@ -134,6 +134,10 @@ class WorkingFolder:
         """The project's place in the copy, which is a trial's working directory."""
         return inside(self.root, self._image.project)
 
+    def listing(self) -> Listing:
+        """Returns what the copy holds. This is the same object for as long as nothing changes."""
+        return self._copy.listing()
+
     def run(self, attempt: Attempt, reporter: Reporter, call: Callable[[], Outcome]) -> Outcome:
         """Runs an attempt of a function or a task in the folder, and returns its checked outcome."""
         mixed = MixedPaths(self._image, self._copy)

@@ -42,8 +42,7 @@ class ModelKeeper:
         self._objective = objective
         self._reported = reported
         self._copies = tempfile.TemporaryDirectory(prefix=".tuner-saves-", dir=folders.copy.parent)
-        roots = (folders.own, folders.copy)
-        self._files = FileWatcher(roots, folders.name_of, Path(self._copies.name))
+        self._files = FileWatcher(folders, Path(self._copies.name))
         self._looking = Allowance()
         self._looking_in_step = Allowance()  # apart, so that a slow start does not use up the looks that matter most
         self._pairing = Allowance()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tarfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from tuner.runners.command.models import kinds
 from tuner.runners.command.models.pairing import Pairing
 from tuner.runners.command.models.versions import Version
 from tuner.runners.reports.archive import add_file, add_link
+from tuner.runners.working_folder.changes import Listing
 from tuner.runners.working_folder.folder import kept_name
 
 
@@ -27,11 +28,13 @@ class Folders:
         own: The one that `${trial_dir}` names.
         working: The command's working directory.
         copy: The copy that holds the working directory and what lies above it.
+        list_copy: Returns what the copy holds, which is the same object for as long as nothing changes.
     """
 
     own: Path
     working: Path
     copy: Path
+    list_copy: Callable[[], Listing]
 
     def is_own(self, path: str) -> bool:
         return f"{path}/".startswith(f"{self.own}/")

@@ -6,7 +6,7 @@ import os
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,8 @@ import psutil
 
 from tuner.core.files import file_stamp
 from tuner.runners.command.models import kinds
+from tuner.runners.command.models.packing import Folders
+from tuner.runners.command.models.scanner import FileScanner
 from tuner.runners.command.models.versions import LostVersion, Version
 from tuner.runners.command.models.write_counter import WriteCounter
 from tuner.runners.working_folder.leases import MAX_LEASES, end_lease, take_lease
@@ -65,11 +67,10 @@ def _is_extension(earlier: Version, later: Version) -> bool:
 
 
 class FileWatcher:
-    """Keeps the history of the files under some folders. Make it just before the command starts.
+    """Keeps the history of the files that a script writes. Make it just before the command starts.
 
     Args:
         folders: Where to look. Links inside them are not followed.
-        name_of: Gives a path's name in an export, or None for a tracker's own file.
         copies: The folder for the content of files that the script goes on to overwrite.
 
     Attributes:
@@ -79,23 +80,22 @@ class FileWatcher:
         changed_at: When anything but a log was last seen to change.
     """
 
-    def __init__(self, folders: Sequence[Path], name_of: Callable[[str], str | None], copies: Path) -> None:
+    def __init__(self, folders: Folders, copies: Path) -> None:
         self.versions: list[Version] = []
         self.current: dict[str, Version] = {}
         self.logs: set[str] = set()
         self.changed_at = 0.0
         self._folders = folders
-        self._name_of = name_of
         self._copies = copies
-        self._leasable = tuple(f"{folder}/" for folder in folders if _has_leases(folder))
+        self._leasable = tuple(f"{folder}/" for folder in (folders.own, folders.copy) if _has_leases(folder))
         self._leased: set[Version] = set()
         self._open: dict[str, _OpenFile] = {}
         self._released_at: dict[str, float] = {}  # when a writer that had to wait was given the file
         self._open_elsewhere: set[str] | None = None  # is looked up at most once in a look
         self._counter = WriteCounter()
-        self._known_folders: set[str] = set()
+        self._scanner = FileScanner(folders, self._counter.watch)
         self._looked_at = time.time()
-        self._stamps = {path: file_stamp(status) for path, status in self._scan()}
+        self._stamps = {path: file_stamp(status) for path, status in self._scanner.files().items()}
 
     @property
     def has_leases(self) -> bool:
@@ -118,7 +118,7 @@ class FileWatcher:
         """
         began = time.time()
         self._open_elsewhere = None
-        present = dict(self._scan())
+        present = self._scanner.files()
         for path, status in present.items():
             if self._stamps.get(path) != file_stamp(status) and path not in self.logs:
                 with suppress(FileNotFoundError):
@@ -157,22 +157,8 @@ class FileWatcher:
             self.changed_at = time.time()
             self._released_at[version.path] = self.changed_at
 
-    def _scan(self) -> Iterator[tuple[str, os.stat_result]]:
-        folders = [str(folder) for folder in self._folders]
-        for folder in folders:
-            if folder not in self._known_folders:
-                self._known_folders.add(folder)
-                self._counter.watch(folder)
-            with suppress(OSError), os.scandir(folder) as entries:
-                for entry in entries:
-                    with suppress(OSError):
-                        if not entry.is_dir(follow_symlinks=False):
-                            yield entry.path, entry.stat(follow_symlinks=False)
-                        elif entry.name not in kinds.SKIPPED_FOLDERS:
-                            folders.append(entry.path)
-
     def _take(self, path: str, status: os.stat_result, scores: int, *, is_in_step: bool) -> None:
-        name = self._name_of(path)
+        name = self._folders.name_of(path)
         if name is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             self._stamps[path] = file_stamp(status)
             return
