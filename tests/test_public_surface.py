@@ -15,8 +15,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import typer.main
-
 import tuner
 from tuner.cli import main, run
 
@@ -67,8 +65,8 @@ def python_names():
 
 
 def flags():
-    commands = {f"tuner {name}": command for name, command in typer.main.get_command(main.app).commands.items()}
-    commands["tune-run"] = typer.main.get_command(run.app)
+    commands = {f"tuner {name}": command for name, command in main.app.commands.items()}
+    commands["tune-run"] = run.app
     for name, command in commands.items():
         yield f"command: {name}"
         positional = [parameter for parameter in command.params if parameter.param_type_name == "argument"]

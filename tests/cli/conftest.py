@@ -1,7 +1,7 @@
 import gc
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from tuner.cli.main import app
 

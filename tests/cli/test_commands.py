@@ -130,7 +130,7 @@ def test_every_command_tells_its_version_and_can_be_verbose(project):
     [
         (["tuner", "--help"], 0, {"tuner.record.events", "yaml"}),
         (["tuner", "check", "search.yaml"], 0, {"numpy", "tuner.record.events"}),
-        (["tuner", "status", FINISHED_RUN], 0, {"numpy", "tuner.spec.settings.blocks", "yaml"}),
+        (["tuner", "status", FINISHED_RUN], 0, {"numpy", "pydantic", "yaml"}),
         (["tuner", "best", FINISHED_RUN], 0, set()),
         (["tuner", "schema"], 0, set()),
         (["tune-run", "search.yaml", "search.trails=2"], 2, set()),
@@ -139,5 +139,5 @@ def test_every_command_tells_its_version_and_can_be_verbose(project):
 def test_a_quick_command_imports_only_what_it_needs(project, command, code, unneeded):
     shown = project.write(NOISY).call(*command, code=code, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & {*unneeded, "ray", "torch", "optuna"}

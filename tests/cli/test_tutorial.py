@@ -9,7 +9,7 @@ import shlex
 import subprocess
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from tests.support import ROOT
 from tuner.cli import main, run

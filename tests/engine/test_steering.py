@@ -2,7 +2,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import tuner
 from tests.search.simulated import QUICK

@@ -7,7 +7,7 @@ import re
 
 import optuna
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import tuner
 from tests.support import ROOT, runs_of

@@ -2,9 +2,9 @@ import json
 from collections import Counter
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import tuner
 from tests.search.simulated import search_file, simulate

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from click.testing import CliRunner
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from optuna.distributions import IntDistribution
-from typer.testing import CliRunner
 
 import tuner
 from tuner.cli.main import app

@@ -1,6 +1,6 @@
 import pytest
 import yaml
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from tuner.cli.check import check_json, samples
 from tuner.cli.main import app

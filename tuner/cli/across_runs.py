@@ -7,11 +7,12 @@ import re
 import time
 from collections import defaultdict
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from tuner.cli.terminal import AsJson, RunArgument, exit_codes, opened, print_json
+from tuner.cli.command import Command, json_option, run_argument
+from tuner.cli.terminal import opened, print_json
 from tuner.errors import InputError
 from tuner.record.text import counted, one_line, size_text
 from tuner.record.values import as_json as strict_json
@@ -25,12 +26,14 @@ POLL_SECONDS = 0.5
 LARGEST_SHOWN = 5  # kinds of file, before cleaning
 
 
-@exit_codes()
-def list_runs(
-    folder: Annotated[str | None, typer.Argument(metavar="[FOLDER]", help="A folder or a URI. Default: runs")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """List the runs in a folder."""
+@click.command("list", cls=Command)
+@click.argument("folder", required=False)
+@json_option
+def list_runs(folder: str | None, as_json: bool) -> None:
+    """List the runs in a folder.
+
+    FOLDER may be a URI. Its default is `runs`.
+    """
     from tuner.storage.uris import is_uri
     from tuner.views.model.runs import RunList, default_folder
     from tuner.views.terminal.runs import list_lines
@@ -47,12 +50,14 @@ def list_runs(
         say(f"There are no runs in {runs.store}.")
 
 
-@exit_codes()
-def compare(
-    locations: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Runs' folders or URIs")],
-    as_json: AsJson = False,
-) -> None:
-    """Compare the winners, spaces, bases and code of runs."""
+@click.command(cls=Command)
+@click.argument("locations", metavar="RUN RUN...", nargs=-1, required=True)
+@json_option
+def compare(locations: tuple[str, ...], as_json: bool) -> None:
+    """Compare the winners, spaces, bases and code of runs.
+
+    Each RUN is a folder or a URI.
+    """
     from tuner.views.model import comparison
     from tuner.views.terminal.runs import comparison_lines
 
@@ -71,14 +76,16 @@ def _may_print_more(run: Run, number: int) -> bool:
     return run.is_live and not (run.state.has_trial(number) and run.trial(number).state.is_finished)
 
 
-@exit_codes()
-def logs(
-    location: RunArgument,
-    trial: Annotated[int, typer.Argument(metavar="TRIAL", min=0, help="Its number")],
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the trial or the search ends")] = False,
-    rank: Annotated[int, typer.Option(min=0, metavar="N", help="Which process of a distributed trial")] = 0,
-) -> None:
-    """Show what a trial printed."""
+@click.command(cls=Command)
+@run_argument
+@click.argument("trial", type=click.IntRange(0))
+@click.option("--follow", "-f", is_flag=True, help="Go on until the trial or the search ends")
+@click.option("--rank", type=click.IntRange(0), default=0, metavar="N", help="Which process of a distributed trial")
+def logs(location: str, trial: int, follow: bool, rank: int) -> None:
+    """Show what a trial printed.
+
+    RUN is its run's folder or URI, and TRIAL is its number.
+    """
     from tuner.views.model.logs import read_log
 
     run = opened(location)
@@ -143,12 +150,14 @@ def _cleaning_lines(run: Run, cleaning: Cleaning) -> list[str]:
     return lines + _trackers_lines(cleaning)
 
 
-@exit_codes()
-def clean(
-    location: RunArgument,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first")] = False,
-) -> None:
-    """Free all of a run's saved state but the winner's."""
+@click.command(cls=Command)
+@run_argument
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first")
+def clean(location: str, yes: bool) -> None:
+    """Free all of a run's saved state but the winner's.
+
+    RUN is its folder or URI.
+    """
     from tuner.engine import cleaning
 
     run = opened(location)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from tuner.api import is_job_address, load, resolve_address
-from tuner.cli.terminal import exit_codes, print_json
+from tuner.cli.command import PATH, Command, json_option
+from tuner.cli.terminal import print_json
 from tuner.errors import InputError
 from tuner.views.terminal.streams import say
 
@@ -45,14 +46,16 @@ def _report_lines(reports: list[NodeReport]) -> list[str]:
     return lines
 
 
-@exit_codes()
-def doctor(
-    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A search file, for its storage")] = None,
-    address: Annotated[str | None, typer.Option(help="HOST:PORT or auto checks each node of that cluster")] = None,
-    storage: Annotated[str | None, typer.Option(help="The folder or URI that holds runs")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON")] = False,
-) -> None:
-    """Check the versions, GPUs and storage here or on a cluster."""
+@click.command(cls=Command)
+@click.argument("file", type=PATH, required=False)
+@click.option("--address", metavar="ADDRESS", help="HOST:PORT or auto checks each node of that cluster")
+@click.option("--storage", metavar="FOLDER", help="The folder or URI that holds runs")
+@json_option
+def doctor(file: Path | None, address: str | None, storage: str | None, as_json: bool) -> None:
+    """Check the versions, GPUs and storage here or on a cluster.
+
+    FILE is a search file, which gives the storage.
+    """
     from tuner.cluster.doctor.checks import examine
     from tuner.cluster.doctor.findings import Level
 
@@ -63,4 +66,4 @@ def doctor(
     else:
         say("\n".join(_report_lines(reports)))
     if not is_ok:
-        raise typer.Exit(1)
+        raise click.exceptions.Exit(1)

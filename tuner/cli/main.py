@@ -9,25 +9,15 @@ import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from tuner.api import export_best, load
 from tuner.cli import across_runs
+from tuner.cli.command import PATH, Group, json_option, overrides_argument, run_argument
 from tuner.cli.doctor import doctor
-from tuner.cli.run import Overrides
-from tuner.cli.terminal import (
-    AsJson,
-    RunArgument,
-    collect_garbage_as_usual,
-    collect_garbage_seldom,
-    command_line,
-    exit_codes,
-    opened,
-    print_json,
-    run_app,
-)
+from tuner.cli.terminal import collect_garbage_as_usual, collect_garbage_seldom, opened, print_json
 from tuner.cli.ui import ui
 from tuner.errors import InputError
 from tuner.views.terminal.streams import say, write
@@ -35,15 +25,13 @@ from tuner.views.terminal.streams import say, write
 if TYPE_CHECKING:
     from tuner.views.results import RunResults
 
-app = command_line(
-    "Check a search file, debug its task, and read its runs. `tune-run FILE` runs it.", no_args_is_help=True
-)
+app = Group(help="Check a search file, debug its task, and read its runs. `tune-run FILE` runs it.")
 STARTER = Path(__file__).parent / "starter"
 
 
 @app.command()
-@exit_codes()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+@click.argument("folder", metavar="DIR", type=PATH)
+def init(folder: Path) -> None:
     """Write a starter project."""
     names = ("search.yaml", "base.yaml", "task.py")
     if taken := [name for name in names if (folder / name).exists()]:
@@ -58,14 +46,15 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 
 @app.command()
-@exit_codes()
-def check(
-    file: Annotated[Path, typer.Argument(metavar="FILE")],
-    overrides: Overrides = None,
-    sample: Annotated[int, typer.Option(min=0, help="How many configs to show")] = 3,
-    as_json: AsJson = False,
-) -> None:
-    """Validate a search file, and show some of its configs."""
+@click.argument("file", type=PATH)
+@overrides_argument
+@click.option("--sample", type=click.IntRange(0), default=3, show_default=True, metavar="N", help="Configs to show")
+@json_option
+def check(file: Path, overrides: tuple[str, ...], sample: int, as_json: bool) -> None:
+    """Validate a search file, and show some of its configs.
+
+    Each KEY is a path in the file, as in search.trials=60 base.lr=1e-3.
+    """
     from tuner.cli.check import check_json, check_lines
 
     spec = load(file, overrides)
@@ -76,17 +65,18 @@ def check(
 
 
 @app.command()
-@exit_codes()
-def convert(
-    sweep: Annotated[Path, typer.Argument(metavar="SWEEP", help="A W&B sweep file, or the config of a Hydra sweep")],
-    overrides: Overrides = None,
-    program: Annotated[Path | None, typer.Option(metavar="SCRIPT", help="The script to run; Hydra needs it")] = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output")] = None,
-) -> None:
-    """Write the search file that a W&B or a Hydra sweep stands for."""
+@click.argument("sweep", type=PATH)
+@overrides_argument
+@click.option("--program", type=PATH, metavar="SCRIPT", help="The script to run; Hydra needs it")
+@click.option("--output", type=PATH, metavar="FILE", help="Default: standard output")
+def convert(sweep: Path, overrides: tuple[str, ...], program: Path | None, output: Path | None) -> None:
+    """Write the search file that a W&B or a Hydra sweep stands for.
+
+    SWEEP is a W&B sweep file, or the config of a Hydra sweep.
+    """
     from tuner.cli.convert import converted, write_new_file
 
-    text = converted(sweep, overrides or [], program, output)
+    text = converted(sweep, list(overrides), program, output)
     if output:
         say(write_new_file(text, output, sweep, program))
     else:
@@ -94,24 +84,24 @@ def convert(
 
 
 @app.command()
-@exit_codes()
-def train(
-    source: Annotated[str, typer.Argument(metavar="FILE", help="A search file, or a run")],
-    overrides: Overrides = None,
-    trial: Annotated[int | None, typer.Option(min=0, help="Train this trial of the run again")] = None,
-    repeat: Annotated[int, typer.Option(min=0, help="Which fold or seed")] = 0,
-    overfit: Annotated[bool, typer.Option("--overfit", help="Train and evaluate on the first batch alone")] = False,
-    anomalies: Annotated[bool, typer.Option("--detect-anomalies", help="Stop where a NaN first appears")] = False,
-    unused: Annotated[bool, typer.Option("--unused", help="List the parameters that get no gradient")] = False,
-    profile: Annotated[Path | None, typer.Option(help="Write a trace of 20 updates to this file")] = None,
-    output: Annotated[Path | None, typer.Option(help="Keep the weights and files in this folder")] = None,
-) -> None:
-    """Train a file's base config or a run's winner once."""
+@click.argument("source", metavar="FILE")
+@overrides_argument
+@click.option("--trial", type=click.IntRange(0), metavar="N", help="Train this trial of the run again")
+@click.option("--repeat", type=click.IntRange(0), default=0, show_default=True, metavar="N", help="Which fold or seed")
+@click.option("--overfit", is_flag=True, help="Train and evaluate on the first batch alone")
+@click.option("--detect-anomalies", "anomalies", is_flag=True, help="Stop where a NaN first appears")
+@click.option("--unused", is_flag=True, help="List the parameters that get no gradient")
+@click.option("--profile", type=PATH, metavar="FILE", help="Write a trace of 20 updates to this file")
+@click.option("--output", type=PATH, metavar="DIR", help="Keep the weights and files in this folder")
+def train(source: str, overrides: tuple[str, ...], **options: Any) -> None:
+    """Train a file's base config or a run's winner once.
+
+    FILE is a search file, or a run. Each KEY is a path in the search file, as in base.lr=1e-3.
+    """
     from tuner.cli import train as training
 
     collect_garbage_as_usual()
-    options = training.Options(trial, repeat, output, overfit, anomalies, unused, profile)
-    training.train(source, overrides or [], options)
+    training.train(source, list(overrides), training.Options(**options))
 
 
 def _watch(run: RunResults, top: int) -> None:
@@ -132,15 +122,16 @@ def _watch(run: RunResults, top: int) -> None:
 
 
 @app.command()
-@exit_codes()
-def status(
-    location: RunArgument,
-    as_json: AsJson = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print every trial as CSV")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until the search stops")] = False,
-    top: Annotated[int, typer.Option(min=1, help="How many trials the table shows")] = 20,
-) -> None:
-    """Show a run's leaderboard."""
+@run_argument
+@json_option
+@click.option("--csv", "as_csv", is_flag=True, help="Print every trial as CSV")
+@click.option("--watch", is_flag=True, help="Keep it up to date until the search stops")
+@click.option("--top", type=click.IntRange(1), default=20, show_default=True, metavar="N", help="Trials in the table")
+def status(location: str, as_json: bool, as_csv: bool, watch: bool, top: int) -> None:
+    """Show a run's leaderboard.
+
+    RUN is its folder or URI.
+    """
     if as_json + as_csv + watch > 1:
         raise InputError("--json, --csv and --watch exclude each other. Choose one.")
     run = opened(location)
@@ -160,16 +151,17 @@ def status(
 
 
 @app.command()
-@exit_codes()
-def best(
-    location: RunArgument,
-    as_json: AsJson = False,
-    export: Annotated[Path | None, typer.Option(metavar="DIR", help="Write its weights and config here")] = None,
-    apply: Annotated[Path | None, typer.Option(metavar="FILE", help="Write its values into this config")] = None,
-    trial: Annotated[int | None, typer.Option(min=0, metavar="N", help="Take this trial for the winner")] = None,
-    front: Annotated[bool, typer.Option("--front", help="List the Pareto front of objective.also")] = False,
-) -> None:
-    """Show a run's winner, export it, or apply it to a config."""
+@run_argument
+@json_option
+@click.option("--export", type=PATH, metavar="DIR", help="Write its weights and config here")
+@click.option("--apply", type=PATH, metavar="FILE", help="Write its values into this config")
+@click.option("--trial", type=click.IntRange(0), metavar="N", help="Take this trial for the winner")
+@click.option("--front", is_flag=True, help="List the Pareto front of objective.also")
+def best(location: str, as_json: bool, export: Path | None, apply: Path | None, trial: int | None, front: bool) -> None:
+    """Show a run's winner, export it, or apply it to a config.
+
+    RUN is its folder or URI.
+    """
     from tuner.views.terminal.leaderboard import (
         front_lines,
         outcome_lines,
@@ -211,36 +203,39 @@ def best(
 
 
 @app.command()
-@exit_codes()
-def stop(
-    location: RunArgument,
-    trial: Annotated[int | None, typer.Argument(metavar="[TRIAL]", help="Without it, the whole search stops")] = None,
-) -> None:
-    """Stop a trial of a running search, or the search itself."""
+@run_argument
+@click.argument("trial", type=int, required=False)
+def stop(location: str, trial: int | None) -> None:
+    """Stop a trial of a running search, or the search itself.
+
+    RUN is its folder or URI. Without the number of a TRIAL, the whole search stops.
+    """
     from tuner.cli import steer
 
     say(steer.stop(opened(location), trial))
 
 
 @app.command()
-@exit_codes()
-def add(
-    location: RunArgument,
-    values: Annotated[list[str], typer.Argument(metavar="KEY=VALUE", help="Such as lr=3e-4 name=hunch")],
-) -> None:
-    """Add a trial to a search. Keys that are left out have the base's values."""
+@run_argument
+@click.argument("values", metavar="KEY=VALUE...", nargs=-1, required=True)
+def add(location: str, values: tuple[str, ...]) -> None:
+    """Add a trial to a search.
+
+    RUN is its folder or URI. Give values such as lr=3e-4 name=hunch. Keys that are left out have the base's values.
+    """
     from tuner.cli import steer
 
-    say(steer.add(opened(location), values))
+    say(steer.add(opened(location), list(values)))
 
 
 @app.command()
-@exit_codes()
-def report(
-    location: RunArgument,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: report.html in the run")] = None,
-) -> None:
-    """Write a run's report as one HTML file."""
+@run_argument
+@click.option("--output", type=PATH, metavar="FILE", help="Default: report.html in the run")
+def report(location: str, output: Path | None) -> None:
+    """Write a run's report as one HTML file.
+
+    RUN is its folder or URI.
+    """
     from tuner.views.report import REPORT
     from tuner.views.report.render import render_report
 
@@ -260,25 +255,24 @@ def report(
 
 
 @app.command()
-@exit_codes()
-def sync(location: RunArgument, overrides: Overrides = None) -> None:
-    """Send Comet, W&B or MLflow whatever it lacks of a run."""
+@run_argument
+@overrides_argument
+def sync(location: str, overrides: tuple[str, ...]) -> None:
+    """Send Comet, W&B or MLflow whatever it lacks of a run.
+
+    RUN is its folder or URI. Each KEY is a setting of the trackers, as in tracking.comet=false.
+    """
     from tuner.spec.command_line.overrides import parse_overrides
     from tuner.views.trackers.sync import sync_run
 
-    say(sync_run(opened(location), parse_overrides(overrides or [])))
+    say(sync_run(opened(location), parse_overrides(overrides)))
 
 
-app.command()(ui)
-app.command("list")(across_runs.list_runs)
-app.command()(across_runs.compare)
-app.command()(across_runs.logs)
-app.command()(across_runs.clean)
-app.command()(doctor)
+for command in (ui, across_runs.list_runs, across_runs.compare, across_runs.logs, across_runs.clean, doctor):
+    app.add_command(command)
 
 
 @app.command()
-@exit_codes()
 def schema() -> None:
     """Print the search file's JSON Schema."""
     from tuner.spec.schema import search_file_schema
@@ -292,7 +286,7 @@ def main() -> None:
         write(f"error: a search is run by another command: {shlex.join(['tune-run', *sys.argv[2:]])}", sys.stderr)
         sys.exit(InputError.exit_code)
     collect_garbage_seldom()
-    run_app(app, "tuner")
+    app(prog_name="tuner")
 
 
 if __name__ == "__main__":

@@ -11,22 +11,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
+from click.exceptions import Exit
 
 from tuner import api
-from tuner.cli import terminal
+from tuner.cli.command import PATH, Command, overrides_argument
 from tuner.errors import InputError, TunerError
 from tuner.views.terminal import streams
 
 if TYPE_CHECKING:
     from tuner.spec.search_file import SearchFile
-
-app = terminal.command_line("")
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Paths in the file: search.trials=60 base.lr=1e-3")
-]
 
 
 def _say_how_to_resume() -> None:
@@ -53,7 +49,7 @@ def _status_as_only_output(location: str) -> Iterator[None]:
         os.dup2(2, 1)  # for good, since a trial's code in this process may still print as Python exits
         try:
             yield
-        except (TunerError, KeyboardInterrupt, typer.Exit) as error:
+        except (TunerError, KeyboardInterrupt, Exit) as error:
             if getattr(error, "exit_code", None) != InputError.exit_code:
                 with suppress(TunerError):  # there may be no run yet, and the first error says more
                     print_status()
@@ -79,32 +75,37 @@ def _start(spec: SearchFile, address: str | None, *, arguments: list[str] | None
     return 0
 
 
-@app.command()
-@terminal.exit_codes()
-def command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The search file")],
-    overrides: Overrides = None,
-    address: Annotated[
-        str | None,
-        typer.Option(
-            help="HOST:PORT or auto joins a cluster, http://HOST:8265 submits a job, and inline trains in this process"
-        ),
-    ] = None,
-    storage: Annotated[str | None, typer.Option(help="The folder or URI that holds runs")] = None,
-    name: Annotated[str | None, typer.Option(help="The run's name")] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Leave the search running, and return")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only the final status, as JSON")] = False,
-    retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Train failed and diverged trials again")
-    ] = False,
-    no_dashboard: Annotated[
-        bool, typer.Option("--no-dashboard", help="Start embedded Ray without its dashboard")
-    ] = False,
+@click.command(cls=Command)
+@click.argument("file", type=PATH)
+@overrides_argument
+@click.option(
+    "--address",
+    metavar="ADDRESS",
+    help="HOST:PORT or auto joins a cluster, http://HOST:8265 submits a job, and inline trains in this process",
+)
+@click.option("--storage", metavar="FOLDER", help="The folder or URI that holds runs")
+@click.option("--name", metavar="NAME", help="The run's name")
+@click.option("--detach", is_flag=True, help="Leave the search running, and return")
+@click.option("--json", "as_json", is_flag=True, help="Print only the final status, as JSON")
+@click.option("--retry-failed", is_flag=True, help="Train failed and diverged trials again")
+@click.option("--no-dashboard", is_flag=True, help="Start embedded Ray without its dashboard")
+def app(
+    file: Path,
+    overrides: tuple[str, ...],
+    address: str | None,
+    storage: str | None,
+    name: str | None,
+    detach: bool,
+    as_json: bool,
+    retry_failed: bool,
+    no_dashboard: bool,
 ) -> None:
-    """Runs a search, or resumes it."""
-    overrides = list(overrides or ())
+    """Run the search in FILE, or resume it.
+
+    Each KEY is a path in the file, as in search.trials=60 base.lr=1e-3.
+    """
     if no_dashboard:
-        overrides.append("tracking.dashboard=false")
+        overrides += ("tracking.dashboard=false",)
     spec = api.load(file, overrides, storage=storage, name=name)
     address = api.resolve_address(address)
     if detach and as_json and api.is_job_address(address):
@@ -117,13 +118,13 @@ def command(
         arguments += [*filter(flags.__getitem__, flags), "--", str(file), *overrides]
     with _status_as_only_output(spec.location) if as_json else nullcontext():
         if exit_code := _start(spec, address, arguments=arguments, retry_failed=retry_failed):
-            raise typer.Exit(exit_code)
+            raise Exit(exit_code)
 
 
 def main() -> None:
     """The entry point of `tune-run`."""
     try:
-        terminal.run_app(app, "tune-run")
+        app(prog_name="tune-run")
     finally:
         gc.freeze()  # or Python spends half a second collecting Ray's and pandas's modules on its way out
 

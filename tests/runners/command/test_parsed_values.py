@@ -130,7 +130,6 @@ main()
 
 
 def test_typer_gets_its_values(tmp_path):
-    pytest.importorskip("typer")
     source = "import typer\ndef main(amp: bool = True, top_k: int = 1): print(json.dumps(locals()))\ntyper.run(main)"
     assert_gets(tmp_path, source, {"amp": False, "top_k": 4.0})
 
