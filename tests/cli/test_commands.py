@@ -107,6 +107,13 @@ def test_train_and_its_aids(project):
     assert not project.run.parent.exists()
 
 
+def test_train_shows_where_the_code_read_past_the_end_of_a_file(project, tuner_command):
+    (project.folder / "empty.py").write_text("import pickle\ndef train(config):\n    pickle.loads(b'')\n")
+    project.write(task="empty.py:train", loop=None, runs=[{}])
+    shown = tuner_command("train", "search.yaml", code=1).stderr
+    assert "pickle.loads" in shown and shown.endswith("EOFError: Ran out of input\n")
+
+
 @pytest.mark.slow
 def test_train_repeats_a_trial_and_finds_anomalies(project, tuner_command):
     score = project.write(NOISY).inline().trial(2).score

@@ -73,6 +73,9 @@ def _exit_codes() -> Iterator[None]:
         raise Exit(128 + signal.SIGINT) from None
     except BrokenPipeError:
         drop_output()
+    except EOFError:  # as from loading an empty file. Click would take it for Ctrl-D, and say only "Aborted!"
+        write(traceback.format_exc().rstrip(), sys.stderr)
+        raise Exit(1) from None
     except Exception:
         sys.excepthook = _print_traceback  # it is raised again, so that a debugger still gets it
         raise
