@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
+
+from .sides import Figures
 
 RUNS = 200
 WARM_UP_RUNS = 10
@@ -77,12 +80,10 @@ def _search() -> tuple[float, float]:
     return _seconds_per_run(), (last_cpu - first_cpu) / (last_count - first_count)
 
 
-def scripts() -> None:
+def overhead() -> Figures:
     """Runs one script at a time under the default method. The CPU time is that of the driver and all of Ray."""
+    shutil.rmtree("runs", ignore_errors=True)
     Path("script.py").write_text(SCRIPT.format(stamps=str(STAMPS.absolute())))
     plain_seconds, plain_cpu = _plain_loop()
     our_seconds, our_cpu = _search()
-    print(
-        f"{RUNS} runs of an empty script: {plain_seconds:.3f} s each in a loop, {our_seconds:.3f} s in a search; "
-        f"tuner adds {our_seconds - plain_seconds:.3f} s, and {our_cpu - plain_cpu:.3f} s of CPU time"
-    )
+    return {"by the clock, s": our_seconds - plain_seconds, "CPU, s": our_cpu - plain_cpu}
