@@ -16,6 +16,8 @@ import pytest
 
 from tuner.errors import TaskError
 from tuner.runners.command.log_files import watcher
+from tuner.runners.command.log_files.old_logs import OldLogs
+from tuner.runners.command.log_files.text_file import TextFile
 from tuner.runners.command.log_files.watcher import CSV, JSON_LINES, TENSORBOARD, LogFiles
 
 CURVE = [0.9, 0.7, 0.7, 0.25]
@@ -29,8 +31,8 @@ def look_at_every_poll(monkeypatch):
 class Reader:
     """Collects the messages of a folder."""
 
-    def __init__(self, folder, metric="val_loss"):
-        self.logs = LogFiles([folder], metric)
+    def __init__(self, folder, metric="val_loss", old_logs=None):
+        self.logs = LogFiles([folder], metric, old_logs or OldLogs())
         self.metric = metric
         self.messages = []
 
@@ -157,6 +159,25 @@ def test_rows_from_before_the_command_are_not_read(tmp_path, ending):
     reader = Reader(tmp_path).poll()
     append(log, "\n0,0.9\n1,0.7\n")
     assert reader.poll().finish().scores == [0.9, 0.7]
+
+
+def test_a_worker_reads_an_old_log_once_and_again_when_it_is_another(tmp_path, monkeypatch):
+    reads = []
+    skip = TextFile.skip_present_rows
+    monkeypatch.setattr(TextFile, "skip_present_rows", lambda file: reads.append(skip(file)))
+    old_logs = OldLogs()
+    folder = tmp_path / "first"
+    folder.mkdir()
+    (folder / "log.csv").write_text("epoch,val_loss\n0,0.9\n")
+    assert Reader(folder, old_logs=old_logs).finish().scores == []
+
+    for name, score, count in (("second", 0.5, 1), ("third", 0.25, 2)):
+        folder = folder.rename(tmp_path / name)
+        reader = Reader(folder, old_logs=old_logs).poll()
+        with (folder / "log.csv").open("a") as log:
+            log.write(f"{count},{score}\n")
+        assert reader.finish().scores == [score]
+        assert len(reads) == count
 
 
 def test_the_only_line_of_an_old_json_log_is_not_read(tmp_path):
@@ -326,8 +347,8 @@ def test_events_count_once_wherever_the_writes_are_cut(tmp_path, summary_writer)
 def test_tensorboard_is_imported_only_for_an_event_file_and_torch_never(tmp_path):
     program = """
 import pathlib, sys
-from tuner.runners.command.log_files.watcher import LogFiles
-logs = LogFiles([pathlib.Path()], "loss")
+from tuner.runners.command.log_files.watcher import LogFiles, OldLogs
+logs = LogFiles([pathlib.Path()], "loss", OldLogs())
 assert "tensorboard" not in sys.modules
 pathlib.Path("events.out.tfevents.1").write_text("not an event file at all")
 assert not list(logs.finish())

@@ -7,11 +7,12 @@ import select
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from tuner.runners.command.inbox import Inbox, Message
+from tuner.runners.command.log_files.old_logs import OldLogs
 from tuner.runners.command.log_files.watcher import LogFiles
 from tuner.runners.command.process import CHUNK_BYTES, GRACE_SECONDS, ProcessTree
 from tuner.runners.command.startup.tuner_connection import (
@@ -37,12 +38,14 @@ class Launch:
         folder: Its working directory.
         environment: Its environment variables, to which ours are added.
         outputs: The folders that only this trial writes to, in which its log files may appear.
+        old_logs: What this worker knows of the logs that are there already.
     """
 
     arguments: Sequence[str]
     folder: Path
     environment: Mapping[str, str]
     outputs: Sequence[Path] = ()
+    old_logs: OldLogs = field(default_factory=OldLogs)
 
 
 class Output(NamedTuple):
@@ -84,7 +87,7 @@ class Execution:
     """
 
     def __init__(self, launch: Launch, metric: str, grace_seconds: float = GRACE_SECONDS) -> None:
-        self.log_files = LogFiles(launch.outputs, metric)
+        self.log_files = LogFiles(launch.outputs, metric, launch.old_logs)
         with ExitStack() as stack:
             self._inbox = Inbox()
             stack.callback(self._inbox.close)

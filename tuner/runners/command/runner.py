@@ -19,6 +19,7 @@ from tuner.runners.command.execution import Launch
 from tuner.runners.command.inputs.folders import TrialFolders, trial_folders, with_secrets
 from tuner.runners.command.inputs.parsed_values import ParsedValues
 from tuner.runners.command.inputs.wandb_agent import wandb_agent
+from tuner.runners.command.log_files.old_logs import OldLogs
 from tuner.runners.command.models.packing import Folders
 from tuner.runners.command.supervisor import run_command
 from tuner.runners.reporter import Reporter
@@ -62,6 +63,7 @@ class CommandRunner:
         self._passing = Passing.of(self._driver)
         self._editable_folders = _editable_folders()
         self._working = WorkingFolder(context)
+        self._old_logs = OldLogs()
 
     def run(self, attempt: Attempt, reporter: Reporter) -> Outcome:
         attempt = replace(attempt, params=passed_params(self._driver, attempt.params, attempt.config))
@@ -93,7 +95,8 @@ class CommandRunner:
             parsed = ParsedValues(macros.passed_values(self._context.code.command), Path(folder))
             with wandb_agent(self._context, attempt, folders.inputs, folders.own, environment) as variables:
                 variables |= parsed.variables
-                launch = Launch(arguments, working.path, environment | variables, (folders.own, working.path))
+                outputs = (folders.own, working.path)
+                launch = Launch(arguments, working.path, environment | variables, outputs, self._old_logs)
                 outcome = run_command(self._context, attempt, reporter, launch, saved_in)
             parsed.keep_spelling(folders.inputs)
             reason = parsed.refusal() or self._missed_values(outcome, attempt, folders, parsed)

@@ -74,6 +74,12 @@ class TextFile:
         self._new_rows.inherit()
         self._is_skipping = False
 
+    def go_on_at(self, path: str, names: dict[str, None]) -> None:
+        """Follows the same file for a later command, whose copy of the project has another path."""
+        self._path = path
+        names.update(self._names)
+        self._names = names
+
     def read(self) -> list[Message]:
         """Returns the new rows among the next lines."""
         rows = []

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuner.runners.command.inbox import Message
+from tuner.runners.command.log_files.old_logs import OldLogs, is_event_file
 from tuner.runners.command.log_files.rows import MetricMatcher
-from tuner.runners.command.log_files.text_file import COMPARED_BYTES, CSV, ENDINGS, JSON_LINES, TextFile
+from tuner.runners.command.log_files.text_file import CSV, ENDINGS, JSON_LINES, TextFile
 from tuner.runners.command.models.kinds import SKIPPED_FOLDERS
 from tuner.runners.command.startup.tuner_connection import CHORE_SHARE
 
@@ -24,40 +25,6 @@ __all__ = ["CSV", "JSON_LINES", "TENSORBOARD", "LogFiles"]
 
 TENSORBOARD = "tensorboard"
 PAUSE_SECONDS = 0.05  # the least time between two looks at the files
-TIMESTAMP_SECONDS = 2  # the coarsest that a file system keeps
-
-
-def _ends(path: str, size: int) -> bytes:
-    with open(path, "rb") as file:
-        head = file.read(COMPARED_BYTES)
-        file.seek(max(0, size - COMPARED_BYTES))
-        return head + file.read(COMPARED_BYTES)
-
-
-class OldLogs:
-    """Remembers the logs that were there before the command. Make it just before the command starts."""
-
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._ends_by_size: dict[int, set[bytes]] = {}
-
-    def add(self, path: str) -> None:
-        """Remembers a log."""
-        size = os.lstat(path).st_size
-        self._ends_by_size.setdefault(size, set()).add(_ends(path, size))
-
-    def has_copy_at(self, path: str) -> bool:
-        """Returns whether a new file has kept a time from before the command, or has an old log's content."""
-        status = os.lstat(path)
-        # Both times are the file system's, whose clock may differ from ours.
-        if status.st_ctime - status.st_mtime > time.monotonic() - self._began + TIMESTAMP_SECONDS:
-            return True
-        known = self._ends_by_size.get(status.st_size)
-        return known is not None and _ends(path, status.st_size) in known
-
-
-def _is_event_file(name: str) -> bool:
-    return "tfevents" in name  # TensorBoard's own rule
 
 
 def _walk(folders: Sequence[Path]) -> Iterator[tuple[str, str] | None]:
@@ -73,7 +40,7 @@ def _walk(folders: Sequence[Path]) -> Iterator[tuple[str, str] | None]:
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 name = entry.name
-                may_be_log = _is_event_file(name) or (not is_wandb and name.lower().endswith(ENDINGS))
+                may_be_log = is_event_file(name) or (not is_wandb and name.lower().endswith(ENDINGS))
                 if may_be_log and entry.is_file(follow_symlinks=False):
                     yield entry.path, prefix + name
                     continue
@@ -88,36 +55,28 @@ class LogFiles:
     Args:
         folders: Where to look. They need not exist yet, and links inside them are not followed.
         metric: The objective's name. A text file is passed over unless one of its names could mean that.
+        old_logs: Remembers what earlier commands found in these folders.
 
     Example:
-        >>> logs = LogFiles([trial_dir], "val_loss")
+        >>> logs = LogFiles([trial_dir], "val_loss", OldLogs())
         >>> while process.poll() is None:
         ...     rows += logs.poll()
         >>> rows += logs.finish()
     """
 
-    def __init__(self, folders: Sequence[Path], metric: str) -> None:
+    def __init__(self, folders: Sequence[Path], metric: str, old_logs: OldLogs) -> None:
         self._folders = folders
         self._objective = MetricMatcher(metric)
         self._names: dict[str, None] = {}
         self._text_files: dict[str, TextFile] = {}
         self._event_folders: dict[str, EventFolder] = {}
-        self._old_event_files: set[str] = set()  # every writer starts a file of its own, so these get nothing new
+        self._copied_event_files: set[str] = set()
         self._active: dict[TextFile | EventFolder, None] = {}  # read at each poll, and the others once in each search
         self._search = _walk(folders)
         self._next_search = 0.0
         self._next_read = 0.0
-        self._old_logs = OldLogs()
-        for path, relative in filter(None, _walk(folders)):
-            with suppress(OSError):
-                if _is_event_file(os.path.basename(path)):
-                    self._old_event_files.add(path)
-                    self._old_logs.add(path)
-                elif path not in self._text_files:
-                    self._text_files[path] = TextFile(path, relative, self._objective, self._names)
-                    self._text_files[path].skip_present_rows()
-                    if self._text_files[path].is_log:
-                        self._old_logs.add(path)
+        self._old_logs = old_logs
+        old_logs.note(filter(None, _walk(folders)), self._objective)
 
     @property
     def names(self) -> list[str]:
@@ -184,7 +143,7 @@ class LogFiles:
 
     def _file(self, path: str, relative: str) -> TextFile | EventFolder | None:
         with suppress(OSError):  # it has been deleted
-            if not _is_event_file(os.path.basename(path)):
+            if not is_event_file(os.path.basename(path)):
                 return self._text_file(path, relative)
             if self._has_new_events(path):
                 return self._event_folder(path, relative)
@@ -193,11 +152,13 @@ class LogFiles:
     def _has_new_events(self, path: str) -> bool:
         if path in self._event_folders.get(os.path.dirname(path), ()):
             return True
-        if path in self._old_event_files or not os.lstat(path).st_size:  # an empty file may yet become a copy
+        if path in self._old_logs or path in self._copied_event_files:  # every writer starts a file of its own
+            return False
+        if not os.lstat(path).st_size:  # an empty file may yet become a copy
             return False
         if self._old_logs.has_copy_at(path):
-            self._old_event_files.add(path)
-        return path not in self._old_event_files
+            self._copied_event_files.add(path)
+        return path not in self._copied_event_files
 
     def _event_folder(self, path: str, relative: str) -> EventFolder:
         folder = os.path.dirname(path)
@@ -210,13 +171,19 @@ class LogFiles:
             # All of a folder's files are added at once, so that they are read in the order of their writing.
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
-                    is_event_file = _is_event_file(entry.name) and entry.is_file(follow_symlinks=False)
-                    if is_event_file and self._has_new_events(entry.path):
+                    has_events = is_event_file(entry.name) and entry.is_file(follow_symlinks=False)
+                    if has_events and self._has_new_events(entry.path):
                         self._event_folders[folder].add_file(entry.path)
         return self._event_folders[folder]
 
     def _text_file(self, path: str, relative: str) -> TextFile | None:
-        if path not in self._text_files and os.lstat(path).st_size:  # an empty file may yet become a copy
+        if path in self._text_files:
+            return self._text_files[path]
+        if path in self._old_logs:
+            if file := self._old_logs.take_if_changed(path):
+                file.go_on_at(path, self._names)
+                self._text_files[path] = file
+        elif os.lstat(path).st_size:  # an empty file may yet become a copy
             file = TextFile(path, relative, self._objective, self._names)
             if self._old_logs.has_copy_at(path):
                 file.skip_present_rows()
