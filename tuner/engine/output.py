@@ -172,7 +172,7 @@ class TrialOutput:
             self._relay.close()
             self._relay = Relay()
         file.touch()
-        self._relay.send_to(file.absolute())
+        self._relay.begin(file.absolute())
         with open(os.dup(self._relay.descriptor), "wb", buffering=0) as log, file.open("rb") as tail:
             start = tail.seek(0, os.SEEK_END)
             self._tail = tail
@@ -183,7 +183,7 @@ class TrialOutput:
             finally:
                 for stream in self._streams:
                     stream.restore()
-                self._relay.send_to(None)
+                self._relay.end()
                 self.forward(is_last=True)
                 tail.seek(max(start, tail.tell() - MAX_ECHO_BYTES))
                 self.last_words = tail.read(MAX_ECHO_BYTES).decode(errors="replace")
