@@ -24,12 +24,13 @@ CURVES = "curves"  # training metrics, apart because only the views need them
 SYNC_SECONDS = 2.0
 MAX_UPLOAD_BYTES = 1 << 20
 _CHECKSUM_LENGTH = len(',"crc":"00000000"}')
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 _LINES_AT_ONCE = 200  # parsing lines together is faster, and lets their objects share the names of their keys
 
 
 def encode_line(event: Json) -> bytes:
     """Returns the JSON object as a line that ends with its checksum."""
-    body = json.dumps(event, separators=(",", ":"), allow_nan=False).encode()[:-1]
+    body = _ENCODER.encode(event).encode()[:-1]
     return b'%s,"crc":"%08x"}\n' % (body, zlib.crc32(body))
 
 

@@ -46,11 +46,11 @@ class Evaluator:
         self.logged: Metrics = {}  # what `trial.log` has been given during this evaluation
         self._evaluate = evaluate
         self._metric = metric
-        self._seed = seed
         self._registry = registry
         self._modes = modes
         self._loaders = loaders
         self._ranks = ranks
+        self._usual_seed = self._seed_from(seed)
 
     def run(self, seed: int | None = None) -> Metrics:
         """Evaluates the task, and returns its results by flat names.
@@ -81,14 +81,16 @@ class Evaluator:
     def randomness(self, seed: int | None = None) -> Iterator[None]:
         """Gives an evaluation the same random numbers each time, and leaves those of training as they were."""
         generators = self._registry.generator_states()
-        base_seed = self._seed if seed is None else seed
-        own_seed = derived_seed(base_seed, "evaluation", self._ranks.rank)
+        own_seed = self._usual_seed if seed is None else self._seed_from(seed)
         try:
             with seeded(own_seed), self._loaders.during("evaluation"):
                 yield
         finally:
             if seed is None:
                 self._registry.load_states(generators)
+
+    def _seed_from(self, seed: int) -> int:
+        return derived_seed(seed, "evaluation", self._ranks.rank)
 
     def _own_score(self, results: Metrics) -> float:
         if self._metric not in results:
