@@ -27,7 +27,7 @@ from tuner.cluster.runtime.environment import (
     token_authentication,
 )
 from tuner.cluster.runtime.late_dashboard import LateDashboard
-from tuner.cluster.runtime.network import LOOPBACK, free_port
+from tuner.cluster.runtime.network import LOOPBACK
 from tuner.engine.interruption import children_shielded
 from tuner.errors import SearchFailed
 from tuner.runners.processes.reaper import Reaper, kill_all, marked_with, with_descendants
@@ -145,7 +145,6 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
     variables |= stack.enter_context(short_temp_paths())
     roots: set[psutil.Process] = set()
     left_out: dict[str, list[str]] = {}
-    dashboard_port = free_port()
     with children_shielded():
         stack.enter_context(reaped_afterwards(scratch))
         stack.callback(_stop, roots)
@@ -161,7 +160,7 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
                     "local",
                     include_dashboard=None if has_dashboard else False,  # True would insist that it is up
                     dashboard_host=LOOPBACK,
-                    dashboard_port=dashboard_port,
+                    dashboard_port=0,
                     **compat.BIND_TO_LOOPBACK,
                     **_resource_options(),
                     **options,
@@ -180,5 +179,5 @@ def _start_once(stack: ExitStack, options: dict[str, Any], *, has_dashboard: boo
         return context.dashboard_url, scratch
     commands = [left_out[name] for name in compat.DASHBOARD_SERVICES if name in left_out]
     with children_shielded():  # its thread inherits the mask
-        dashboard = stack.enter_context(closing(LateDashboard(commands, os.environ | variables, dashboard_port)))
+        dashboard = stack.enter_context(closing(LateDashboard(commands, os.environ | variables)))
     return dashboard.address, scratch

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import psutil
 
-from tuner.cluster.runtime.network import DASHBOARD_PORT, LOOPBACK, free_port
+from tuner.cluster.runtime.network import DASHBOARD_PORT, LOOPBACK, free_port, listen
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +36,19 @@ class LateDashboard:
     """Listens at once, and starts the dashboard later. Its processes are killed with the rest of Ray's.
 
     Args:
-        commands: Those that Ray would have run for the dashboard, with its web server first.
+        commands: Those that Ray would have run for the dashboard, with its web server first. That is given
+            a `--port`.
         environment: The environment of Ray's processes.
-        own_port: The port that the commands listen on.
     """
 
-    def __init__(self, commands: Sequence[list[str]], environment: Mapping[str, str], own_port: int) -> None:
+    def __init__(self, commands: Sequence[list[str]], environment: Mapping[str, str]) -> None:
         self._commands = commands
         self._environment = environment
-        self._own_port = own_port
+        self._own_port = 0  # is chosen at the start, or another process might take it before
         self._processes: list[subprocess.Popen[bytes]] = []
         self._is_closed = False
         self._is_up = False
-        self._reservation = socket.create_server((LOOPBACK, own_port))  # or a worker might be given that port
-        self._listener = socket.create_server((LOOPBACK, free_port(DASHBOARD_PORT)))
+        self._listener = listen(DASHBOARD_PORT)
         self.address = f"{LOOPBACK}:{self._listener.getsockname()[1]}"
         self._thread = threading.Thread(target=self._serve, name="dashboard", daemon=True)
         self._thread.start()
@@ -60,7 +59,6 @@ class LateDashboard:
         with suppress(OSError), socket.create_connection(self._listener.getsockname()):  # which ends `accept`
             self._thread.join()
         self._listener.close()
-        self._reservation.close()
         for process in self._processes:
             process.kill()
             process.wait()
@@ -76,9 +74,10 @@ class LateDashboard:
 
     def _start(self) -> None:
         logger.debug("Starting the dashboard")
-        self._reservation.close()
+        self._own_port = free_port()
+        server, *others = self._commands
         nowhere = subprocess.DEVNULL  # each writes its own log
-        for command in self._commands:
+        for command in ([*server, f"--port={self._own_port}"], *others):
             process = subprocess.Popen(
                 command, env=self._environment, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from contextlib import suppress
 from ipaddress import ip_address
 
 import psutil
@@ -26,15 +27,17 @@ def check_reachable(host: str, port: int, address: str) -> None:
         ) from None
 
 
+def listen(preferred: int = 0) -> socket.socket:
+    """Returns a socket that listens on loopback: on the preferred port if that is free, and otherwise on any."""
+    with suppress(OSError):
+        return socket.create_server((LOOPBACK, preferred))
+    return socket.create_server((LOOPBACK, 0))
+
+
 def free_port(preferred: int = 0) -> int:
-    """Returns the preferred port if nothing listens on it, and otherwise any free port."""
-    try:
-        with socket.create_server((LOOPBACK, preferred)) as probe:
-            return int(probe.getsockname()[1])
-    except OSError:
-        if not preferred:
-            raise
-        return free_port()
+    """Returns a port that is free at this moment, for another program to listen on."""
+    with listen(preferred) as probe:
+        return int(probe.getsockname()[1])
 
 
 def interface_with(address: str) -> str | None:
