@@ -10,7 +10,7 @@ from importlib import metadata
 import pytest
 
 import tuner
-from tests.support import COUNTING, NOISY, ROOT, runs_of
+from tests.support import COUNTING, NOISY, ROOT, runs_of, wait_for
 
 FINISHED_RUN = ROOT / "tests/fixtures/format-3/runs/project"
 
@@ -105,6 +105,35 @@ def test_train_and_its_aids(project):
     )
     assert {step["pid"] for step in project.notes("steps")} == {process.pid}
     assert not project.run.parent.exists()
+
+
+CHATTY = """
+import pathlib, time
+
+def train(config):
+    pathlib.Path({began!r}).touch()
+    while not pathlib.Path({closed!r}).exists():
+        time.sleep(0.01)
+    print("score=1", flush=True)
+    return 1
+
+if __name__ == "__main__":
+    train({{}})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", [{"task": "chatty.py:train"}, {"command": "python chatty.py"}])
+def test_an_inline_trial_outlives_the_reader_of_its_output(project, tmp_path, code):
+    began, closed = tmp_path / "began", tmp_path / "closed"
+    (project.folder / "chatty.py").write_text(CHATTY.format(began=str(began), closed=str(closed)))
+    project.write({"objective": {"metric": "score", "mode": "max"}, "search": {"method": "queue"}}, runs=[{}], **code)
+    process = project.start("tune-run", "search.yaml", "--address", "inline")
+    wait_for(began.exists)
+    process.stdout.close()
+    closed.touch()
+    assert process.wait() == 0
+    assert [trial["score"] for trial in project.status()["trials"]] == [1]
 
 
 def test_train_shows_where_the_code_read_past_the_end_of_a_file(project, tuner_command):

@@ -158,13 +158,18 @@ class _RedactingStream:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(redact(text) if isinstance(text, str) else text)
+        with suppress(BrokenPipeError):  # a trial outlives the reader of its output, such as `head`
+            self._stream.write(redact(text) if isinstance(text, str) else text)
         if isinstance(text, str):
             copy_output(text.encode(errors="backslashreplace"))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
+
+    def flush(self) -> None:
+        with suppress(BrokenPipeError):
+            self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -6,7 +6,7 @@ import os
 import shutil
 import socket
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from tuner.core.decisions import Outcome
@@ -44,8 +44,9 @@ STANDARD_OUTPUT = 1  # which the worker has pointed at the trial's log
 
 def _write_to_log(output: bytes) -> None:
     copy_output(output)  # an inline search has the terminal there
-    while output:
-        output = output[os.write(STANDARD_OUTPUT, output) :]
+    with suppress(BrokenPipeError):  # a trial outlives the reader of that, such as `head`
+        while output:
+            output = output[os.write(STANDARD_OUTPUT, output) :]
 
 
 def _is_full(folder: Path) -> bool:
