@@ -79,8 +79,8 @@ def merged(text: str, spans: Iterable[Span]) -> list[Span]:
     """Returns the spans in order, with those that overlap joined, and without any that is part of a placeholder."""
     ordered = sorted(spans, key=lambda span: span.start)
     if ordered and "<secret" in text:
-        placeholders = [found.span() for found in re.finditer(r"<secret(:[^<>\s]*)?>", text)]
-        ordered = [span for span in ordered if not any(start <= span.start < end for start, end in placeholders)]
+        covered = {index for found in re.finditer(r"<secret(:[^<>\s]*)?>", text) for index in range(*found.span())}
+        ordered = [span for span in ordered if span.start not in covered]
     joined: list[Span] = []
     for span in ordered:
         if joined and span.start < joined[-1].end:
