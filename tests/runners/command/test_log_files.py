@@ -372,6 +372,16 @@ def test_a_copy_of_an_old_log_gives_only_what_is_added_to_it(tmp_path, copy):
     assert reader.finish().scores == [0.5]
 
 
+@pytest.mark.parametrize("back_up", [os.replace, shutil.copy, shutil.copy2])
+def test_a_backup_over_an_older_backup_gives_nothing(tmp_path, back_up):
+    (tmp_path / "old.csv").write_text("epoch,val_loss\n0,0.125\n")
+    (tmp_path / "log.csv").write_text("epoch,val_loss\n0,0.02\n")
+    reader = Reader(tmp_path)
+    back_up(tmp_path / "log.csv", tmp_path / "old.csv")
+    (tmp_path / "log.csv").write_text("epoch,val_loss\n0,0.5\n")
+    assert reader.poll().finish().series == {"log.csv": [0.5]}
+
+
 def test_a_copy_from_elsewhere_is_known_by_its_time(tmp_path):
     reader = Reader(tmp_path)
     (tmp_path / "log.csv").write_text("epoch,val_loss\n0,0.02\n")

@@ -74,16 +74,26 @@ class OldLogs:
         return path in self._files
 
     def take_if_changed(self, path: str) -> TextFile | None:
-        """Returns what has read an old text file, and forgets the file, once the command has written to it."""
+        """Returns what has read an old text file, and forgets the file, once the command has written to it.
+
+        It returns none for a file that another old log has replaced, such as a backup. That one counts as new.
+        """
         if file_stamp(os.lstat(path)) == self._files[path].stamp:
             return None
-        return self._files.pop(path).reader
+        is_replaced = self.has_copy_at(path, unless=self._files[path].ends)
+        file = self._files.pop(path)
+        return None if is_replaced else file.reader
 
-    def has_copy_at(self, path: str) -> bool:
-        """Returns whether a new file has kept a time from before the command, or has an old log's content."""
+    def has_copy_at(self, path: str, unless: bytes | None = None) -> bool:
+        """Returns whether a file has kept a time from before the command, or has an old log's content.
+
+        Args:
+            path: A file that the command has made or changed.
+            unless: The ends of its own earlier content, which a script may well write again.
+        """
         status = os.lstat(path)
         # Both times are the file system's, whose clock may differ from ours.
         if status.st_ctime - status.st_mtime > time.monotonic() - self._began + TIMESTAMP_SECONDS:
             return True
         known = self._ends_by_size.get(status.st_size)
-        return known is not None and _ends(path, status.st_size) in known
+        return known is not None and _ends(path, status.st_size) in known - {unless}

@@ -179,11 +179,10 @@ class LogFiles:
     def _text_file(self, path: str, relative: str) -> TextFile | None:
         if path in self._text_files:
             return self._text_files[path]
-        if path in self._old_logs:
-            if file := self._old_logs.take_if_changed(path):
-                file.go_on_at(path, self._names)
-                self._text_files[path] = file
-        elif os.lstat(path).st_size:  # an empty file may yet become a copy
+        if path in self._old_logs and (file := self._old_logs.take_if_changed(path)):
+            file.go_on_at(path, self._names)
+            self._text_files[path] = file
+        elif path not in self._old_logs and os.lstat(path).st_size:  # an empty file may yet become a copy
             file = TextFile(path, relative, self._objective, self._names)
             if self._old_logs.has_copy_at(path):
                 file.skip_present_rows()
