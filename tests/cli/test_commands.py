@@ -50,6 +50,8 @@ def test_errors_go_to_standard_error_with_their_exit_codes(project, tuner_comman
     assert project.call("tuner", "run", "a.yaml", code=2).stderr.endswith(": tune-run a.yaml\n")
     (project.folder / "own.yaml").write_text("fault: null\n")
     assert "trial 0 has failed" in tuner_command("best", project.run, "--trial", 0, "--apply", "own.yaml").stderr
+    assert "trial 0 has failed" in tuner_command("best", project.run, "--trial", 0, "--export", "out", code=1).stderr
+    assert "not a valid whole number" in tuner_command("logs", project.run, "best", code=2).stderr
     assert "no winner" in tuner_command("best", project.run, code=1).stderr
     assert "would be overwritten" in tuner_command("init", ".", code=2).stderr
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tuner.cli.command import Command, json_option, run_argument
+from tuner.cli.command import Command, WholeNumber, json_option, run_argument
 from tuner.cli.terminal import opened, print_json
 from tuner.errors import InputError
 from tuner.record.text import counted, one_line, size_text
@@ -78,9 +78,9 @@ def _may_print_more(run: Run, number: int) -> bool:
 
 @click.command(cls=Command)
 @run_argument
-@click.argument("trial", type=click.IntRange(0))
+@click.argument("trial", type=WholeNumber(0))
 @click.option("--follow", "-f", is_flag=True, help="Go on until the trial or the search ends")
-@click.option("--rank", type=click.IntRange(0), default=0, metavar="N", help="Which process of a distributed trial")
+@click.option("--rank", type=WholeNumber(0), default=0, metavar="N", help="Which process of a distributed trial")
 def logs(location: str, trial: int, follow: bool, rank: int) -> None:
     """Show what a trial printed.
 

@@ -26,6 +26,12 @@ overrides_argument = click.argument("overrides", metavar="[KEY=VALUE]...", nargs
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON")
 
 
+class WholeNumber(click.IntRange):
+    """An integer between two bounds, under a name that reads well in an error."""
+
+    name = "whole number"
+
+
 class _LogHandler(logging.Handler):
     """Writes the library's log to standard error, without secrets or escape codes."""
 

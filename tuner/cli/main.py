@@ -15,7 +15,7 @@ import click
 
 from tuner.api import export_best, load
 from tuner.cli import across_runs
-from tuner.cli.command import PATH, Group, json_option, overrides_argument, run_argument
+from tuner.cli.command import PATH, Group, WholeNumber, json_option, overrides_argument, run_argument
 from tuner.cli.doctor import doctor
 from tuner.cli.terminal import collect_garbage_as_usual, collect_garbage_seldom, opened, print_json
 from tuner.cli.ui import ui
@@ -48,7 +48,7 @@ def init(folder: Path) -> None:
 @app.command()
 @click.argument("file", type=PATH)
 @overrides_argument
-@click.option("--sample", type=click.IntRange(0), default=3, show_default=True, metavar="N", help="Configs to show")
+@click.option("--sample", type=WholeNumber(0), default=3, show_default=True, metavar="N", help="Configs to show")
 @json_option
 def check(file: Path, overrides: tuple[str, ...], sample: int, as_json: bool) -> None:
     """Validate a search file, and show some of its configs.
@@ -86,8 +86,8 @@ def convert(sweep: Path, overrides: tuple[str, ...], program: Path | None, outpu
 @app.command()
 @click.argument("source", metavar="FILE")
 @overrides_argument
-@click.option("--trial", type=click.IntRange(0), metavar="N", help="Train this trial of the run again")
-@click.option("--repeat", type=click.IntRange(0), default=0, show_default=True, metavar="N", help="Which fold or seed")
+@click.option("--trial", type=WholeNumber(0), metavar="N", help="Train this trial of the run again")
+@click.option("--repeat", type=WholeNumber(0), default=0, show_default=True, metavar="N", help="Which fold or seed")
 @click.option("--overfit", is_flag=True, help="Train and evaluate on the first batch alone")
 @click.option("--detect-anomalies", "anomalies", is_flag=True, help="Stop where a NaN first appears")
 @click.option("--unused", is_flag=True, help="List the parameters that get no gradient")
@@ -126,7 +126,7 @@ def _watch(run: RunResults, top: int) -> None:
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print every trial as CSV")
 @click.option("--watch", is_flag=True, help="Keep it up to date until the search stops")
-@click.option("--top", type=click.IntRange(1), default=20, show_default=True, metavar="N", help="Trials in the table")
+@click.option("--top", type=WholeNumber(1), default=20, show_default=True, metavar="N", help="Trials in the table")
 def status(location: str, as_json: bool, as_csv: bool, watch: bool, top: int) -> None:
     """Show a run's leaderboard.
 
@@ -155,7 +155,7 @@ def status(location: str, as_json: bool, as_csv: bool, watch: bool, top: int) ->
 @json_option
 @click.option("--export", type=PATH, metavar="DIR", help="Write its weights and config here")
 @click.option("--apply", type=PATH, metavar="FILE", help="Write its values into this config")
-@click.option("--trial", type=click.IntRange(0), metavar="N", help="Take this trial for the winner")
+@click.option("--trial", type=WholeNumber(0), metavar="N", help="Take this trial for the winner")
 @click.option("--front", is_flag=True, help="List the Pareto front of objective.also")
 def best(location: str, as_json: bool, export: Path | None, apply: Path | None, trial: int | None, front: bool) -> None:
     """Show a run's winner, export it, or apply it to a config.

@@ -6,13 +6,13 @@ import os
 
 import click
 
-from tuner.cli.command import Command
+from tuner.cli.command import Command, WholeNumber
 from tuner.errors import InputError
 
 
 @click.command(cls=Command)
 @click.argument("folder", required=False)
-@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="Default: any that is free")
+@click.option("--port", type=WholeNumber(0, 65535), default=0, metavar="N", help="Default: any that is free")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="Allow steering through a proxy of this host name")
 def ui(folder: str | None, port: int, allow_host: tuple[str, ...]) -> None:
     """Serve a page on which to watch, compare and steer runs.

@@ -186,6 +186,8 @@ class Run:
                 f"{self.store}: `tuner clean` has freed the saved state of {trial.label}. "
                 f"Train it again with `tuner train RUN --trial {trial.number}`."
             )
+        if trial.state.has_crashed:
+            raise SearchFailed(f"{self.store}: {trial.label} has {trial.state}, and has no weights: {trial.reason}")
         if result.evaluation and result.evaluation.weights is None:
             fix = "Pass one with tuner.report(metrics, checkpoint=path)."
             if not trial.state.is_finished:

@@ -77,6 +77,7 @@ def no_score(objective: Objective, chosen: Series | None, names: Sequence[str], 
         if (nearest := suggest(objective.metric, names)).endswith("?"):
             reason += f" {nearest}"
     fix = f"Print a line like `{objective.metric}=0.5`, change objective.metric, or set objective.pattern."
+    fix += " A log file is read only under the working directory or ${trial_dir}."
     if objective.series == HYDRA_MAIN:
         fix = (
             "Return a number for each objective from the function under @hydra.main. "

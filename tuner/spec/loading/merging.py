@@ -28,7 +28,7 @@ def read_document(file: Path) -> Document:
     except OSError as error:
         fix = missing_file_fix(file)
         if file.is_dir():
-            fix = "Name the search file inside it."
+            fix = "Name the search file itself, also to resume a run."
         raise InputError(Fault(place, "", f"cannot be read: {error.strerror}. {fix}")) from None
     if not isinstance(document.data, dict):
         document.fault((), "a search file is a mapping with task, objective, loop and search. `tuner init` writes one.")
