@@ -50,7 +50,6 @@ def test_errors_go_to_standard_error_with_their_exit_codes(project, tuner_comman
     assert project.call("tuner", "run", "a.yaml", code=2).stderr.endswith(": tune-run a.yaml\n")
     (project.folder / "own.yaml").write_text("fault: null\n")
     assert "trial 0 has failed" in tuner_command("best", project.run, "--trial", 0, "--apply", "own.yaml").stderr
-    assert "trial 0 has failed" in tuner_command("best", project.run, "--trial", 0, "--export", "out", code=1).stderr
     assert "not a valid whole number" in tuner_command("logs", project.run, "best", code=2).stderr
     assert "no winner" in tuner_command("best", project.run, code=1).stderr
     assert "would be overwritten" in tuner_command("init", ".", code=2).stderr
@@ -107,6 +106,13 @@ def test_train_and_its_aids(project):
     )
     assert {step["pid"] for step in project.notes("steps")} == {process.pid}
     assert not project.run.parent.exists()
+
+
+def test_a_trial_that_failed_before_any_save_says_so_at_its_export(project, tuner_command):
+    (project.folder / "broken.py").write_text("def train(config):\n    raise ValueError('no data')\n")
+    project.write(task="broken.py:train", loop=None, runs=[{}]).inline()
+    shown = tuner_command("best", project.run, "--trial", 0, "--export", "out", code=1).stderr
+    assert "trial 0 has failed, and has no weights: ValueError: no data" in shown
 
 
 CHATTY = """
