@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import compileall
-import os
 import shutil
 import statistics
 import subprocess
@@ -12,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
+
+from tuner.cluster.runtime.environment import changed_environment
 
 ROOT = Path(__file__).parents[2]
 PROJECT_FILES = ("tasks.py", "plain_tune.py", "decisions.py")
@@ -42,7 +42,7 @@ class Side:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Has the processes that the block starts run this version, in its project."""
-        with chdir(self.project), mock.patch.dict(os.environ, PYTHONPATH=str(self.root)):
+        with chdir(self.project), changed_environment({"PYTHONPATH": str(self.root)}):
             yield
 
 
